@@ -1,0 +1,66 @@
+"""The guards, in order."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from inspect import isawaitable
+from typing import TypeAlias
+
+from earmark.guards.call import Call, Refusal
+from earmark.guards.counting import MaxSteps, RetryStorm
+from earmark.guards.history import History
+from earmark.guards.limits import Limits
+from earmark.guards.loops import NoProgress, PromptLoop
+from earmark.guards.spending import CallBudget, EffortCeiling, agent_budget, pricing, workflow_budget
+
+Guard: TypeAlias = Callable[[Call], Refusal | Awaitable[Refusal | None] | None]
+
+
+class GuardFailed(Exception):
+    """A guard raised, or returned something that is not a verdict. The call must not be made."""
+
+
+class Chain:
+    """The nine built-in guards, then the application's own. The first refusal wins."""
+
+    def __init__(self, limits: Limits | None = None, guards: Iterable[Guard] = ()) -> None:
+        self.limits = limits = limits or Limits()
+        self.custom = tuple(guards)
+        self._loop, self._progress = PromptLoop(limits.max_repeats), NoProgress(limits.max_idle_steps)
+        self._built_in: tuple[Callable[[Call], Refusal | None], ...] = (
+            pricing,
+            EffortCeiling(limits.max_effort),
+            CallBudget(limits.max_call_usd),
+            agent_budget,
+            workflow_budget,
+            MaxSteps(limits.max_steps),
+            RetryStorm(limits.max_retries, limits.max_run_retries),
+            self._loop,
+            self._progress,
+        )
+
+    async def check(self, call: Call) -> Refusal | None:
+        """The first refusal, or None if the call may be made. Raises `GuardFailed` if a guard breaks."""
+        for built_in in self._built_in:
+            if refusal := built_in(call):
+                return refusal
+        for guard in self.custom:
+            try:
+                verdict = guard(call)
+                if verdict is not None and isawaitable(verdict):
+                    verdict = await verdict
+            except Exception as error:
+                raise GuardFailed(f"The guard {_name(guard)} raised {type(error).__name__}; fix it.") from error
+            if isinstance(verdict, Refusal):
+                return verdict
+            if verdict is not None:
+                raise GuardFailed(f"The guard {_name(guard)} returned a {type(verdict).__name__}, not Refusal or None.")
+        return None
+
+    def warning(self, history: History) -> str | None:
+        """What to tell a model that is one step away from being stopped as stuck."""
+        if not history.idle_steps:
+            return None
+        return self._loop.warning(history.turns) or self._progress.warning(history.idle_steps)
+
+
+def _name(guard: Guard) -> str:
+    return getattr(guard, "__name__", type(guard).__name__)

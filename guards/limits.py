@@ -1,0 +1,57 @@
+"""The settings of the built-in guards."""
+
+from decimal import Decimal
+from functools import lru_cache
+from typing import Annotated, Literal, TypeAlias, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
+
+from earmark.guards.amounts import parse_usd
+
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
+
+
+class Limits(BaseModel):
+    """Set on the runtime, a run or a role. The narrower scope wins, for the fields that it names."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    max_effort: Effort = "max"
+    """The highest effort allowed. `ultra` has to be named here to be used."""
+    max_call_usd: Annotated[Decimal, BeforeValidator(parse_usd)] | None = None
+    """The largest worst case of one call."""
+    max_steps: PositiveInt = 100
+    """Model replies per branch."""
+    max_depth: PositiveInt = 8
+    """How deep branches may nest."""
+    max_children: PositiveInt = 10_000
+    """How many children one branch may have open."""
+    max_attempts: PositiveInt = 4
+    """Tries per call, the first included."""
+    max_retries: PositiveInt = 8
+    """Retries that may pile up in one agent. Each success takes one off."""
+    max_run_retries: PositiveInt = 200
+    """The same across the run."""
+    max_repeats: int = Field(4, ge=3, le=32)
+    """The same turn this many times in a row is a loop. A longer cycle needs one round fewer."""
+    max_idle_steps: int = Field(12, ge=2)
+    """Steps in a row without progress."""
+    call_timeout_s: PositiveFloat = 600
+    """The longest that one attempt may take."""
+    stream_idle_s: PositiveFloat = 60
+    """The longest that a stream waits for its reader."""
+    backoff_s: float = Field(0.5, ge=0)
+    """The first pause before a retry. It doubles each time, with jitter."""
+
+
+@lru_cache(maxsize=256)
+def _replace(base: Limits, *narrower: tuple[str, object]) -> Limits:
+    return Limits.model_validate({**dict(base), **dict(narrower)}) if narrower else base
+
+
+def narrow(base: Limits, narrower: Limits | None) -> Limits:
+    """`base`, with the fields that `narrower` names replaced."""
+    if narrower is None:
+        return base
+    return _replace(base, *((name, getattr(narrower, name)) for name in narrower.model_fields_set))
