@@ -1,6 +1,6 @@
 """Replay recorded agent runs through the default guards, and count which are stopped.
 
-    python benchmarks/loops.py agent-runs.jsonl.gz [--json]
+python benchmarks/loops.py agent-runs.jsonl.gz [--json]
 """
 
 import argparse
@@ -23,7 +23,10 @@ def turns(messages):
                 break
             results[later["tool_call_id"]] = later["content"] or ""
         calls = message.get("tool_calls") or ()
-        yield index, [Action(c["function"]["name"], c["function"]["arguments"], results.get(c["id"], "")) for c in calls]
+        yield (
+            index,
+            [Action(c["function"]["name"], c["function"]["arguments"], results.get(c["id"], "")) for c in calls],
+        )
     yield len(messages), []
 
 

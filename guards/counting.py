@@ -15,7 +15,9 @@ class MaxSteps:
         return None if call.step < self.limit else self.refusal(call.agent)
 
     def refusal(self, agent: str) -> Refusal:
-        return Refusal("max_steps_exceeded", f"{agent} used all {self.limit} steps; raise max_steps or narrow its task.")
+        return Refusal(
+            "max_steps_exceeded", f"{agent} used all {self.limit} steps; raise max_steps or narrow its task."
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,9 +17,12 @@ _LABELLED = re.compile(
 _LABELS = ("req", "call", "toolu_", "trace", "correlation", "timestamp", "ts=", 'ts"')
 _VOLATILE_ARGUMENTS = frozenset({"request_id", "call_id", "trace_id", "nonce", "idempotency_key"})
 
-_PROSE = re.compile(r"[^\s/\\|<>=(){}\[\];$*-][^\s/\\|<>={}\[\];$*]*(?: +[^\s/\\|<>={}\[\];$*-][^\s/\\|<>={}\[\];$*]*)+")
-_WORD = re.compile(r"\w{3,}")
-_FILLER = frozenset("the and for with that this from what which who how are was does can you please about".split())
+_PROSE = re.compile(
+    r"[^\s/\\|<>=(){}\[\];$*-][^\s/\\|<>={}\[\];$*]*(?: +[^\s/\\|<>={}\[\];$*-][^\s/\\|<>={}\[\];$*]*)+"
+)
+_WORD = re.compile(
+    r"\b(?!(?:the|and|for|with|that|this|from|what|which|who|how|are|was|does|can|you|please|about)\b)\w{3,}"
+)
 
 _DONE = re.compile(
     r"\b(?:ok|okay|done|true|null|none|noted|sent|written|wrote|success\w*"
@@ -55,7 +58,7 @@ def split(arguments: str) -> tuple[bytes, frozenset[str]]:
             words.update(_WORD.findall(value.lower()))
         else:
             target[name] = value
-    return orjson.dumps(target, option=orjson.OPT_SORT_KEYS), frozenset(words - _FILLER)
+    return orjson.dumps(target, option=orjson.OPT_SORT_KEYS), frozenset(words)
 
 
 def overlap(words: frozenset[str], others: frozenset[str]) -> bool:

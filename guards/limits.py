@@ -33,15 +33,15 @@ class Limits(BaseModel):
     """Retries that may pile up in one agent. Each success takes one off."""
     max_run_retries: PositiveInt = 200
     """The same across the run."""
-    max_repeats: int = Field(4, ge=3, le=32)
+    max_repeats: int = Field(default=4, ge=3, le=32)
     """The same turn this many times in a row is a loop. A longer cycle needs one round fewer."""
-    max_idle_steps: int = Field(12, ge=2)
+    max_idle_steps: int = Field(default=12, ge=2)
     """Steps in a row without progress."""
     call_timeout_s: PositiveFloat = 600
     """The longest that one attempt may take."""
     stream_idle_s: PositiveFloat = 60
     """The longest that a stream waits for its reader."""
-    backoff_s: float = Field(0.5, ge=0)
+    backoff_s: float = Field(default=0.5, ge=0)
     """The first pause before a retry. It doubles each time, with jitter."""
 
 

@@ -1,0 +1,32 @@
+"""Asking a person before a tool runs."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+
+@dataclass(frozen=True, slots=True)
+class Approval:
+    """A tool call that waits for a decision."""
+
+    run_id: str
+    agent: str
+    tool: str
+    arguments: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Approve:
+    """Run the tool. `arguments` replaces the ones that it names, and is validated like the model's own."""
+
+    arguments: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Deny:
+    """Don't run the tool. The model is told the reason."""
+
+    reason: str = ""
+
+
+Approver: TypeAlias = Callable[[Approval], Approve | Deny | Awaitable[Approve | Deny]]

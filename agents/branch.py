@@ -1,0 +1,112 @@
+"""All that an agent asks of the runtime."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from earmark.agents.approval import Approver
+from earmark.agents.events import Event
+from earmark.agents.messages import Message, Reply
+from earmark.agents.result import AgentResult, OutputT
+from earmark.guards import History, Limits
+from earmark.guards.amounts import Amount
+
+OutputT_co = TypeVar("OutputT_co", covariant=True)
+
+
+class ModelObject(Protocol):
+    """A model that brings its own way to be called, such as a scripted one."""
+
+    @property
+    def name(self) -> str: ...
+
+
+Model: TypeAlias = str | ModelObject
+
+
+class ToolSpec(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def description(self) -> str: ...
+    @property
+    def parameters(self) -> Mapping[str, Any]: ...
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Settings:
+    """Everything about a conversation's requests except its messages. `Agent` documents the fields."""
+
+    model: Model
+    instructions: str = ""
+    tools: Sequence[ToolSpec] = ()
+    schema: Mapping[str, Any] | None = None
+    max_tokens: int
+    min_tokens: int
+    effort: str | None = None
+    cache: bool = False
+    fallbacks: Sequence[Model] = ()
+    hosted_tools: Sequence[Mapping[str, Any]] = ()
+    extra_body: Mapping[str, Any] = field(default_factory=dict)
+    ceiling: Decimal | None = None
+    limits: Limits | None = None
+
+
+class Conversation(Protocol):
+    """A transcript that only grows, and the means to extend it."""
+
+    messages: list[Message]
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the last reply was the last one allowed."""
+
+    def add(self, message: Message) -> None: ...
+
+    async def reply(self) -> Reply:
+        """Make one guarded, metered call and add its reply, or raise `Stopped`."""
+
+
+class Workable(Protocol[OutputT_co]):
+    """An agent, as its runner sees it."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def role(self) -> str: ...
+    @property
+    def output_type(self) -> type[OutputT_co]: ...
+    async def work(self, branch: "Branch", messages: Sequence[Message]) -> OutputT_co: ...
+    def findings(self, messages: Sequence[Message]) -> str: ...
+
+
+class Branch(Protocol):
+    """An agent's place in a run, and its share of the money."""
+
+    path: str
+    history: History
+
+    @property
+    def run_id(self) -> str: ...
+    @property
+    def tenant(self) -> str | None: ...
+    @property
+    def deps(self) -> Any: ...
+    @property
+    def approver(self) -> Approver | None: ...
+    @property
+    def remaining(self) -> Decimal | None: ...
+    @property
+    def watched(self) -> bool:
+        """Whether anyone reads the run's events."""
+
+    def emit(self, event: type[Event], **fields: Any) -> None: ...
+
+    def converse(self, settings: Settings, messages: Sequence[Message]) -> Conversation: ...
+
+    async def run(self, agent: Workable[OutputT], task: str, *, usd: Amount | None = None) -> AgentResult[OutputT]: ...
+
+    async def pay(self, name: str, usd: Amount, work: Callable[[], Awaitable[Any]]) -> Any: ...
+
+    def client(self, provider: str) -> Any: ...

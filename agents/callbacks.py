@@ -1,0 +1,31 @@
+"""Calling the application's functions, which may be sync or async."""
+
+from collections.abc import Awaitable, Callable
+from inspect import isawaitable, iscoroutinefunction
+from typing import Any, TypeVar
+
+import anyio
+from anyio.lowlevel import RunVar
+
+T = TypeVar("T")
+
+MAX_THREADS = 512
+_threads = RunVar[anyio.CapacityLimiter]("earmark_threads")
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
+
+
+async def resolved(value: T | Awaitable[T]) -> T:
+    return await value if isawaitable(value) else value
+
+
+async def off_loop(function: Callable[..., T | Awaitable[T]], *arguments: Any) -> T:
+    """Call something that may block, such as `input()`, without stalling other agents."""
+    if is_async(function):
+        return await resolved(function(*arguments))
+    if (limiter := _threads.get(None)) is None:
+        # Our own pool, so that a wide fan-out neither queues behind nor starves the host's 40 threads.
+        _threads.set(limiter := anyio.CapacityLimiter(MAX_THREADS))
+    return await resolved(await anyio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True, limiter=limiter))

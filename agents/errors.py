@@ -1,0 +1,34 @@
+"""Misuse is a `SetupError`. Whatever ends an agent's work is a `Stopped`, with a reason code."""
+
+from decimal import Decimal
+
+from earmark.agents.messages import Reply
+from earmark.guards import Refusal
+
+
+class SetupError(ValueError):
+    """The program asked for something that can't work, such as a model without a key."""
+
+
+class Stopped(Exception):
+    """A call did not give a usable reply."""
+
+    def __init__(self, reason: str, message: str, *, reply: Reply | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.reply = reply
+        """The last reply that was paid for, if there is one."""
+        self.spent = Decimal(0)
+        """What the failed work cost, over all its attempts."""
+
+
+class RunNotPermitted(Stopped):
+    """A guard, the ledger or the observer refused. Nothing was sent for the refused attempt."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.code, str(refusal))
+        self.refusal = refusal
+
+
+class InvalidOutput(Stopped):
+    """The model's answers were invalid, empty or cut off, and its repair attempts are used up."""

@@ -1,0 +1,38 @@
+"""What happens inside an agent, as a reader of the run's events sees it."""
+
+import time
+from dataclasses import dataclass, field
+
+from earmark.guards import Progress
+
+CONTENT = {"content": True}
+"""Marks a field that holds a user's or a model's text, which stays out of logs and traces."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Event:
+    run_id: str
+    agent: str
+    """The path of the branch where it happened."""
+    at: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolStarted(Event):
+    call_id: str
+    tool: str
+    arguments: str = field(metadata=CONTENT)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolFinished(Event):
+    call_id: str
+    tool: str
+    failed: bool
+    result: str = field(metadata=CONTENT)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProgressReported(Event):
+    progress: Progress
+    note: str = field(metadata=CONTENT)

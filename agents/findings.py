@@ -1,0 +1,29 @@
+"""What a stopped agent has to show for its money."""
+
+from collections.abc import Sequence
+
+from earmark.agents.messages import Message, Reply, ToolCall, ToolResults
+from earmark.agents.text import clip, clip_evenly
+
+MAX_EVIDENCE_CHARS = 16_000
+CUT_OFF = "[… cut off by the output limit]"
+
+
+def gather(messages: Sequence[Message]) -> str:
+    """The agent's last words, then its earlier notes and its tool results, clipped and without repeats."""
+    notes: dict[str, str] = {}
+    calls: dict[str, ToolCall] = {}
+    last_words = ""
+    for message in messages:
+        if isinstance(message, Reply):
+            calls = {call.id: call for call in message.tool_calls}
+            if message.finish != "declined" and (text := message.text.strip()):
+                text = f"{text} {CUT_OFF}" if message.finish == "cut_off" else text
+                notes[text] = text
+                last_words = "" if calls else text
+        elif isinstance(message, ToolResults):
+            for result in message.results:
+                if not result.failed and result.text.strip() and (call := calls.get(result.call_id)):
+                    notes.setdefault(result.text, f"{call.name}({clip(call.arguments, 200)}): {result.text}")
+    notes.pop(last_words, None)
+    return "\n\n".join(filter(None, [last_words, *clip_evenly(list(notes.values()), MAX_EVIDENCE_CHARS)]))

@@ -1,0 +1,106 @@
+"""A transcript, in a form that belongs to no provider."""
+
+import base64
+import mimetypes
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
+
+MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+MAX_ATTACHMENT_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Attachment:
+    """An image or a PDF."""
+
+    media_type: str
+    base64: str = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if self.media_type not in MEDIA_TYPES:
+            raise ValueError(f"A model can't be shown {self.media_type}; use PNG, JPEG, GIF, WebP or PDF.")
+
+    @classmethod
+    def from_bytes(cls, data: bytes, media_type: str) -> Self:
+        if not 0 < len(data) <= MAX_ATTACHMENT_BYTES:
+            raise ValueError("An attachment must be between 1 byte and 32 MB.")
+        return cls(media_type, base64.b64encode(data).decode())
+
+    @classmethod
+    def from_path(cls, path: str | Path) -> Self:
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_ATTACHMENT_BYTES + 1)
+        return cls.from_bytes(data, mimetypes.guess_type(path, strict=False)[0] or Path(path).name)
+
+    @property
+    def is_pdf(self) -> bool:
+        return self.media_type == "application/pdf"
+
+    @property
+    def data_url(self) -> str:
+        return f"data:{self.media_type};base64,{self.base64}"
+
+
+class Usage(NamedTuple):
+    """What a provider says that a call used."""
+
+    input_tokens: int
+    """The whole prompt, cache reads and writes included."""
+    output_tokens: int
+    """The whole output, thinking included."""
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    long_cache_write_tokens: int = 0
+    """The part of the writes that has the dearer, longer lifetime."""
+    web_searches: int = 0
+    tier: str | None = None
+    """The service tier or speed, if it was not the standard one."""
+    regional: bool = False
+
+
+@dataclass(slots=True)
+class User:
+    text: str
+    attachments: tuple[Attachment, ...] = ()
+
+
+@dataclass(slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON as the model wrote it, which may not be valid."""
+
+
+@dataclass(slots=True)
+class ToolResult:
+    call_id: str
+    text: str
+    failed: bool = False
+
+
+@dataclass(slots=True)
+class ToolResults:
+    """The answers to all the tool calls of one reply."""
+
+    results: tuple[ToolResult, ...]
+
+
+@dataclass(slots=True)
+class Reply:
+    text: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    finish: Literal["complete", "cut_off", "declined"] = "complete"
+    """`cut_off`: it ended early, usually at the output limit. `declined`: the model or a filter refused."""
+    usage: Usage | None = None
+    """None when the provider did not say; the call was then charged its hold."""
+    cost: Decimal = Decimal(0)
+    output: Any = None
+    """The parsed value, when a direct call named an `output_type`."""
+    items: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """The reply as the provider sent it, so that thinking and reasoning can be replayed unchanged."""
+
+
+Message: TypeAlias = User | Reply | ToolResults

@@ -1,0 +1,56 @@
+"""A plan: tasks, and the order in which they may be funded."""
+
+import heapq
+from graphlib import CycleError, TopologicalSorter
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MAX_TASKS = 100_000
+
+
+class Task(BaseModel):
+    model_config = ConfigDict(defer_build=True, str_strip_whitespace=True)
+
+    task: str = Field(min_length=1, description="What one worker should find out or do.")
+    role: str | None = Field(default=None, description="The kind of worker that should do it.")
+    after: list[int] = Field(default=[], description="The numbers, from 1, of tasks whose results this one needs.")
+    weight: float = Field(default=1, gt=0, le=1000, description="Its size next to other tasks; 1 is usual.")
+    optional: bool = Field(default=False, description="True if the answer can do without it.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"task": value} if isinstance(value, str) else value
+
+
+class Plan(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    tasks: list[Task] = Field(max_length=MAX_TASKS)
+
+    @model_validator(mode="after")
+    def _can_be_ordered(self) -> Self:
+        self.order()
+        return self
+
+    def order(self) -> list[int]:
+        """Task indexes: each after those that it needs, required ones first, otherwise as listed."""
+        graph = {index: [number - 1 for number in task.after] for index, task in enumerate(self.tasks)}
+        for index, needed in graph.items():
+            if unknown := [other + 1 for other in needed if other not in graph]:
+                raise ValueError(f"Task {index + 1} comes after task {unknown[0]}, which does not exist.")
+        sorter = TopologicalSorter(graph)
+        try:
+            sorter.prepare()
+        except CycleError as error:
+            cycle = " → ".join(str(index + 1) for index in error.args[1])
+            raise ValueError(f"The tasks wait for each other in a cycle: {cycle}.") from None
+        order: list[int] = []
+        ready: list[tuple[bool, int]] = []
+        while sorter.is_active():
+            for index in sorter.get_ready():
+                heapq.heappush(ready, (self.tasks[index].optional, index))
+            order.append(heapq.heappop(ready)[1])
+            sorter.done(order[-1])
+        return order

@@ -1,0 +1,39 @@
+"""Turning values and errors into text of a bounded size."""
+
+from collections.abc import Sequence
+
+from pydantic import ValidationError
+from pydantic_core import to_json
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else to_json(value, fallback=str, bytes_mode="base64").decode()
+
+
+def clip(text: str, limit: int) -> str:
+    """Keep both ends of a long text, since a log's verdict comes last, and say what was left out."""
+    if len(text) <= limit:
+        return text
+    marker = f"\n[… clipped from {len(text):,} characters …]\n"
+    room = limit - len(marker)
+    if room <= 0:
+        return text[:limit]
+    return text[: room - room // 4] + marker + text[len(text) - room // 4 :]
+
+
+def clip_evenly(texts: Sequence[str], total: int) -> list[str]:
+    """Fit texts into `total` characters. Short ones stay whole, and long ones share the rest equally."""
+    for index, size in enumerate(sorted(map(len, texts))):
+        limit = total // (len(texts) - index)
+        if size > limit:
+            return [clip(text, limit) for text in texts]
+        total -= size
+    return list(texts)
+
+
+def explain(error: Exception) -> str:
+    """What was wrong with a value, in words that a model can act on."""
+    if not isinstance(error, ValidationError):
+        return str(error)
+    problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}".removeprefix(": ") for each in error.errors()[:10]]
+    return "; ".join(problem.removeprefix("Value error, ") for problem in problems)
