@@ -1,0 +1,9 @@
+"""A loopback stand-in for the Anthropic and OpenAI APIs that keeps its own bill.
+
+It shares no code with Earmark's prices or ledger, so its bill is an independent check of theirs.
+"""
+
+from earmark.orchestrator.testing.simulator.billing import Exchange, Rates
+from earmark.orchestrator.testing.simulator.server import Simulator
+
+__all__ = ["Exchange", "Rates", "Simulator"]
