@@ -36,10 +36,10 @@ async def deliver(
         # The server cancels a handler whose connection closes.
         return await asyncio.Future[web.StreamResponse]()
     if fault and status != 200:
-        refusal = json_response(api.error(status, fault.message, fault.code), status)
+        failure = json_response(api.error(status, fault.message, fault.code), status)
         if fault.retry_after_s is not None:
-            refusal.headers["retry-after"] = f"{fault.retry_after_s:g}"
-        return refusal
+            failure.headers["retry-after"] = f"{fault.retry_after_s:g}"
+        return failure
 
     kind = fault and fault.kind
     if kind == "no_usage":

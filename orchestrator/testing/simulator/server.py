@@ -108,7 +108,7 @@ class Simulator:
         if self._script_error and not isinstance(error, asyncio.CancelledError):
             raise self._script_error
 
-    async def _count(self, api: Api, envelope: Json, http: web.Request) -> web.StreamResponse:
+    async def _count(self, api: Api, extra_fields: Json, http: web.Request) -> web.StreamResponse:
         self.counts += 1
         body = await _body(http)
         try:
@@ -117,7 +117,7 @@ class Simulator:
             request = self._read(api, body, counting=True)
         except Rejection as rejection:
             return self._reject(api, rejection)
-        return json_response(envelope | {"input_tokens": request.transcript.tokens})
+        return json_response(extra_fields | {"input_tokens": request.transcript.tokens})
 
     async def _serve(self, api: Api, http: web.Request) -> web.StreamResponse:
         body = await _body(http)
