@@ -24,6 +24,7 @@ from earmark.guards import Effort, Limits
 from earmark.guards.amounts import Amount, parse_usd
 from earmark.guards.limits import EFFORTS
 
+DEFAULT_TOKENS = 8_192
 USEFUL_TOKENS = 2_560
 """The default floor. Thinking counts as output, so less than this often buys no answer at all."""
 
@@ -64,7 +65,7 @@ class Agent(Generic[OutputT]):
     handoffs: Sequence["Agent[Any]"] = ()
     """Agents that it may hand the conversation over to, with what is left of its share."""
     output_type: type[OutputT] = str  # type: ignore[assignment]
-    max_tokens = 8_192
+    max_tokens = DEFAULT_TOKENS
     """The output limit of each call, thinking included."""
     min_tokens: int | None = None
     """How far the limit may be lowered to fit the money; by default to 2,560."""
@@ -105,8 +106,8 @@ class Agent(Generic[OutputT]):
         """Override to choose what a stopped agent hands over."""
         return findings.gather(messages)
 
-    async def work(self, branch: Branch, messages: Sequence[Message]) -> OutputT:
-        """Call the model and its tools until it answers. Raises `Stopped` if it can't."""
+    async def work(self, branch: Branch, messages: list[Message]) -> OutputT:
+        """Call the model and its tools, adding to `messages`, until it answers. Raises `Stopped` if it can't."""
         agent: Agent[Any] = self
         conversation = branch.converse(agent.settings(branch), messages)
         repairs = 0
@@ -116,7 +117,7 @@ class Agent(Generic[OutputT]):
                 await agent.toolbox.answer(reply.tool_calls, branch, conversation)
                 if agent.handoffs and (successor := agent._successor(reply)):
                     agent = successor
-                    conversation = branch.converse(agent.settings(branch), conversation.messages)
+                    conversation = branch.converse(agent.settings(branch), messages)
                 continue
             if reply.tool_calls:
                 conversation.add(ToolResults(not_run(reply.tool_calls, "This call was not run.")))

@@ -1,6 +1,6 @@
 """All that an agent asks of the runtime."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -56,8 +56,6 @@ class Settings:
 class Conversation(Protocol):
     """A transcript that only grows, and the means to extend it."""
 
-    messages: list[Message]
-
     @property
     def is_over(self) -> bool:
         """Whether the last reply was the last one allowed."""
@@ -77,8 +75,10 @@ class Workable(Protocol[OutputT_co]):
     def role(self) -> str: ...
     @property
     def output_type(self) -> type[OutputT_co]: ...
-    async def work(self, branch: "Branch", messages: Sequence[Message]) -> OutputT_co: ...
+    async def work(self, branch: "Branch", messages: list[Message]) -> OutputT_co: ...
     def findings(self, messages: Sequence[Message]) -> str: ...
+    def settings(self, branch: "Branch") -> Settings: ...
+    def team(self) -> Iterator["Workable[Any]"]: ...
 
 
 class Branch(Protocol):
@@ -96,14 +96,15 @@ class Branch(Protocol):
     @property
     def approver(self) -> Approver | None: ...
     @property
-    def remaining(self) -> Decimal | None: ...
+    def available(self) -> Decimal | None: ...
     @property
     def watched(self) -> bool:
         """Whether anyone reads the run's events."""
 
     def emit(self, event: type[Event], **fields: Any) -> None: ...
 
-    def converse(self, settings: Settings, messages: Sequence[Message]) -> Conversation: ...
+    def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
+        """Carry on from `messages`, adding to that same list."""
 
     async def run(self, agent: Workable[OutputT], task: str, *, usd: Amount | None = None) -> AgentResult[OutputT]: ...
 

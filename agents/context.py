@@ -44,7 +44,7 @@ class Context(Generic[DepsT]):
     @property
     def remaining(self) -> Decimal | None:
         """What the calling agent has left; None in a run with no cap."""
-        return self._branch.remaining
+        return self._branch.available
 
     def report(self, progress: Progress, note: str = "") -> None:
         """Tell the loop guards that something moved, even if the result looks like an earlier one."""

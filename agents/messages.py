@@ -97,6 +97,7 @@ class Reply:
     usage: Usage | None = None
     """None when the provider did not say; the call was then charged its hold."""
     cost: Decimal = Decimal(0)
+    """What was charged to get it, failed attempts included."""
     output: Any = None
     """The parsed value, when a direct call named an `output_type`."""
     items: list[dict[str, Any]] = field(default_factory=list, repr=False)

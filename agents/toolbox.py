@@ -39,7 +39,7 @@ class Toolbox:
             if len(calls) == 1:
                 await self._answer(calls[0], results[0], actions, branch, Context(branch))
             else:
-                funds: Decimal | None = branch.remaining
+                funds: Decimal | None = branch.available
                 async with asyncio.TaskGroup() as group:
                     for call, result in zip(calls, results, strict=True):
                         context: Context[Any] = Context(branch, len(calls), funds)

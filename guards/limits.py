@@ -39,6 +39,8 @@ class Limits(BaseModel):
     """Steps in a row without progress."""
     call_timeout_s: PositiveFloat = 600
     """The longest that one attempt may take."""
+    observer_timeout_s: PositiveFloat = 60
+    """The longest that a call waits for each method of the observer."""
     stream_idle_s: PositiveFloat = 60
     """The longest that a stream waits for its reader."""
     backoff_s: float = Field(default=0.5, ge=0)

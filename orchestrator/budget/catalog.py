@@ -1,0 +1,84 @@
+"""The price list: genai-prices, read strictly. It would price a near-miss name or an unknown tier; this won't."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from datetime import UTC, date, datetime, time
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from earmark.orchestrator.budget.money import scaled, to_pico
+from earmark.orchestrator.budget.prices import WEB_SEARCH, Rates, Tariff, per_token
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, ModelPrice
+
+_VERSIONED = re.compile(r"-(?:\d{8}|\d{4}-\d\d-\d\d|latest)$")
+_OTHER_UNITS = re.compile("search|audio|realtime|transcribe|tts|image|live|whisper|embedding|moderation|^ft:")
+"""Models that also bill for something other than text tokens. `search` covers deep research too."""
+_KEYS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
+
+
+class Unlisted(LookupError):
+    """The list has no price that can be relied on."""
+
+
+@lru_cache(maxsize=1024)
+def look_up(vendor: str, model: str, day: date) -> Tariff:
+    import genai_prices
+
+    models = _models(vendor)
+    name = model.lower()
+    found = next((each for each in models if each.is_match(name)), None)
+    if found is None or not {name, _VERSIONED.sub("", name)} & {found.id, *_aliases(found.match)}:
+        close = difflib.get_close_matches(name[:100], [each.id for each in models], n=1, cutoff=0.75)
+        raise Unlisted(f"is not in the price list (the closest is {close[0]})" if close else "is not in the price list")
+    when = datetime.combine(day, time(), UTC)
+    standard = found.get_prices(when)
+    if _OTHER_UNITS.search(found.id) or None in (_price(standard, "input_mtok"), _price(standard, "output_mtok")):
+        raise Unlisted("is billed for more than its text tokens")
+    tiers = {None: _bands(standard)} | {
+        tier: _bands(found.get_prices(when, variant.when))
+        for variant in found.price_variants or ()
+        if variant.constraint is None or variant.constraint.active(when)
+        if len(variant.when) == 1 and (tier := variant.when.get("service_tier") or variant.when.get("speed"))
+    }
+    fee = _price(standard, "web_searches_kcount")
+    search = scaled(to_pico(fee), 1, 1000) if fee else WEB_SEARCH
+    return Tariff(tiers, f"genai-prices {genai_prices.__version__}", found.context_window, search)
+
+
+def _models(vendor: str) -> list["ModelInfo"]:
+    from genai_prices.data_snapshot import get_snapshot
+
+    return next(provider.models for provider in get_snapshot().providers if provider.id == vendor)
+
+
+def _aliases(rule: Any) -> Iterator[str]:
+    """The names that a rule spells out. A prefix counts as a whole name, not as the start of others."""
+    for clause in getattr(rule, "or_", ()):
+        yield from _aliases(clause)
+    if name := getattr(rule, "equals", None) or getattr(rule, "starts_with", None):
+        yield name.lower()
+
+
+def _price(prices: "ModelPrice", key: str) -> Any:
+    return vars(prices).get(key)
+
+
+def _bands(prices: "ModelPrice") -> list[tuple[int, Rates]]:
+    listed = [_price(prices, key) for key in _KEYS]
+    starts = {0} | {tier.start for price in listed for tier in getattr(price, "tiers", ())}
+    return [(start, _rates(*(_above(price, start) for price in listed))) for start in sorted(starts, reverse=True)]
+
+
+def _above(price: Any, start: int) -> Any:
+    if price is None:
+        return None
+    steps = [tier.price for tier in getattr(price, "tiers", ()) if tier.start <= start]
+    return per_token(steps[-1] if steps else getattr(price, "base", price))
+
+
+def _rates(plain: int, output: int, read: int | None, write: int | None, long_write: int | None) -> Rates:
+    # The list lacks OpenAI's 12-hour writes, which cost twice the input price, as Anthropic's 1-hour ones do.
+    return Rates(plain, output, plain if read is None else read, write or plain, long_write or 2 * plain)

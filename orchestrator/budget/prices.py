@@ -1,0 +1,99 @@
+"""What a model's tokens cost."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+from earmark.agents.errors import SetupError
+from earmark.agents.messages import Usage
+from earmark.guards.amounts import Amount
+from earmark.orchestrator.budget.money import Pico, scaled, to_pico
+
+WEB_SEARCH = to_pico("0.01")
+"""Both vendors' fee for one search."""
+
+
+def per_token(per_million: Amount, name: str = "price") -> Pico:
+    return scaled(to_pico(per_million, name), 1, 1_000_000)
+
+
+def regional(amount: Pico) -> Pico:
+    """Both vendors charge a tenth more for keeping a request in one region."""
+    return scaled(amount, 11, 10)
+
+
+class Rates(NamedTuple):
+    """Picodollars per token."""
+
+    input: Pico
+    output: Pico
+    cache_read: Pico
+    cache_write: Pico
+    long_cache_write: Pico
+
+
+@dataclass(frozen=True, slots=True)
+class Tariff:
+    """All the rates of one model."""
+
+    tiers: Mapping[str | None, Sequence[tuple[int, Rates]]]
+    """By service tier, None being the standard one: rates for prompts above each size, the largest size first."""
+    source: str
+    """Where the rates came from, recorded with each charge."""
+    context_window: int | None = None
+    web_search: Pico = WEB_SEARCH
+
+    def rates(self, tier: str | None, input_tokens: int) -> Rates:
+        """A prompt that crosses a threshold reprices the whole request, output included."""
+        bands = self.tiers[tier]
+        for above, rates in bands:
+            if input_tokens > above:
+                return rates
+        return bands[-1][1]
+
+    def cost(self, usage: Usage) -> Pico:
+        prompt, output, read, written, written_long, searches, tier, _ = usage
+        rates = self.rates(tier, prompt)
+        return (
+            max(0, prompt - read - written) * rates.input
+            + read * rates.cache_read
+            + (written - written_long) * rates.cache_write
+            + written_long * rates.long_cache_write
+            + output * rates.output
+            + searches * self.web_search
+        )
+
+    @property
+    def largest_prompt(self) -> int | None:
+        """The most input that can be billed. A price for prompts above the window means that it can be extended."""
+        if self.context_window and self.tiers[None][0][0] >= self.context_window:
+            return max(self.context_window, 1_000_000)
+        return self.context_window
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    """Your own price for a model, in dollars per million tokens. It replaces the price list's."""
+
+    input: Amount
+    output: Amount
+    _: KW_ONLY
+    cache_read: Amount | None = None
+    """By default the input price."""
+    cache_write: Amount | None = None
+    """By default 1.25 times the input price where the API charges for writes, else the input price."""
+    context_window: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.context_window is not None and (type(self.context_window) is not int or self.context_window < 1):
+            raise SetupError(f"A context window is a number of tokens above zero, not {self.context_window!r}.")
+        self.tariff(paid_writes=False)
+
+    def tariff(self, *, paid_writes: bool) -> Tariff:
+        plain = per_token(self.input, "input price")
+        read = plain if self.cache_read is None else per_token(self.cache_read, "cache read price")
+        write = scaled(plain, 5, 4) if paid_writes else plain
+        if self.cache_write is not None:
+            write = per_token(self.cache_write, "cache write price")
+        rates = Rates(plain, per_token(self.output, "output price"), read, write, max(write, 2 * plain))
+        return Tariff({None: [(0, rates)]}, "override", self.context_window)

@@ -1,0 +1,109 @@
+"""What each wire format provides."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from earmark.agents.branch import Settings
+from earmark.agents.messages import Message, Reply, Usage
+from earmark.orchestrator.wire.encoding import Json
+from earmark.orchestrator.wire.terms import Terms
+
+MISSHAPEN = (AttributeError, IndexError, KeyError, RecursionError, TypeError, ValueError)
+"""What reading JSON of the wrong shape raises."""
+
+NO_TEXT = "(empty)"
+"""Stands in for blank text, which providers reject."""
+
+
+class ProviderSaid(Exception):
+    """A reply with status 200 turned out to hold an error."""
+
+    def __init__(self, error: Any) -> None:
+        self.error: Json = error if isinstance(error, dict) else {"message": str(error)}
+
+
+class Variant(NamedTuple):
+    """How one conversation's requests may differ in their fixed part."""
+
+    cache: bool
+    tools_off: bool = False
+
+
+class Assembler(ABC):
+    """Builds, from a stream's events, the body that a plain call would have returned."""
+
+    done = False
+    """Set by the terminal event. Until then, usage is not known."""
+
+    @abstractmethod
+    def feed(self, event: Json) -> str:
+        """Take one event, and return the text that it adds to the answer."""
+
+    @abstractmethod
+    def body(self) -> Json: ...
+
+    def end(self) -> None:  # noqa: B027
+        """The stream sent `[DONE]`."""
+
+
+class Api(ABC):
+    name: str
+    vendor: str
+    path: str
+    count_path: str
+    items_key: str
+    limit_keys: tuple[str, ...]
+    """The fields that can carry the output limit: the vendor's first, the one for other servers last."""
+    standard_tier: str
+    stream_fields = b'"stream":true,'
+
+    @abstractmethod
+    def fields(self, model: str, settings: Settings, variant: Variant) -> Json:
+        """A request without its messages and its output limit."""
+
+    def opening(self, settings: Settings) -> list[Json]:
+        """Messages that come before the transcript."""
+        return []
+
+    @abstractmethod
+    def items(self, message: Message) -> list[Json]:
+        """A message in this format, without any thinking."""
+
+    @abstractmethod
+    def inspect(self, fields: Json, terms: Terms) -> None: ...
+
+    @abstractmethod
+    def inspect_item(self, item: Json, model: str, terms: Terms) -> None: ...
+
+    @abstractmethod
+    def count_body(self, fields: Json, items: list[Json]) -> Json:
+        """The request for the count endpoint."""
+
+    @abstractmethod
+    def reply(self, body: Json) -> Reply:
+        """Its `items` are left empty if they could not be sent back as they are."""
+
+    def hides_cut_offs(self, body: Json) -> bool:
+        """Whether the server that wrote this reply would call it complete even if it had cut it at the limit."""
+        return False
+
+    @abstractmethod
+    def assembler(self) -> Assembler: ...
+
+    @abstractmethod
+    def error(self, code: str, message: str) -> Json:
+        """An error body in this API's shape."""
+
+    @abstractmethod
+    def _usage(self, body: Json) -> Usage: ...
+
+    def usage(self, body: Json) -> Usage | None:
+        """None if it is missing or can't be right. Servers that don't count send zeros."""
+        try:
+            usage = self._usage(body)
+        except MISSHAPEN:
+            return None
+        for count in usage[:6]:
+            if type(count) is not int or count < 0:
+                return None
+        return usage if usage.input_tokens else None

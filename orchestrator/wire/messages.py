@@ -1,0 +1,256 @@
+"""Anthropic's Messages API."""
+
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from earmark.agents.branch import Settings
+from earmark.agents.messages import Message, Reply, ToolCall, ToolResults, Usage
+from earmark.orchestrator.wire.api import NO_TEXT, Api, Assembler, ProviderSaid, Variant
+from earmark.orchestrator.wire.encoding import Json, encode
+from earmark.orchestrator.wire.terms import LONG_WRITES, TOOL_PROMPT, WRITES, Terms
+
+_COUNTED = frozenset({"model", "system", "tools", "tool_choice", "thinking", "output_config"})
+_FIELDS = _COUNTED | {
+    *("cache_control", "service_tier", "speed", "inference_geo", "output_format", "context_management"),
+    *("metadata", "stop_sequences", "temperature", "top_p", "top_k", "diagnostics"),
+    *("user_profile_id", "workspace_id", "billing_policy", "fallback_credit_token"),
+}
+_CLIENT_TOOLS = {"bash_": 512, "text_editor_": 1_024, "memory_": 2_048, "computer_": 8_192, "browser_": 16_384}
+"""Tools that the vendor defines and the client runs, with room for their hidden definitions."""
+_METERED_TOOLS = ("web_search_2025", "web_fetch_2025", "tool_search_tool_")
+"""Hosted tools whose whole cost shows in the usage. Later web tools also run code, which doesn't."""
+_IMAGE = 4_784
+_MARKER = {"type": "ephemeral"}
+_FINISHED = frozenset({"end_turn", "tool_use", "stop_sequence"})
+
+
+class Messages(Api):
+    name = vendor = "anthropic"
+    path = "/v1/messages"
+    count_path = "/v1/messages/count_tokens"
+    items_key = "messages"
+    limit_keys = ("max_tokens",)
+    standard_tier = "standard_only"
+
+    def fields(self, model: str, settings: Settings, variant: Variant) -> Json:
+        fields: Json = {"model": model}
+        marker = {"cache_control": _MARKER} if variant.cache else {}
+        if settings.instructions.strip():
+            # Its own marker lets all the workers of a role share one cached copy.
+            fields["system"] = [{"type": "text", "text": settings.instructions, **marker}]
+        tools = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in settings.tools]
+        if tools or settings.hosted_tools:
+            fields["tools"] = [*tools, *settings.hosted_tools]
+            if variant.tools_off:
+                fields["tool_choice"] = {"type": "none"}
+        if not variant.tools_off:  # a changed tool choice misses the cached messages, and nothing will reread them
+            fields |= marker
+        output: Json = {"format": {"type": "json_schema", "schema": settings.schema}} if settings.schema else {}
+        if settings.effort == "none":
+            fields["thinking"] = {"type": "disabled"}
+        elif settings.effort:
+            output["effort"] = "low" if settings.effort == "minimal" else settings.effort
+        return fields | {"output_config": output} if output else fields
+
+    def items(self, message: Message) -> list[Json]:
+        if isinstance(message, ToolResults):
+            results = [
+                {"type": "tool_result", "tool_use_id": r.call_id, "content": r.text or NO_TEXT, "is_error": r.failed}
+                for r in message.results
+            ]
+            return [{"role": "user", "content": results}]
+        text: list[Json] = [{"type": "text", "text": message.text}] if message.text.strip() else []
+        if isinstance(message, Reply):
+            role = "assistant"
+            blocks = text + [
+                {"type": "tool_use", "id": call.id, "name": call.name, "input": _object(call.arguments)}
+                for call in message.tool_calls
+            ]
+        else:
+            role = "user"
+            blocks = [
+                {
+                    "type": "document" if file.is_pdf else "image",
+                    "source": {"type": "base64", "media_type": file.media_type, "data": file.base64},
+                }
+                for file in message.attachments
+            ] + text
+        return [{"role": role, "content": blocks or NO_TEXT}]
+
+    def inspect(self, fields: Json, terms: Terms) -> None:
+        terms.allow_only(fields, _FIELDS)
+        _marker(fields, terms)
+        _blocks(fields.get("system"), terms)
+        for tool in fields.get("tools") or ():
+            _tool(tool, terms)
+        if fields.get("tools"):
+            terms.allowance += TOOL_PROMPT
+        _output(fields.get("output_config") or {}, terms)
+        _output({"format": fields.get("output_format")}, terms)
+        if thinking := fields.get("thinking"):
+            terms.allowance += 128
+            terms.least_output = (thinking.get("budget_tokens") or 0) + 1
+        for edit in (fields.get("context_management") or {}).get("edits") or ():
+            terms.shifting = True
+            if not edit["type"].startswith("clear_"):
+                terms.refuse("server-side compaction")
+        tiers = {fields.get("speed"), fields.get("service_tier")} - {None, "standard", self.standard_tier}
+        terms.tier = "+".join(sorted(map(str, tiers))) or None
+        terms.regional = fields.get("inference_geo") != "global"  # omitted means the workspace's setting
+
+    def inspect_item(self, item: Json, model: str, terms: Terms) -> None:
+        terms.allow_only(item, ("role", "content", "clear_at", "output_config"), "messages.")
+        terms.shifting |= item.get("clear_at") is not None
+        _output(item.get("output_config") or {}, terms)
+        _blocks(item.get("content"), terms)
+
+    def count_body(self, fields: Json, items: list[Json]) -> Json:
+        return {name: value for name, value in fields.items() if name in _COUNTED} | {"messages": items}
+
+    def reply(self, body: Json) -> Reply:
+        blocks = body["content"]
+        text = "".join([block["text"] for block in blocks if block["type"] == "text"])
+        calls = [ToolCall(b["id"], b["name"], encode(b["input"]).decode()) for b in blocks if b["type"] == "tool_use"]
+        reply = Reply(text, tuple(calls))
+        if (stop := body["stop_reason"]) not in _FINISHED:
+            reply.finish = "declined" if stop == "refusal" else "cut_off"
+        elif calls or text.strip():
+            kept = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+            reply.items = [{"role": "assistant", "content": kept}]
+        return reply
+
+    def _usage(self, body: Json) -> Usage:
+        usage = body["usage"]
+        read, written = usage.get("cache_read_input_tokens") or 0, usage.get("cache_creation_input_tokens") or 0
+        tiers = {usage.get("speed"), usage.get("service_tier")} - {None, "standard"}
+        return Usage(
+            usage["input_tokens"] + read + written,
+            usage["output_tokens"],
+            read,
+            written,
+            (usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0,
+            (usage.get("server_tool_use") or {}).get("web_search_requests") or 0,
+            "+".join(sorted(tiers)) or None,
+            usage.get("inference_geo") not in (None, "", "global", "not_available"),
+        )
+
+    def assembler(self) -> Assembler:
+        return _Stream()
+
+    def error(self, code: str, message: str) -> Json:
+        return {"type": "error", "error": {"type": code, "message": message}}
+
+
+def _object(arguments: str) -> Json:
+    with suppress(orjson.JSONDecodeError):
+        if isinstance(parsed := orjson.loads(arguments), dict):
+            return parsed
+    return {}
+
+
+def _marker(part: Json, terms: Terms) -> None:
+    if marker := part.get("cache_control"):
+        terms.cache = max(terms.cache, WRITES if marker.get("ttl") in (None, "5m") else LONG_WRITES)
+
+
+def _output(config: Json, terms: Terms) -> None:
+    terms.allow_only(config, ("effort", "format", "task_budget"), "output_config.")
+    terms.ask_effort(config.get("effort"))
+    if config.get("format"):
+        terms.allowance += TOOL_PROMPT
+        terms.schema(config["format"].get("schema"))
+    if config.get("task_budget"):
+        terms.allowance += 256
+
+
+def _tool(tool: Json, terms: Terms) -> None:
+    _marker(tool, terms)
+    terms.shifting |= bool(tool.get("defer_loading"))
+    kind = tool.get("type") or "custom"
+    if kind == "custom":
+        terms.schema(tool.get("input_schema"))
+    elif hidden := next((tokens for prefix, tokens in _CLIENT_TOOLS.items() if kind.startswith(prefix)), 0):
+        terms.allowance += hidden
+    else:
+        terms.refuse(f"the hosted tool {kind}", metered=kind.startswith(_METERED_TOOLS))
+
+
+def _blocks(content: Any, terms: Terms) -> None:
+    for block in () if content is None or isinstance(content, str) else content:
+        _marker(block, terms)
+        match kind := block["type"]:
+            case "text" | "tool_removal":
+                pass
+            case "tool_use":
+                terms.allowance += 32 + 16 * len(block["input"])  # each argument is rendered as an element
+            case "tool_result":
+                _blocks(block.get("content"), terms)
+            case "image":
+                terms.media(block["source"].get("data"), _IMAGE)
+            case "document" if block["source"]["type"] == "text" and not block.get("citations"):
+                terms.allowance += 128
+            case "document" | "search_result":
+                terms.opaque = True
+                if isinstance(source := block["source"], dict):
+                    terms.media(source.get("data") if source["type"] == "base64" else None, None)
+                    _blocks(source.get("content"), terms)
+                _blocks(block.get("content"), terms)
+            case "thinking" | "redacted_thinking":
+                terms.sealed += (block.get("signature") or block.get("data") or "",)
+            case "tool_reference":
+                terms.tool_loads += 1
+            case "tool_addition" if block["tool"]["type"] == "tool_reference":
+                terms.tool_loads += 1
+            case "tool_addition":
+                terms.allowance += TOOL_PROMPT
+                _tool(block["tool"].get("definition", block["tool"]), terms)
+            case _ if kind.endswith(("_tool_use", "_tool_result")):  # a hosted tool's earlier work, partly encrypted
+                terms.opaque = True
+            case _:
+                terms.refuse(f"a {kind} block")
+
+
+class _Stream(Assembler):
+    def __init__(self) -> None:
+        self._message: Json = {}
+        self._blocks: dict[int, tuple[Json, dict[str, list[str]]]] = {}
+        self._totals_came = False
+
+    def feed(self, event: Json) -> str:
+        match event["type"]:
+            case "message_start":
+                self._message = event["message"]
+            case "content_block_start":
+                self._blocks[event["index"]] = (event["content_block"], {})
+            case "content_block_delta":
+                return self._extend(*self._blocks[event["index"]], event["delta"])
+            case "message_delta":
+                self._message |= event["delta"]
+                # Counts are running totals, so they replace the earlier ones. A null replaces nothing.
+                totals = {name: count for name, count in (event.get("usage") or {}).items() if count is not None}
+                self._message["usage"] = (self._message.get("usage") or {}) | totals
+                self._totals_came = "output_tokens" in totals
+            case "message_stop":
+                self.done = True
+            case "error":
+                raise ProviderSaid(event["error"])
+        return ""
+
+    def _extend(self, block: Json, pieces: dict[str, list[str]], delta: Json) -> str:
+        if "citation" in delta:
+            block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
+        for name in ("text", "thinking", "signature", "partial_json"):
+            if name in delta:
+                pieces.setdefault(name, []).append(delta[name])
+        text: str = delta.get("text", "")
+        return text
+
+    def body(self) -> Json:
+        for block, pieces in self._blocks.values():
+            if arguments := "".join(pieces.pop("partial_json", ())):
+                block["input"] = _object(arguments)
+            block.update({name: (block.get(name) or "") + "".join(parts) for name, parts in pieces.items()})
+        usage = self._message["usage"] if self._totals_came else None
+        return self._message | {"content": [block for block, _ in self._blocks.values()], "usage": usage}

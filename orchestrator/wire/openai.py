@@ -1,0 +1,98 @@
+"""What OpenAI's two APIs have in common."""
+
+from typing import Any
+
+from earmark.agents.messages import Usage
+from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.wire.encoding import Json
+from earmark.orchestrator.wire.terms import LONG_WRITES, TOOL_PROMPT, WRITES, Terms
+
+SHARED_FIELDS = frozenset(
+    {"model", "tools", "tool_choice", "parallel_tool_calls", "service_tier", "store", "metadata", "stream_options"}
+    | {"temperature", "top_p", "top_logprobs", "user", "safety_identifier"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+)
+_TEXT_PARTS = frozenset({"text", "input_text", "output_text", "refusal"})
+_CLIENT_TOOLS = frozenset({"apply_patch", "local_shell", "computer", "computer_use_preview"})
+
+
+class OpenAIApi(Api):
+    vendor = "openai"
+    count_path = "/responses/input_tokens"
+    standard_tier = "default"
+
+    def error(self, code: str, message: str) -> Json:
+        return {"error": {"message": message, "type": code, "param": None, "code": code}}
+
+
+def inspect_shared(fields: Json, terms: Terms) -> None:
+    terms.allowance += 256  # reasoning models are given a hidden preamble
+    terms.cache = WRITES  # recent models write to the cache unasked
+    _lifetime(fields.get("prompt_cache_options"), terms)
+    tier = fields.get("service_tier")
+    terms.tier = None if tier in (None, "default", "auto") else str(tier)
+    inspect_tools(fields.get("tools"), terms)
+
+
+def inspect_tools(tools: Any, terms: Terms) -> None:
+    if tools:
+        terms.allowance += TOOL_PROMPT
+    for tool in tools or ():
+        terms.shifting |= bool(tool.get("defer_loading"))
+        match kind := tool["type"]:
+            case "function":
+                terms.schema(tool.get("function", tool).get("parameters"))
+            case "namespace":
+                inspect_tools(tool["tools"], terms)
+            case "custom":
+                pass
+            case _ if kind in _CLIENT_TOOLS or (kind == "tool_search" and tool.get("execution") == "client"):
+                terms.allowance += 4_096
+            case _:
+                terms.refuse(f"the hosted tool {kind}", metered=kind in ("web_search", "tool_search"))
+
+
+def inspect_format(schema: Any, terms: Terms) -> None:
+    if schema:
+        terms.allowance += 256
+        terms.schema(schema)
+
+
+def inspect_parts(content: Any, model: str, terms: Terms) -> None:
+    for part in () if content is None or isinstance(content, str) else content:
+        _lifetime(part.get("prompt_cache_breakpoint"), terms)
+        match kind := part["type"]:
+            case "image_url":
+                terms.media(part["image_url"]["url"], _image(model, part["image_url"].get("detail")))
+            case "input_image" | "computer_screenshot":
+                terms.media(part.get("image_url"), _image(model, part.get("detail")))
+            case "file" | "input_file":
+                terms.media(part.get("file", part).get("file_data"), None)
+            case _ if kind not in _TEXT_PARTS:
+                terms.refuse(f"a {kind} part")
+
+
+def read_usage(body: Json, prompt: str, output: str, searches: int = 0) -> Usage:
+    usage = body["usage"]
+    details = usage.get(prompt + "_details") or {}
+    tier = body.get("service_tier")
+    return Usage(
+        usage[prompt],
+        usage[output],
+        details.get("cached_tokens") or 0,
+        details.get("cache_write_tokens") or 0,
+        (details.get("cache_write_tokens_details") or {}).get("ttl_12h_tokens") or 0,
+        searches,
+        None if tier in (None, "default", "auto") else str(tier),
+    )
+
+
+def _lifetime(options: Any, terms: Terms) -> None:
+    if options and options.get("ttl") not in (None, "30m"):
+        terms.cache = LONG_WRITES
+
+
+def _image(model: str, detail: str | None) -> int:
+    if "4o-mini" in model:
+        return 48_200
+    return 4_096 if detail in ("low", "high") else 36_001

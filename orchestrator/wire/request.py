@@ -1,0 +1,152 @@
+"""A request that grows one message at a time, and always knows a bound on its input."""
+
+from typing import Any, NamedTuple
+
+import orjson
+
+from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.wire.encoding import Json, encode, most_tokens, strings
+from earmark.orchestrator.wire.terms import Terms
+
+FRAMING = 64
+"""Tokens around a whole request, and slack for text that is tokenized differently once it is joined."""
+_TOOL_CHOICE = 256
+_BYTES_PER_TOKEN = 3
+_NOT_PROSE = frozenset(
+    {"type", "role", "id", "call_id", "tool_use_id", "tool_call_id", "status", "media_type", "detail"}
+    | {"signature", "encrypted_content", "image_url", "url", "file_data"}
+)
+
+
+class Head:
+    """Everything in a request but its messages and its output limit, inspected and encoded once."""
+
+    __slots__ = ("api", "encoded", "fields", "headers", "limit_key", "size", "terms")
+
+    def __init__(self, api: Api, fields: Json, *, listed: bool, headers: dict[str, str] | None = None) -> None:
+        """`listed` says that the vendor's billing applies, where an unnamed tier means an account setting."""
+        if listed and fields.get("service_tier") in (None, "auto"):
+            fields = {**fields, "service_tier": api.standard_tier}
+        self.api, self.fields, self.headers = api, fields, headers or {}
+        if "multi_agent" in fields:
+            self.headers = {"openai-beta": "responses_multi_agent=v1", **self.headers}
+        self.limit_key = api.limit_keys[0 if listed else -1].encode()
+        self.terms = Terms()
+        api.inspect(fields, self.terms)
+        self.encoded = encode(fields)[:-1]
+        self.size = most_tokens(self.encoded) + self.terms.allowance + FRAMING
+
+
+class Anchor(NamedTuple):
+    """What is known of the head and the first `items` messages together."""
+
+    items: int
+    most: int
+    likely: int
+
+
+class Request:
+    """Each message is encoded and measured once, so a step costs the same however long the history is."""
+
+    __slots__ = ("__weakref__", "_opaque", "_prose", "_sizes", "anchors", "head", "items", "terms")
+
+    def __init__(self, head: Head) -> None:
+        self.head, self.terms = head, head.terms
+        self.items: list[bytes] = []
+        self.anchors = [Anchor(0, head.size, head.size // _BYTES_PER_TOKEN)]
+        self._sizes = [0]  # running totals
+        self._opaque = [0] if head.terms.opaque else []  # positions, from 1, of items whose bytes bound nothing
+        self._prose: list[str] = []
+
+    def add(self, item: Json) -> None:
+        """Add a message that is known to hold only text."""
+        encoded = encode(item)
+        self.items.append(encoded)
+        self._sizes.append(self._sizes[-1] + most_tokens(encoded))
+
+    def add_inspected(self, item: Json, paid_for: set[str] | None = None) -> None:
+        """Add any message. Strings in `paid_for` came in a reply whose output an anchor already counts."""
+        terms = Terms()
+        self.head.api.inspect_item(item, self.head.fields["model"], terms)
+        self.add(item)
+        self.allow(terms.allowance + terms.tool_loads * len(self.head.encoded))
+        self.terms = self.terms.including(terms)
+        if terms.opaque or not (paid_for or set()).issuperset(terms.sealed):
+            self._opaque.append(len(self.items))
+        for key, text in strings(item) if paid_for else ():
+            if paid_for and key != "arguments" and text in paid_for:
+                paid_for.remove(text)
+                self.allow(-len(text))
+
+    def allow(self, tokens: int) -> None:
+        """The last message may be rendered with this many tokens more than its bytes."""
+        self._sizes[-1] += tokens
+
+    def anchor(self, most: int, likely: int | None = None) -> None:
+        """Record that the request as it stands is no more than `most` tokens."""
+        self.anchors.append(Anchor(len(self.items), most, most if likely is None else likely))
+
+    def truncate(self, items: int) -> None:
+        """Drop later messages, and all that was known of them."""
+        self.items = self.items[:items]
+        del self._sizes[items + 1 :], self._prose[items + 1 :]
+        while self.anchors[-1].items > items:
+            self.anchors.pop()
+        self._opaque = [position for position in self._opaque if position <= items]
+
+    def vary(self, head: Head) -> None:
+        """Change only the tool choice or the cache markers."""
+        if head.fields.get("tool_choice") != self.head.fields.get("tool_choice"):
+            self.anchors = [anchor._replace(most=anchor.most + _TOOL_CHOICE) for anchor in self.anchors]
+        self.head, self.terms = head, head.terms
+
+    @property
+    def bound(self) -> int:
+        """The most input tokens, unless it `is_opaque`."""
+        items, most, _ = self.anchors[-1]
+        return most + self._sizes[-1] - self._sizes[items]
+
+    @property
+    def likely(self) -> int:
+        """An estimate, for forecasts and context windows. Never for holds."""
+        items, _, likely = self.anchors[-1]
+        return likely + (self._sizes[-1] - self._sizes[items]) // _BYTES_PER_TOKEN
+
+    @property
+    def is_opaque(self) -> bool:
+        return bool(self._opaque) and (len(self.anchors) == 1 or self._opaque[-1] > self.anchors[-1].items)
+
+    @property
+    def size(self) -> int:
+        """The bound that bytes alone give."""
+        return self.head.size + self._sizes[-1]
+
+    @property
+    def prompt(self) -> str:
+        """All the text that the model would be shown."""
+        if not self._prose:
+            fields = self.head.fields
+            self._prose.append(_prose([fields.get("system"), fields.get("instructions")]))
+        self._prose.extend(_prose(orjson.loads(item)) for item in self.items[len(self._prose) - 1 :])
+        return "\n".join(filter(None, self._prose))
+
+    def body(self, limit: int, *, stream: bool) -> bytes:
+        head = self.head
+        streaming = head.api.stream_fields if stream else b""
+        middle = b',%b"%b":%d,"%b":[' % (streaming, head.limit_key, limit, head.api.items_key.encode())
+        return b"".join((head.encoded, middle, b",".join(self.items), b"]}"))
+
+    def count_body(self) -> bytes:
+        return encode(self.head.api.count_body(self.head.fields, list(map(orjson.loads, self.items))))
+
+
+def _prose(value: Any) -> str:
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(_prose, value)))
+    if not isinstance(value, dict):
+        return value if isinstance(value, str) else ""
+    if value.get("type") == "tool_use":  # its keys are the tool's own, and may have any name
+        return encode(value.get("input")).decode()
+    if value.get("type") in ("base64", "redacted_thinking", "ephemeral"):
+        return ""
+    return _prose([part for key, part in value.items() if key not in _NOT_PROSE])

@@ -1,0 +1,163 @@
+"""OpenAI's Responses API."""
+
+from earmark.agents.branch import Settings
+from earmark.agents.messages import Message, Reply, ToolCall, ToolResults, Usage
+from earmark.orchestrator.wire import openai
+from earmark.orchestrator.wire.api import NO_TEXT, Assembler, ProviderSaid, Variant
+from earmark.orchestrator.wire.encoding import Json
+from earmark.orchestrator.wire.terms import Terms
+
+_COUNTED = frozenset({"model", "instructions", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text"})
+_SERVER_HISTORY = ("previous_response_id", "conversation")
+_FIELDS = (
+    openai.SHARED_FIELDS
+    | _COUNTED
+    | {*_SERVER_HISTORY, "include", "truncation", "max_tool_calls", "background", "multi_agent"}
+)
+_CLIENT_CALLS = ("function_call", "custom_tool_call", "apply_patch_call", "local_shell_call", "computer_call")
+
+
+class Responses(openai.OpenAIApi):
+    name = "openai"
+    path = "/responses"
+    items_key = "input"
+    limit_keys = ("max_output_tokens",)
+
+    def fields(self, model: str, settings: Settings, variant: Variant) -> Json:
+        fields: Json = {"model": model, "store": False}
+        if settings.instructions:
+            fields["instructions"] = settings.instructions
+        tools = [
+            {"type": "function", "name": t.name, "description": t.description, "parameters": t.parameters}
+            | {"strict": False}  # left out, it means true, which makes every optional argument required
+            for t in settings.tools
+        ]
+        if tools or settings.hosted_tools:
+            fields["tools"] = [*tools, *settings.hosted_tools]
+            if variant.tools_off:
+                fields["tool_choice"] = "none"
+        if settings.schema:
+            shape = {"type": "json_schema", "name": "answer", "schema": settings.schema, "strict": True}
+            fields["text"] = {"format": shape}
+        if settings.effort == "ultra":
+            fields |= {"reasoning": {"effort": "max"}, "multi_agent": {"enabled": True}}
+        elif settings.effort:
+            fields["reasoning"] = {"effort": settings.effort}
+        return fields
+
+    def items(self, message: Message) -> list[Json]:
+        if isinstance(message, ToolResults):
+            return [{"type": "function_call_output", "call_id": r.call_id, "output": r.text} for r in message.results]
+        if isinstance(message, Reply):
+            calls: list[Json] = [
+                {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
+                for call in message.tool_calls
+            ]
+            said = [{"role": "assistant", "content": message.text or NO_TEXT}] if message.text or not calls else []
+            return said + calls
+        files = [
+            {"type": "input_file", "filename": "attachment.pdf", "file_data": file.data_url}
+            if file.is_pdf
+            else {"type": "input_image", "image_url": file.data_url, "detail": "high"}
+            for file in message.attachments
+        ]
+        content = [*files, {"type": "input_text", "text": message.text}] if files else message.text
+        return [{"role": "user", "content": content}]
+
+    def inspect(self, fields: Json, terms: Terms) -> None:
+        terms.allow_only(fields, _FIELDS)
+        terms.least_output = 16
+        terms.shifting = fields.get("truncation") == "auto"
+        if fields.get("multi_agent") not in (None, {"enabled": False}):
+            terms.ask_effort("ultra")
+        if fields.get("background"):
+            terms.refuse("background mode")
+        for name in _SERVER_HISTORY:
+            if fields.get(name):
+                terms.refuse(f"history held by the server ({name})", metered=True)
+        openai.inspect_shared(fields, terms)
+        openai.inspect_format(((fields.get("text") or {}).get("format") or {}).get("schema"), terms)
+        _reasoning(fields.get("reasoning") or {}, terms)
+
+    def inspect_item(self, item: Json, model: str, terms: Terms) -> None:
+        match kind := item.get("type") or ("message" if "role" in item else "item_reference"):
+            case "message":
+                openai.inspect_parts(item["content"], model, terms)
+            case "reasoning":
+                terms.sealed += (item.get("encrypted_content") or item.get("id") or "",)
+            case "additional_tools" | "tool_search_output":
+                openai.inspect_tools(item["tools"], terms)
+            case "configuration_update":
+                terms.allow_only(item, ("type", "id", "reasoning"), "configuration_update.")
+                _reasoning(item.get("reasoning") or {}, terms)
+            case "item_reference":
+                terms.refuse("history held by the server (item_reference)", metered=True)
+            case _ if kind in _CLIENT_CALLS or kind == "tool_search_call":
+                pass
+            case _ if kind.removesuffix("_output") in _CLIENT_CALLS:
+                output = item.get("output")
+                openai.inspect_parts([output] if isinstance(output, dict) else output, model, terms)
+            case _ if kind == "compaction" or kind.endswith("_call"):  # earlier hosted work, which the server expands
+                terms.opaque = True
+            case _:
+                terms.refuse(f"a {kind} item")
+
+    def count_body(self, fields: Json, items: list[Json]) -> Json:
+        return {name: value for name, value in fields.items() if name in _COUNTED} | {"input": items}
+
+    def reply(self, body: Json) -> Reply:
+        if body.get("status") == "failed":
+            raise ProviderSaid(body.get("error"))
+        output = body["output"]
+        parts = [part for item in output if item["type"] == "message" for part in item["content"]]
+        text = "".join([part.get("text") or part.get("refusal") or "" for part in parts])
+        calls = [ToolCall(i["call_id"], i["name"], i["arguments"]) for i in output if i["type"] == "function_call"]
+        reply = Reply(text, tuple(calls))
+        why = (body.get("incomplete_details") or {}).get("reason")
+        if why == "content_filter" or any(part["type"] == "refusal" for part in parts):
+            reply.finish = "declined"
+        elif body.get("status", "completed") != "completed":
+            reply.finish = "cut_off"
+        elif (calls or text) and all(i.get("encrypted_content") for i in output if i["type"] == "reasoning"):
+            reply.items = output
+        return reply
+
+    def hides_cut_offs(self, body: Json) -> bool:
+        return "incomplete_details" not in body  # llama.cpp has no such field, and always says `completed`
+
+    def _usage(self, body: Json) -> Usage:
+        searches = sum(item.get("type") == "web_search_call" for item in body.get("output") or ())
+        return openai.read_usage(body, "input_tokens", "output_tokens", searches)
+
+    def assembler(self) -> Assembler:
+        return _Stream()
+
+
+def _reasoning(reasoning: Json, terms: Terms) -> None:
+    terms.allow_only(reasoning, ("effort", "summary", "generate_summary", "context", "mode"), "reasoning.")
+    terms.ask_effort(reasoning.get("effort"))
+    if reasoning.get("mode") not in (None, "standard"):
+        terms.refuse(f"reasoning mode {reasoning['mode']}", metered=True)
+
+
+class _Stream(Assembler):
+    def __init__(self) -> None:
+        self._items: list[Json] = []
+        self._response: Json = {}
+
+    def feed(self, event: Json) -> str:
+        match event.get("type", "error"):
+            case "response.output_text.delta":
+                text: str = event["delta"]
+                return text
+            case "response.output_item.done":  # only this copy of a reasoning item is sure to be whole
+                self._items.append(event["item"])
+            case "response.completed" | "response.incomplete" | "response.failed":
+                self._response, self.done = event["response"], True
+            case "error":
+                raise ProviderSaid(event.get("error", event))
+        return ""
+
+    def body(self) -> Json:
+        whole = len(self._items) >= len(self._response.get("output") or ())
+        return self._response | {"output": self._items} if whole else self._response

@@ -1,0 +1,82 @@
+"""What the parts of a request mean for its bill."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from earmark.guards.limits import EFFORTS
+from earmark.orchestrator.wire.encoding import Json, encode
+
+NO_WRITES, WRITES, LONG_WRITES = range(3)
+
+TOOL_PROMPT = 1_024
+"""Covers every published size of the hidden prompt that comes with tools or an output format."""
+
+
+@dataclass(slots=True)
+class Terms:
+    """Filled in by an API's `inspect` methods, which accept what they know and refuse the rest."""
+
+    allowance: int = 0
+    """Tokens to add to the byte count: hidden prompts and images, less the bytes of encoded media."""
+    opaque: bool = False
+    """Some input has a size that only the provider knows, such as a PDF."""
+    sealed: tuple[str, ...] = ()
+    """Replayed reasoning, whose size is known only from the reply that it came in."""
+    unbounded: str | None = None
+    """The first feature found that has no provable cost."""
+    unmetered: bool = False
+    """Such a feature can also cost more than the usage shows."""
+    cache: int = NO_WRITES
+    tier: str | None = None
+    regional: bool = False
+    choices: int = 1
+    effort: str | None = None
+    least_output: int = 1
+    """The lowest output limit that the provider accepts for this request."""
+    tool_loads: int = 0
+    """How many times a message makes the provider render a tool's definition."""
+    shifting: bool = False
+    """The provider may show the model other parts of the prefix next time, so usage is no anchor."""
+
+    def refuse(self, feature: str, *, metered: bool = False) -> None:
+        self.unbounded = self.unbounded or feature[:100]
+        self.unmetered |= not metered
+
+    def allow_only(self, fields: Json, known: Collection[str], where: str = "") -> None:
+        for name, value in fields.items():
+            if name not in known and value is not None:
+                self.refuse(f"the field {where}{name}")
+
+    def media(self, encoded: Any, tokens: int | None) -> None:
+        """Count an image or a file by `tokens`, if it has a limit, rather than by its bytes."""
+        self.allowance += (tokens or 0) - (len(encoded) if isinstance(encoded, str) else 0)
+        self.opaque |= tokens is None
+
+    def schema(self, schema: Any) -> None:
+        """The provider renders a schema in its own way, and may write out each reference."""
+        encoded = encode(schema)
+        self.allowance += len(encoded)
+        if references := encoded.count(b'"$ref":'):
+            definitions = schema.get("$defs") or schema.get("definitions") or {"": schema}
+            self.allowance += references * max(len(encode(part)) for part in definitions.values())
+
+    def ask_effort(self, effort: Any) -> None:
+        if effort is None:
+            return
+        if effort == "ultra":
+            self.refuse("effort ultra (provider-side sub-agents)")
+        if effort not in EFFORTS:
+            self.refuse(f"the effort {effort}")
+        elif self.effort is None or EFFORTS.index(effort) > EFFORTS.index(self.effort):
+            self.effort = effort
+
+    def including(self, item: "Terms") -> Self:
+        """These terms, with what one message changes for the whole request."""
+        if not (item.unbounded or item.effort or item.shifting or item.cache > self.cache):
+            return self
+        merged = replace(self, cache=max(self.cache, item.cache), shifting=self.shifting or item.shifting)
+        merged.ask_effort(item.effort)
+        if item.unbounded:
+            merged.refuse(item.unbounded, metered=not item.unmetered)
+        return merged
