@@ -1,0 +1,1 @@
+"""Reaching models: which client, at what price, how fast, and what a failure means for the bill."""

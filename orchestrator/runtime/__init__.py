@@ -1,0 +1,1 @@
+"""Branches, the attempt path, and workflows."""

@@ -1,0 +1,108 @@
+"""What happens in a run, as listeners and readers of `Runtime.stream` see it."""
+
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+from earmark.agents.events import CONTENT, Event, ProgressReported, ToolFinished, ToolStarted
+from earmark.orchestrator.ledger import CallReservation, CallSettlement
+
+__all__ = [
+    "Adapted",
+    "AgentStarted",
+    "Ended",
+    "Event",
+    "Held",
+    "Missed",
+    "ProgressReported",
+    "Refused",
+    "RunEnded",
+    "RunStarted",
+    "Settled",
+    "Spawned",
+    "TextDelta",
+    "ToolFinished",
+    "ToolStarted",
+    "ToppedUp",
+]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunStarted(Event):
+    tenant: str | None
+    feature: str | None
+    budget: Decimal | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunEnded(Event):
+    status: str
+    """A result's status; `closed` for your own control flow; `aborted` if an exception ended it."""
+    spent: Decimal
+    assumed: Decimal
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Spawned(Event):
+    """A branch was opened."""
+
+    parent: str
+    role: str
+    share: Decimal | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AgentStarted(Event):
+    name: str
+    task: str = field(metadata=CONTENT)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ended(Event):
+    """A branch was closed, and returned what it had not spent."""
+
+    reason: str
+    """Its agent's stop reason, or `closed` if it had no agent."""
+    spent: Decimal
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToppedUp(Event):
+    amount: Decimal
+    share: Decimal | None
+    budget: Decimal | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Held(Event):
+    call: CallReservation
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TextDelta(Event):
+    call_id: str
+    """A retry has a new id, and starts its text again."""
+    text: str = field(metadata=CONTENT)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settled(Event):
+    call: CallSettlement
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Refused(Event):
+    reason: str
+    message: str = field(metadata=CONTENT)  # a custom guard may quote the prompt
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Adapted(Event):
+    kind: str
+    detail: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Missed(Event):
+    """The reader fell behind, and this many of the oldest events were dropped."""
+
+    count: int

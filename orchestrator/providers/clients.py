@@ -1,0 +1,73 @@
+"""SDK clients: the application's own, or ones made from the usual environment variables."""
+
+import importlib
+import os
+from collections.abc import Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from earmark.agents.errors import SetupError
+
+if TYPE_CHECKING:
+    from earmark.orchestrator.providers.sdk import SdkTransport
+
+NO_KEY = "no-key-needed"
+CLIENT_CLASSES = {"anthropic": "AsyncAnthropic", "openai": "AsyncOpenAI"}
+
+
+def is_vendor(host: str) -> bool:
+    return f".{host}".endswith((".api.anthropic.com", ".api.openai.com"))
+
+
+class Clients:
+    """Each SDK is imported when it is first needed. Only clients that were made here are closed here."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self._given = given
+        self._transports: dict[str, SdkTransport] = {}
+        self._made: list[Any] = []
+
+    def transport(self, vendor: str, *names: str) -> "SdkTransport":
+        """For the first of `names` that has its own client, or else for the vendor."""
+        from earmark.orchestrator.providers.sdk import SdkTransport
+
+        name = next((name for name in names if name in self._given), vendor)
+        if name not in self._transports:
+            sdk = importlib.import_module(vendor)
+            client = self._given.get(name)
+            if client is None or isinstance(client, str):
+                client = self._make(sdk, client)
+            elif not isinstance(client, getattr(sdk, CLIENT_CLASSES[vendor])):
+                raise SetupError(
+                    f"The client for {name} must be an {CLIENT_CLASSES[vendor]} or a base URL, "
+                    f"not {type(client).__name__}."
+                )
+            self._transports[name] = SdkTransport(sdk, client)
+        return self._transports[name]
+
+    def _make(self, sdk: ModuleType, base_url: str | None) -> Any:
+        prefix = sdk.__name__.upper()
+        base_url = base_url or os.environ.get(f"{prefix}_BASE_URL") or None
+        key = os.environ.get(f"{prefix}_API_KEY", "").strip() or None
+        if key and not (key.isascii() and key.isprintable()):
+            raise SetupError(f"{prefix}_API_KEY holds characters that no key has; copy it again.")
+        if base_url:
+            parts = urlsplit(base_url := base_url.strip())
+            if parts.scheme not in ("http", "https") or not parts.hostname:
+                raise SetupError("A base URL must start with http:// or https://, like http://127.0.0.1:8080/v1.")
+            if not key and not is_vendor(parts.hostname) and not os.environ.get(f"{prefix}_AUTH_TOKEN"):
+                key = NO_KEY
+        missing = SetupError(f"There is no API key for {sdk.__name__}; set {prefix}_API_KEY, or pass your own client.")
+        if not key and sdk.__name__ == "openai":
+            raise missing
+        make = getattr(sdk, CLIENT_CLASSES[sdk.__name__])
+        self._made.append(client := make(api_key=key, base_url=base_url, http_client=sdk.DefaultAioHttpClient()))
+        if not (key or client.auth_token or client.credentials):
+            raise missing
+        return client
+
+    async def close(self) -> None:
+        self._transports.clear()
+        while self._made:
+            await self._made.pop().close()

@@ -1,0 +1,73 @@
+"""A call that failed, and whether it may have been billed."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from earmark.agents.errors import Stopped
+from earmark.orchestrator.wire.encoding import Json
+
+MAX_RETRY_AFTER_S = 60
+_MAX_MESSAGE_CHARS = 300
+_TRANSIENT = frozenset({408, 409, 429, 500, 502, 503, 504, 520, 522, 524, 529})
+_NO_CREDIT = re.compile("insufficient_quota|credit_balance|billing_not_active|spend_limit")
+_TOO_LONG = re.compile(
+    "context_length_exceeded|exceed_context_size|prompt is too long|maximum context length|exceed context limit"
+)
+_PERMANENT = re.compile("invalid|authentication|permission|not_found|billing")
+_KEY = re.compile(r"\bsk-[\w*-]{6,}")
+
+
+class CallFailed(Stopped):
+    """The provider could not be reached, rejected the call, or did not finish its reply."""
+
+    def __init__(self, reason: str, message: str, *, billed: bool = True, retryable: bool = True) -> None:
+        super().__init__(reason, message)
+        self.billed = billed
+        """False only if the request provably never left, or was rejected outright."""
+        self.retryable = retryable
+        self.status: int | None = None
+        self.retry_after_s: float | None = None
+        self.error: Json = {}
+        """The type, code and message that the provider gave, without any key."""
+
+
+def rejected(who: str, status: int, error: Json, headers: Mapping[str, str], keys: Iterable[str]) -> CallFailed:
+    """An error status. A gateway's 502 or a 500 may come after the model has done its work."""
+    failure = reported(f"{who} answered {status}", error, keys)
+    failure.status, failure.retry_after_s = status, _retry_after(headers)
+    failure.billed = not (status in (503, 529) or (400 <= status < 500 and status != 408))
+    if failure.reason == "provider_error":
+        wait_is_short = (failure.retry_after_s or 0) <= MAX_RETRY_AFTER_S
+        failure.retryable = status in _TRANSIENT and headers.get("x-should-retry") != "false" and wait_is_short
+        failure.reason = (
+            "rate_limited" if status == 429 else "provider_error" if failure.billed else "provider_rejected"
+        )
+    return failure
+
+
+def reported(what: str, error: Json, keys: Iterable[str] = ()) -> CallFailed:
+    """An error in the provider's own words."""
+    said = {name: _scrub(str(error[name]), keys) for name in ("type", "code", "message") if error.get(name)}
+    failure = CallFailed("provider_error", f"{what}: {said.get('message', 'no reason given').rstrip('.')}.")
+    failure.error = said
+    if _NO_CREDIT.search(words := f"{said} {error.get('details')}"):
+        failure.reason, failure.retryable = "provider_out_of_credit", False
+    elif _TOO_LONG.search(words):
+        failure.reason, failure.retryable = "context_window_exceeded", False
+    elif _PERMANENT.search(f"{said.get('type')} {said.get('code')}"):
+        failure.retryable = False
+    return failure
+
+
+def _scrub(text: str, keys: Iterable[str]) -> str:
+    for key in keys:
+        text = text.replace(key, "[key]")
+    return _KEY.sub("[key]", " ".join(text[: 4 * _MAX_MESSAGE_CHARS].split()))[:_MAX_MESSAGE_CHARS]
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            return max(0.0, float(headers[name]) / per_second)
+    return None

@@ -1,0 +1,98 @@
+"""One model: how to reach it, and the most that a request to it can cost."""
+
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from earmark.agents.branch import Settings
+from earmark.agents.errors import SetupError
+from earmark.agents.messages import Usage
+from earmark.guards import Refusal
+from earmark.orchestrator.budget.money import Pico
+from earmark.orchestrator.budget.prices import Rates, Tariff, regional
+from earmark.orchestrator.providers.throttle import Throttle
+from earmark.orchestrator.providers.transport import Transport
+from earmark.orchestrator.wire.api import MISSHAPEN, Api, Variant
+from earmark.orchestrator.wire.request import Head, Request
+from earmark.orchestrator.wire.terms import LONG_WRITES, Terms
+
+_MANAGED = frozenset({"model", "stream", "stream_options", "n"})
+
+
+@dataclass(eq=False, kw_only=True)
+class Route:
+    name: str
+    """With its prefix, like `openai:gpt-6-luna`."""
+    model: str
+    api: Api
+    transport: Transport
+    throttle: Throttle
+    tariff: Tariff
+    unpriced: Refusal | None = None
+    listed: bool = False
+    """Whether the vendor's billing rules apply: tiers, regions and its own field names."""
+    regional: bool = False
+    """The endpoint itself is a regional one."""
+    countable: bool = True
+    _heads: WeakKeyDictionary[Settings, dict[Variant, Head]] = field(default_factory=WeakKeyDictionary)
+
+    def head(self, settings: Settings, variant: Variant) -> Head:
+        if (heads := self._heads.get(settings)) is None:
+            heads = self._heads[settings] = {}
+        if variant not in heads:
+            heads[variant] = self._build_head(settings, variant)
+        return heads[variant]
+
+    def _build_head(self, settings: Settings, variant: Variant) -> Head:
+        fields = self.api.fields(self.model, settings, variant)
+        for name, value in settings.extra_body.items():
+            if name in _MANAGED or name == self.api.items_key or name in self.api.limit_keys:
+                raise SetupError(f"extra_body can't set {name}, which Earmark sets itself.")
+            if isinstance(value, dict) and isinstance(fields.get(name), dict):
+                fields[name] = fields[name] | value
+            elif name != "tool_choice" or not variant.tools_off:
+                fields[name] = value
+        try:
+            return Head(self.api, fields, listed=self.listed)
+        except MISSHAPEN as error:
+            raise SetupError(f"hosted_tools or extra_body is not in the format of {self.api.path}.") from error
+
+    def refusal(self, request: Request, *, declared: bool) -> Refusal | None:
+        """Why the request has no provable price, if it has none."""
+        terms = request.terms
+        if self.unpriced:
+            return self.unpriced
+        if terms.tier not in self.tariff.tiers:
+            message = f"{self.name} has no known price for the tier {terms.tier!r:.40}; use its standard tier."
+            return Refusal("unknown_model_pricing", message)
+        if terms.unbounded and not declared:
+            message = f"There is no bound on the cost of {terms.unbounded}; drop it, or declare a ceiling for the call."
+            return Refusal("unbounded_cost", message)
+        if request.is_opaque and not (declared or self.tariff.context_window):
+            message = f"{self.name} can't count a file; give its Price a context_window, or declare a ceiling."
+            return Refusal("unbounded_cost", message)
+        return None
+
+    def input_bound(self, request: Request) -> int:
+        if request.is_opaque:
+            return max(request.bound, self.tariff.largest_prompt or 0)
+        return request.bound
+
+    def dearest(self, terms: Terms, input_bound: int) -> tuple[Pico, Pico]:
+        """The highest rates that can apply to a token of input, and to a token of the output limit."""
+        rates = self.tariff.rates(None, input_bound)
+        if terms.tier and terms.tier in self.tariff.tiers:  # the provider may fall back to its standard tier
+            rates = Rates(*map(max, rates, self.tariff.rates(terms.tier, input_bound)))
+        written = rates.long_cache_write if terms.cache == LONG_WRITES else rates.cache_write if terms.cache else 0
+        per_input, per_output = max(rates.input, rates.cache_read, written), rates.output * terms.choices
+        if self.regional or (terms.regional and self.listed):
+            return regional(per_input), regional(per_output)
+        return per_input, per_output
+
+    def cost(self, usage: Usage) -> Pico | None:
+        """None if the provider used a tier that has no known price."""
+        if usage.tier not in self.tariff.tiers:
+            if self.listed:
+                return None
+            usage = usage._replace(tier=None)
+        cost = self.tariff.cost(usage)
+        return regional(cost) if self.regional or (usage.regional and self.listed) else cost

@@ -1,0 +1,46 @@
+"""What carries a request to a model."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+from earmark.orchestrator.budget.prices import Price
+from earmark.orchestrator.wire.encoding import Json
+from earmark.orchestrator.wire.request import Request
+
+
+class Chunk(NamedTuple):
+    """One server-sent event, and the text that it adds to the answer."""
+
+    text: str
+    event: str = "message"
+    data: str = ""
+
+
+Sink: TypeAlias = Callable[[Chunk], Awaitable[None]]
+
+
+class Answer(NamedTuple):
+    body: Json
+    tail: Sequence[Chunk] = ()
+    """A stream's last events. They are kept back until it is settled, because a reader may leave on seeing them."""
+
+
+class Transport(Protocol):
+    @property
+    def can_count(self) -> bool: ...
+
+    async def send(self, request: Request, limit: int, sink: Sink | None) -> Answer:
+        """Send once, streamed if there is a sink. Raises `CallFailed`."""
+
+    async def count(self, request: Request) -> int | None:
+        """The provider's count of the input, or None if it won't say."""
+
+
+@runtime_checkable
+class InProcessModel(Transport, Protocol):
+    """A model object. It is sent Chat Completions requests, and names its own price."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def price(self) -> Price: ...

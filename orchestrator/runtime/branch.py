@@ -1,0 +1,173 @@
+"""A branch, as applications and agents use it."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
+
+from typing_extensions import TypedDict
+
+from earmark.agents.agent import Agent
+from earmark.agents.branch import Model, Settings, Workable
+from earmark.agents.errors import Stopped
+from earmark.agents.messages import Attachment, Message, Reply
+from earmark.agents.result import AgentResult, OutputT
+from earmark.guards import Effort, Limits, Refusal
+from earmark.guards.amounts import EXACT, Amount
+from earmark.guards.limits import narrow
+from earmark.orchestrator.budget.money import to_pico
+from earmark.orchestrator.ledger import CallSettlement, Row
+from earmark.orchestrator.runtime.charge import Charge
+from earmark.orchestrator.runtime.conversation import Conversation
+from earmark.orchestrator.runtime.observer import ObserverError
+from earmark.orchestrator.runtime.runner import opening, perform
+from earmark.orchestrator.runtime.scope import Scope
+from earmark.orchestrator.runtime.screening import Quote, screen
+from earmark.orchestrator.runtime.stream import ReplyStream
+
+if TYPE_CHECKING:
+    from anthropic import AsyncAnthropic
+    from openai import AsyncOpenAI
+
+T = TypeVar("T")
+
+
+class CallOptions(TypedDict, total=False):
+    """As on `Agent`, except that a `max_tokens` given without a `min_tokens` is never lowered."""
+
+    instructions: str
+    history: Sequence[Message]
+    attachments: Sequence[Attachment]
+    max_tokens: int
+    min_tokens: int
+    effort: Effort
+    cache: bool
+    repairs: int
+    fallbacks: Sequence[Model]
+    hosted_tools: Sequence[Mapping[str, Any]]
+    extra_body: Mapping[str, Any]
+    ceiling: Amount
+
+
+class Branch(Scope):
+    """A part of a run that can spend: the run itself, or a child with or without a share of its own."""
+
+    @asynccontextmanager
+    async def child(self, name: str, *, usd: Amount | None = None, limits: Limits | None = None) -> AsyncIterator[Self]:
+        """Set `usd` aside until the block ends. Without it, the child spends from, and queues on, this branch."""
+        child = self.open(name, None if usd is None else to_pico(usd, "share"), limits=limits)
+        try:
+            yield child
+        finally:
+            await child.close()
+
+    async def call(
+        self, model: Model, prompt: str, *, output_type: type[Any] | None = None, **options: Unpack[CallOptions]
+    ) -> Reply:
+        """One guarded, metered call, with its retries. With `output_type`, `reply.output` is the parsed answer."""
+        agent, messages = _asking(model, prompt, output_type, options)
+        if output_type is None:
+            return await Conversation(self, agent.settings(self), messages).reply()
+        start = len(messages)
+        try:
+            output = await agent.work(self, messages)
+        except Stopped as stop:
+            stop.spent = EXACT.add(stop.spent, _cost(messages[start:], unless=stop))
+            raise
+        reply = next(message for message in reversed(messages) if isinstance(message, Reply))
+        reply.output, reply.cost = output, _cost(messages[start:])
+        return reply
+
+    def stream(self, model: Model, prompt: str, **options: Unpack[CallOptions]) -> ReplyStream:
+        """The same as `call`, read as it is written: `async with branch.stream(...) as stream`."""
+        agent, messages = _asking(model, prompt, None, options)
+        return ReplyStream(self, agent.settings(self), messages)
+
+    async def run(
+        self,
+        agent: Workable[OutputT],
+        task: str,
+        *,
+        usd: Amount | None = None,
+        history: Sequence[Message] = (),
+        attachments: Sequence[Attachment] = (),
+    ) -> AgentResult[OutputT]:
+        """Run an agent on a child of this branch. A stop is part of the result, and is not raised."""
+        messages = opening(task, history, attachments)
+        self.check_models(agent)
+        child = self.open(agent.name, None if usd is None else to_pico(usd, "share"), role=agent.role)
+        return await perform(child, agent, messages, task)
+
+    async def pay(self, name: str, usd: Amount, work: Callable[[], Awaitable[T]]) -> T:
+        """Hold `usd`, await `work`, and charge it. Work that fails is charged too, since it may have been billed."""
+        price = to_pico(usd, f"price of {name}")
+        await screen(self, "tool", name, Quote(price))
+        charge = Charge(self, Row(self.shared.new_call_id(), self.identity, "tool", name, "tool", price))
+        try:
+            await charge.announce()
+            value = await charge.send(work, None, None)
+            charge.settle(price, "measured")
+        except BaseException as error:
+            charge.fail(error)
+            await charge.report()
+            raise
+        try:
+            await charge.report()
+        except ObserverError as error:  # the result was paid for, so it is returned, and the branch stops after it
+            self.ending = self.ending or Refusal(error.reason, str(error))
+        return value
+
+    @overload
+    def client(self, provider: Literal["anthropic"], *, ceiling: Amount | None = None) -> "AsyncAnthropic": ...
+    @overload
+    def client(self, provider: Literal["openai"], *, ceiling: Amount | None = None) -> "AsyncOpenAI": ...
+    @overload
+    def client(self, provider: str, *, ceiling: Amount | None = None) -> Any: ...
+    def client(self, provider: str, *, ceiling: Amount | None = None) -> Any:
+        """A stock async SDK client whose every request passes this branch's guards and ledger."""
+        from earmark.orchestrator.runtime.scoped import scoped_client
+
+        return scoped_client(self, provider, None if ceiling is None else to_pico(ceiling, "ceiling"))
+
+    @property
+    def calls(self) -> list[CallSettlement]:
+        """The attempts that have ended, here and below."""
+        below = f"{self.path}/" if self.parent else ""
+        rows = (row for row in self.shared.rows if row.basis and f"{row.identity.agent}/".startswith(below))
+        return [row.settlement() for row in rows]
+
+    def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
+        self.adopt(settings.limits)
+        return Conversation(self, settings, messages)
+
+    def adopt(self, limits: Limits | None) -> None:
+        """Apply the limits of the agent that works here."""
+        self.chain = self.shared.chain(narrow(self.inherited.limits, limits)) if limits else self.inherited
+
+    def check_models(self, agent: Workable[Any]) -> None:
+        """Raise now if any model that the agent could come to use has no key or no price."""
+        for member in agent.team():
+            settings = member.settings(self)
+            for model in (settings.model, *settings.fallbacks):
+                if unpriced := self.shared.routes[model].unpriced:
+                    raise self.refuse(unpriced)
+
+
+def _asking(
+    model: Model, prompt: str, output_type: type[Any] | None, options: CallOptions
+) -> tuple[Agent[Any], list[Message]]:
+    settings: dict[str, Any] = dict(options)
+    messages = opening(prompt, settings.pop("history", ()), settings.pop("attachments", ()))
+    if "max_tokens" in settings:
+        settings.setdefault("min_tokens", settings["max_tokens"])
+    return Agent(model, output_type=output_type, name="call", **settings), messages
+
+
+def _cost(messages: Sequence[Message], unless: Stopped | None = None) -> Decimal:
+    """What the replies cost, leaving out one that an observer's error has already counted."""
+    counted = unless.reply if isinstance(unless, ObserverError) else None
+    total = Decimal(0)
+    for message in messages:
+        if isinstance(message, Reply) and message is not counted:
+            total = EXACT.add(total, message.cost)
+    return total

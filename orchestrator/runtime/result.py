@@ -1,0 +1,84 @@
+"""What a run hands back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias
+
+from earmark.agents.messages import Message
+from earmark.agents.result import Adaptation, AgentResult, OutputT
+from earmark.guards.amounts import EXACT
+from earmark.orchestrator.ledger import CallSettlement, Row
+from earmark.orchestrator.runtime.scope import Scope
+
+Status: TypeAlias = Literal["complete", "partial", "findings_only", "failed"]
+
+
+class Unfunded(NamedTuple):
+    """A planned task that was never started."""
+
+    task: str
+    reason: str
+    optional: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Generic[OutputT]):
+    run_id: str
+    status: Status
+    """`partial`: an answer, with required work missing. `findings_only`: synthesis failed. `failed`: nothing."""
+    output: OutputT | None
+    """The answer. Without one, the findings if the answer was to be text, or else None."""
+    text: str
+    """The answer or the findings, as text."""
+    budget: Decimal | None
+    spent: Decimal
+    assumed: Decimal
+    """The part of `spent` that was charged at its hold, because the provider gave no usage."""
+    agents: Sequence[AgentResult[Any]] = field(repr=False)
+    unfunded: Sequence[Unfunded] = field(repr=False)
+    notes: Sequence[str]
+    """What went other than as asked, in sentences."""
+    messages: Sequence[Message] = field(repr=False)
+    """The conversation so far. Pass it as `history=` to carry on."""
+    _rows: Sequence[Row] = field(repr=False)
+
+    @property
+    def measured(self) -> Decimal:
+        return EXACT.subtract(self.spent, self.assumed)
+
+    @property
+    def adaptations(self) -> list[Adaptation]:
+        return [adaptation for agent in self.agents for adaptation in agent.adaptations]
+
+    @cached_property
+    def calls(self) -> list[CallSettlement]:
+        """Every attempt, in the order that they were held."""
+        return [row.settlement() for row in self._rows]
+
+
+def conclude(
+    root: Scope,
+    status: Status,
+    output: OutputT | None,
+    text: str,
+    messages: Sequence[Message],
+    notes: Sequence[str],
+    unfunded: Sequence[Unfunded] = (),
+) -> Result[OutputT]:
+    agents = [result for result in root.shared.results.values() if result]
+    return Result(
+        run_id=root.run_id,
+        status=status,
+        output=output,
+        text=text,
+        budget=root.share,
+        spent=root.spent,
+        assumed=root.assumed,
+        agents=sorted(agents, key=lambda agent: agent.path.partition("/")[0] == "synthesizer"),
+        unfunded=unfunded,
+        notes=notes,
+        messages=messages,
+        _rows=root.shared.rows,
+    )

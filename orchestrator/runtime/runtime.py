@@ -1,0 +1,237 @@
+"""The runtime: the settings and connections that runs share."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, Protocol, Self, TypeVar, Unpack
+
+from typing_extensions import TypedDict
+
+from earmark.agents.agent import Agent
+from earmark.agents.approval import Approver
+from earmark.agents.errors import RunNotPermitted, SetupError
+from earmark.agents.messages import Attachment, Message
+from earmark.agents.result import OutputT
+from earmark.guards import Guard, Limits, Refusal
+from earmark.guards.amounts import Amount
+from earmark.guards.limits import narrow
+from earmark.orchestrator import events
+from earmark.orchestrator.budget.envelope import Envelope
+from earmark.orchestrator.budget.prices import Price
+from earmark.orchestrator.ledger import Account
+from earmark.orchestrator.policy import Policy
+from earmark.orchestrator.providers.routes import Routes
+from earmark.orchestrator.providers.throttle import RateLimit
+from earmark.orchestrator.runtime.branch import Branch
+from earmark.orchestrator.runtime.feed import RunStream
+from earmark.orchestrator.runtime.log import find_log
+from earmark.orchestrator.runtime.observer import CallCostObserver
+from earmark.orchestrator.runtime.result import Result, Status, conclude
+from earmark.orchestrator.runtime.run import Listener, Run
+from earmark.orchestrator.runtime.runner import opening, perform
+from earmark.orchestrator.runtime.scope import check_name
+from earmark.orchestrator.runtime.shield import to_completion
+
+T = TypeVar("T")
+
+
+class Conductor(Protocol[T]):
+    """A workflow, as the runtime sees it."""
+
+    async def conduct(self, root: Branch, envelope: Envelope, messages: list[Message]) -> Result[T]: ...
+
+
+class EnvelopeOptions(TypedDict, total=False):
+    tenant: str | None
+    feature: str | None
+    run_id: str | None
+    deps: Any
+    """Whatever the tools need. They get it as `context.deps`."""
+    deadline_s: float | None
+    limits: Limits | None
+    observer: CallCostObserver | None
+    policy: Policy | None
+    approver: Approver | None
+    listeners: Sequence[Listener]
+
+
+class RunOptions(EnvelopeOptions, total=False):
+    history: Sequence[Message]
+    attachments: Sequence[Attachment]
+
+
+class Runtime:
+    """Use it with `async with` to keep its connections open between runs.
+
+    Args:
+        guards: Run after the nine built-in ones, in order.
+        clients: An async SDK client or a base URL, by provider prefix or by a model's full name.
+        prices: Your own, by a model's full name.
+        rate_limits: By provider, `anthropic` or `openai`.
+        listeners: Plain functions that are given every event as it happens. They must not block.
+        logger: A structlog logger, in place of the host's configuration.
+        limits, observer, policy, approver: For runs that don't name their own.
+    """
+
+    def __init__(
+        self,
+        *,
+        guards: Iterable[Guard] = (),
+        clients: Mapping[str, Any] | None = None,
+        prices: Mapping[str, Price] | None = None,
+        rate_limits: Mapping[str, RateLimit] | None = None,
+        limits: Limits | None = None,
+        observer: CallCostObserver | None = None,
+        policy: Policy | None = None,
+        approver: Approver | None = None,
+        listeners: Iterable[Listener] = (),
+        logger: Any = None,
+    ) -> None:
+        self._guards, self._listeners = _functions(guards, "guards"), _functions(listeners, "listeners")
+        self._routing = ({} if clients is None else clients, prices or {}, rate_limits or {})
+        self._routes = Routes(*self._routing)
+        self._limits, self._logger = limits or Limits(), logger
+        self._observer, self._policy, self._approver = observer, policy, approver
+        self._users = 0
+
+    async def __aenter__(self) -> Self:
+        self._users += 1
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._users -= 1
+        if not self._users:
+            routes, self._routes = self._routes, Routes(*self._routing)
+            await to_completion(routes.close())
+
+    @asynccontextmanager
+    async def envelope(self, envelope: Envelope | Amount, **options: Unpack[EnvelopeOptions]) -> AsyncIterator[Branch]:
+        """A run for your own control flow. Leaving the block ends and settles whatever is still in flight."""
+        if unknown := options.keys() - EnvelopeOptions.__optional_keys__:
+            raise SetupError(f"A run has no option {unknown.pop()!r}; it has {', '.join(RunOptions.__annotations__)}.")
+        async with self:
+            root = self._open(_envelope(envelope), options)
+            root.emit(events.RunStarted, tenant=root.tenant, feature=root.feature, budget=root.share)
+            status = "aborted"
+            try:
+                yield root
+                status = root.shared.status
+            finally:
+                try:
+                    await root.close()
+                finally:
+                    root.emit(events.RunEnded, status=status, spent=root.spent, assumed=root.assumed)
+
+    async def run(
+        self,
+        work: Agent[OutputT] | Conductor[OutputT],
+        task: str,
+        envelope: Envelope | Amount,
+        **options: Unpack[RunOptions],
+    ) -> Result[OutputT]:
+        """Run a workflow or one agent. It raises only before any money is spent; later trouble is in the result."""
+        return await self._run(work, task, envelope, options, None)
+
+    def run_sync(
+        self,
+        work: Agent[OutputT] | Conductor[OutputT],
+        task: str,
+        envelope: Envelope | Amount,
+        **options: Unpack[RunOptions],
+    ) -> Result[OutputT]:
+        """`run`, for a program that has no event loop."""
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            raise SetupError("An event loop is already running here; use `await runtime.run(...)`.")
+        return asyncio.run(self.run(work, task, envelope, **options))
+
+    def stream(
+        self,
+        work: Agent[OutputT] | Conductor[OutputT],
+        task: str,
+        envelope: Envelope | Amount,
+        *,
+        text: bool = True,
+        **options: Unpack[RunOptions],
+    ) -> RunStream[OutputT]:
+        """`run`, with its events. With `text`, calls are streamed and their text comes as it is written."""
+        return RunStream(lambda stream: self._run(work, task, envelope, options, stream), text=text)
+
+    async def _run(
+        self,
+        work: Agent[OutputT] | Conductor[OutputT],
+        task: str,
+        envelope: Envelope | Amount,
+        options: RunOptions,
+        stream: RunStream[OutputT] | None,
+    ) -> Result[OutputT]:
+        if not isinstance(work, Agent) and (isinstance(work, type) or not hasattr(work, "conduct")):
+            raise SetupError(f"A run needs a Workflow or an agent, like Agent(model), not {work!r:.60}.")
+        rest: Any = dict(options)
+        messages = opening(task, rest.pop("history", ()), rest.pop("attachments", ()))
+        if stream:
+            rest["listeners"] = [*rest.get("listeners", ()), stream.receive]
+        async with self.envelope(envelope, **rest) as root:
+            if stream:
+                stream.attach(root)
+            if isinstance(work, Agent):
+                result = await _alone(work, root, messages, task)
+            else:
+                result = await work.conduct(root, _envelope(envelope), messages)
+            root.shared.status = result.status
+        return result
+
+    def _open(self, envelope: Envelope, options: EnvelopeOptions) -> Branch:
+        observer = options.get("observer") or self._observer
+        if observer and not all(callable(getattr(observer, name, None)) for name in ("reserving", "settled")):
+            raise SetupError("An observer needs two methods: reserving(reservation, run) and settled(settlement, run).")
+        if observer and envelope.cap is None:
+            message = "An observer can't watch a run with no cap; give the run a budget."
+            raise RunNotPermitted(Refusal("budget_observer_uncapped", message))
+        tenant, feature, run_id = (
+            None if (name := options.get(key)) is None else check_name(name, key)
+            for key in ("tenant", "feature", "run_id")
+        )
+        listeners = [*self._listeners, *_functions(options.get("listeners", ()), "listeners")]
+        log = find_log(self._logger, tenant=tenant, feature=feature)
+        run = Run(
+            id=run_id or f"run_{secrets.token_hex(8)}",
+            tenant=tenant,
+            feature=feature,
+            account=Account(envelope.cap),
+            routes=self._routes,
+            guards=self._guards,
+            observer=observer,
+            policy=options.get("policy") or self._policy,
+            approver=options.get("approver") or self._approver,
+            deps=options.get("deps"),
+            listeners=[*listeners, log] if log else listeners,
+            watched=bool(listeners or (log and log.verbose)),
+        )
+        root = Branch(run, run.account, run.chain(narrow(self._limits, options.get("limits"))))
+        if (deadline_s := options.get("deadline_s")) is not None:
+            if not 0 < deadline_s < float("inf"):
+                raise SetupError(f"deadline_s must be a number of seconds above zero, not {deadline_s}.")
+            root.deadline = asyncio.get_running_loop().time() + deadline_s
+        return root
+
+
+async def _alone(agent: Agent[OutputT], root: Branch, messages: list[Message], task: str) -> Result[OutputT]:
+    root.check_models(agent)
+    done = await perform(root.open(agent.name, None, role=agent.role), agent, messages, task)
+    status: Status = "complete" if done.completed else "partial" if done.text else "failed"
+    return conclude(root, status, done.output, done.text, done.messages, [done.message] if done.message else [])
+
+
+def _envelope(given: Envelope | Amount) -> Envelope:
+    return given if isinstance(given, Envelope) else Envelope(given)
+
+
+def _functions(given: Iterable[T], name: str) -> tuple[T, ...]:
+    if callable(given) or not all(map(callable, functions := tuple(given))):
+        raise SetupError(f"{name} must be a list of functions or callable objects.")
+    return functions

@@ -1,0 +1,266 @@
+"""A branch's place in the tree: its money, its limits and its lifetime."""
+
+import asyncio
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any, Protocol, Self
+
+from earmark.agents.approval import Approver
+from earmark.agents.errors import RunNotPermitted, SetupError, Stopped
+from earmark.agents.events import Event
+from earmark.agents.result import Adaptation
+from earmark.guards import Chain, History, Limits, Refusal
+from earmark.guards.limits import narrow
+from earmark.guards.spending import out_of_money
+from earmark.orchestrator import events
+from earmark.orchestrator.budget.money import Pico, optional_usd, to_usd
+from earmark.orchestrator.ledger import Account
+from earmark.orchestrator.ledger.rows import Identity
+from earmark.orchestrator.runtime.run import Run
+from earmark.orchestrator.runtime.shield import to_completion
+from earmark.orchestrator.runtime.turn import Turn
+
+ROOT = "run"
+MAX_NAME_CHARS = 200
+
+
+class Sponsor(Protocol):
+    """Whoever funded a worker, and may find it more."""
+
+    rebalances: bool
+
+    async def rebalance(self, worker: "Scope", amount: Pico) -> bool: ...
+
+    async def skip_optional(self, worker: "Scope", amount: Pico) -> bool: ...
+
+
+def check_name(name: object, what: str) -> str:
+    """Names end up in logs, headers and reports."""
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_CHARS or not name.isprintable():
+        raise SetupError(f"{what} must be text of 1 to {MAX_NAME_CHARS} printable characters, not {name!r:.60}.")
+    return name
+
+
+def has_passed(deadline: float | None) -> bool:
+    """A timer may fire a clock tick early."""
+    return deadline is not None and asyncio.get_running_loop().time() + 0.001 >= deadline
+
+
+class Scope:
+    def __init__(
+        self, run: Run, account: Account, chain: Chain, parent: Self | None = None, path: str = ROOT, role: str = ""
+    ) -> None:
+        self.shared, self.account, self.parent, self.path, self.role = run, account, parent, path, role
+        self.identity = Identity(run.id, run.tenant, run.feature, path)
+        self.inherited = self.chain = chain
+        """`chain` also has the limits of the agent at work here, which its helpers don't inherit."""
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.deadline: float | None = parent.deadline if parent else None
+        self.turn: Turn | None = Turn() if account.cap is not None else parent.turn if parent else None
+        self.watched = run.watched
+        self.history = History()
+        self.steps = self.retries = 0
+        self.adaptations: list[Adaptation] = []
+        self.sponsor: Sponsor | None = None
+        self.needs_two_attempts = False
+        self.ending: Refusal | None = None
+        """Why it takes no more calls."""
+        self.timers: set[asyncio.Timeout] = set()
+        """One for each piece of work under way here, through which it can be ended."""
+        self._children: dict[Scope, None] = {}
+        self._names: dict[str, int] = {}
+        self._quiet: asyncio.Event | None = None
+        self._busy = 0
+
+    @property
+    def run_id(self) -> str:
+        return self.shared.id
+
+    @property
+    def tenant(self) -> str | None:
+        return self.shared.tenant
+
+    @property
+    def feature(self) -> str | None:
+        return self.shared.feature
+
+    @property
+    def deps(self) -> Any:
+        return self.shared.deps
+
+    @property
+    def approver(self) -> Approver | None:
+        return self.shared.approver
+
+    @property
+    def share(self) -> Decimal | None:
+        """Its cap; None if it spends from an ancestor's."""
+        return optional_usd(self.account.cap)
+
+    @property
+    def spent(self) -> Decimal:
+        """All charges, here and below."""
+        return to_usd(self.account.spent)
+
+    @property
+    def assumed(self) -> Decimal:
+        """The part of `spent` that was charged at its hold, because the provider gave no usage."""
+        return to_usd(self.account.assumed)
+
+    @property
+    def held(self) -> Decimal:
+        """The worst cases of the calls in flight."""
+        return to_usd(self.account.held)
+
+    @property
+    def remaining(self) -> Decimal | None:
+        """The cap, less all spend and open call holds."""
+        return optional_usd(self.account.remaining)
+
+    @property
+    def available(self) -> Decimal | None:
+        """What a call or a new share could take: `remaining`, less what open children were given."""
+        return optional_usd(self.account.available)
+
+    @property
+    def has_own_share(self) -> bool:
+        return self.account.purse is not self.shared.account and self.account.purse is not None
+
+    def emit(self, event: type[Event], **fields: Any) -> None:
+        if self.shared.listeners:
+            self.shared.tell(event(run_id=self.shared.id, agent=self.path, **fields))
+
+    def adapted(self, kind: str, detail: str) -> None:
+        self.adaptations.append(Adaptation(self.path, kind, detail))
+        self.emit(events.Adapted, kind=kind, detail=detail)
+
+    def refuse(self, refusal: Refusal) -> RunNotPermitted:
+        self.emit(events.Refused, reason=refusal.code, message=str(refusal))
+        return RunNotPermitted(refusal)
+
+    def short_of(self, needed: Pico, purpose: str = "its next call") -> Refusal:
+        left = to_usd(self.account.available or 0)
+        return out_of_money(self.path, purpose, to_usd(needed), left, own_share=self.has_own_share)
+
+    def topped_up(self, amount: Pico) -> None:
+        self.emit(
+            events.ToppedUp, amount=to_usd(amount), share=self.share, budget=optional_usd(self.shared.account.cap)
+        )
+
+    def open(
+        self, name: str, share: Pico | None, *, role: str = "", limits: Limits | None = None, is_reserve: bool = False
+    ) -> Self:
+        """A child, whose share is held here until it closes."""
+        if refusal := self.ending or self._spawn_refusal(name, share):
+            raise self.refuse(refusal)
+        path = base = f"{self.path}/{name}" if self.parent else name
+        while path in self.shared.results or path == ROOT:
+            self._names[base] = self._names.get(base, 1) + 1
+            path = f"{base}-{self._names[base]}"
+        self.shared.results[path] = None
+        chain = self.shared.chain(narrow(self.inherited.limits, limits)) if limits else self.inherited
+        child = type(self)(self.shared, Account(share, self.account, is_reserve=is_reserve), chain, self, path, role)
+        self._children[child] = None
+        if self.watched:
+            child.emit(events.Spawned, parent=self.path, role=role, share=child.share)
+        return child
+
+    def _spawn_refusal(self, name: str, share: Pico | None) -> Refusal | None:
+        limits, available = self.chain.limits, self.account.available
+        if "/" in check_name(name, "A branch's name"):
+            raise SetupError(f"A branch's name can't hold a slash, which separates the parts of a path: {name!r}.")
+        if self.depth >= limits.max_depth:
+            return Refusal("max_depth_exceeded", f"{self.path} is {self.depth} levels deep; raise max_depth.")
+        if len(self._children) >= limits.max_children:
+            message = f"{self.path} has {limits.max_children} children open; close some, or raise max_children."
+            return Refusal("max_children_exceeded", message)
+        if share is not None and available is not None and share > available:
+            return self.short_of(share, f"the share of {name}")
+        return None
+
+    def end(self, why: Refusal) -> None:
+        """Refuse new calls, here and below, and interrupt the work under way."""
+        self.ending = self.ending or why
+        for timer in self.timers:
+            with suppress(RuntimeError):  # it has already expired
+                timer.reschedule(0)
+        for child in self._children:
+            child.end(why)
+
+    def interruption(self) -> Refusal:
+        """Why a timer of this branch went off, when it was not one attempt's own timeout."""
+        return self.ending or Refusal("deadline_exceeded", f"{self.path} ran out of time; raise the run's deadline.")
+
+    def check_open(self) -> None:
+        if self.ending or self.is_late:
+            raise self.refuse(self.interruption())
+
+    def interruptible(self) -> "Interruptible":
+        return Interruptible(self)
+
+    @property
+    def is_late(self) -> bool:
+        return self.deadline is not None and has_passed(self.deadline)
+
+    def begin(self) -> None:
+        """Mark work that must reach its end before this branch may close."""
+        self._busy += 1
+
+    def finish(self) -> None:
+        self._busy -= 1
+        if self._quiet and not self._busy:
+            self._quiet.set()
+
+    async def close(self, reason: str = "closed") -> None:
+        """End the calls in flight, wait until they are settled, and return the rest of the share."""
+        self.end(Refusal("branch_closed", f"{self.path} is closed; make its calls inside its `async with` block."))
+        if self._busy or self._children:
+            await to_completion(self._drain(reason))
+        else:
+            self._release(reason)
+
+    async def _drain(self, reason: str) -> None:
+        if self._busy:
+            self._quiet = self._quiet or asyncio.Event()
+            await self._quiet.wait()
+        for child in list(self._children):
+            await child._drain("closed")
+        self._release(reason)
+
+    def _release(self, reason: str) -> None:
+        if not self.account.is_open:
+            return
+        self.account.close()
+        if self.parent:
+            del self.parent._children[self]
+            if self.watched:
+                self.emit(events.Ended, reason=reason, spent=self.spent)
+
+
+class Interrupted(Stopped):
+    """The branch was ended, or its deadline passed, while this work was under way."""
+
+
+class Interruptible:
+    """A block that ends when its branch does. Its timer may be set earlier, and then raises TimeoutError."""
+
+    __slots__ = ("_scope", "_timer")
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._timer = scope, asyncio.timeout_at(scope.deadline)
+
+    async def __aenter__(self) -> asyncio.Timeout:
+        self._scope.check_open()
+        self._scope.timers.add(self._timer)
+        return await self._timer.__aenter__()
+
+    async def __aexit__(self, *raised: Any) -> None:
+        scope = self._scope
+        scope.timers.discard(self._timer)
+        try:
+            await self._timer.__aexit__(*raised)
+        except TimeoutError:
+            if not (scope.ending or scope.is_late):
+                raise
+            why = scope.interruption()
+            raise Interrupted(why.code, why.message) from None

@@ -1,0 +1,106 @@
+"""A conversation as one model is shown it, which may be less than what really happened."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from earmark.agents.branch import Settings
+from earmark.agents.messages import Message, Reply, ToolResults, User
+from earmark.agents.text import clip_evenly
+from earmark.orchestrator.ledger import Row
+from earmark.orchestrator.providers.route import Route
+from earmark.orchestrator.wire.api import Variant
+from earmark.orchestrator.wire.request import FRAMING, Request
+
+_LEAST_CHARS = 200
+"""What is kept of each result, however tight the fit."""
+_WORTH_READING = 1_500
+
+
+class Transcript:
+    """Messages and their encoded request, kept in step."""
+
+    __slots__ = ("_starts", "has_results", "request", "route", "settings", "shown", "variant")
+
+    def __init__(self, route: Route, settings: Settings, messages: Iterable[Message]) -> None:
+        self.route, self.settings, self.variant = route, settings, Variant(settings.cache)
+        self.request = Request(route.head(settings, self.variant))
+        self.shown: list[Message] = []
+        self.has_results = False
+        self._starts: list[int] = []
+        for item in route.api.opening(settings):
+            self.request.add(item)
+        for message in messages:
+            self.add(message)
+
+    def add(self, message: Message) -> None:
+        """Thinking is left out: it is bound to the model and the exact history that it came from."""
+        request = self.request
+        self._starts.append(len(request.items))
+        self.shown.append(message)
+        self.has_results |= isinstance(message, ToolResults)
+        add = request.add_inspected if isinstance(message, User) and message.attachments else request.add
+        for item in self.route.api.items(message):
+            add(item)
+        if isinstance(message, Reply) and message.tool_calls:
+            request.allow(sum([FRAMING + 16 * call.arguments.count('":') for call in message.tool_calls]))
+
+    def add_fresh(self, reply: Reply, row: Row) -> None:
+        """Add the reply that just came, thinking and all. Its usage bounds the request so far."""
+        request = self.request
+        anchored = not (request.terms.unbounded or request.terms.shifting)
+        used, output = row.usage[:2] if row.usage else (row.input_bound, row.output_limit)
+        likely = used if row.usage else request.likely
+        if anchored:
+            request.anchor(used, likely)
+        self._starts.append(len(request.items))
+        self.shown.append(reply)
+        for item in reply.items or self.route.api.items(reply):
+            (request.add if anchored else request.add_inspected)(item)
+        reply.items = []
+        if anchored:
+            rendered_again = sum([FRAMING + len(call.arguments) for call in reply.tool_calls], FRAMING)
+            request.anchor(used + output + rendered_again, likely + (output if row.usage else 0))
+
+    def vary(self, variant: Variant) -> None:
+        self.variant = variant
+        self.request.vary(self.route.head(self.settings, variant))
+
+    def conclude(self, request: str) -> None:
+        """Ask for a last reply, with the tools turned off."""
+        self.add(User(request))
+        self.vary(self.variant._replace(tools_off=True))
+
+    def clip_results(self, chars: int, *, spare_the_old: bool) -> bool:
+        """Shed about `chars` of tool results. False if there is nothing left to shed.
+
+        Sparing the old ones keeps the prefix, and with it the cache, the thinking and a tight bound.
+        """
+        places = [index for index, message in enumerate(self.shown) if isinstance(message, ToolResults)]
+        if not places:
+            return False
+        old, new = self._texts(places[:-1]), self._texts(places[-1:])
+        old_size, new_size = sum(map(len, old)), sum(map(len, new))
+        budget = old_size + new_size - chars
+        for_new = budget - old_size
+        if not (spare_the_old and for_new >= _WORTH_READING):
+            for_new = max(for_new, budget // 2)
+        for_new = min(new_size, max(for_new, _LEAST_CHARS * len(new)))
+        texts = iter([*clip_evenly(old, max(budget - for_new, _LEAST_CHARS * len(old))), *clip_evenly(new, for_new)])
+        edited = [
+            ToolResults(tuple(replace(result, text=next(texts)) for result in message.results))
+            if isinstance(message, ToolResults)
+            else message
+            for message in self.shown
+        ]
+        first = next((index for index in places if edited[index] != self.shown[index]), None)
+        if first is None:
+            return False
+        self.request.truncate(self._starts[first])
+        del self.shown[first:], self._starts[first:]
+        for message in edited[first:]:
+            self.add(message)
+        return True
+
+    def _texts(self, places: list[int]) -> list[str]:
+        messages = (self.shown[index] for index in places)
+        return [result.text for each in messages if isinstance(each, ToolResults) for result in each.results]

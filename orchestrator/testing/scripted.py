@@ -1,0 +1,132 @@
+"""A model that runs in the test's own process."""
+
+import asyncio
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import orjson
+
+from earmark.orchestrator.budget.prices import Price
+from earmark.orchestrator.providers.failures import CallFailed, rejected
+from earmark.orchestrator.providers.transport import Answer, Chunk, Sink
+from earmark.orchestrator.testing.script import Fault, Line, Player, Prompt, Say, Script
+from earmark.orchestrator.wire.encoding import Json, encode
+from earmark.orchestrator.wire.request import Request
+
+_BYTES_PER_TOKEN = 4
+_MEDIA_BYTES = 6_000
+_CHUNK_CHARS = 16
+_PRICE = Price("3", "15")
+
+
+class _Seen(NamedTuple):
+    items: int = 0
+    last: bytes = b""
+    size: int = 0
+    replies: int = 0
+    tokens: int = 0
+
+
+_NOTHING = _Seen()
+
+
+class ScriptedModel:
+    """Give it to an agent in place of a model's name. It needs no key, and takes the same path as a real model.
+
+    It counts four bytes as a token. To check charges against an independent bill, use the `Simulator`.
+    """
+
+    can_count = True
+
+    def __init__(self, script: Script = "Scripted reply.", *, price: Price = _PRICE, name: str = "scripted") -> None:
+        self.name, self.price = name, price
+        self.calls = 0
+        """How many requests it was sent."""
+        self._player = Player(script)
+        self._seen: WeakKeyDictionary[Request, _Seen] = WeakKeyDictionary()
+
+    def _measure(self, request: Request) -> _Seen:
+        """Only the messages that are new since its last request are read."""
+        items, seen = request.items, self._seen.get(request, _NOTHING)
+        if seen.items > len(items) or (seen.items and items[seen.items - 1] is not seen.last):
+            seen = _NOTHING
+        size, replies = seen.size, seen.replies
+        for item in items[seen.items :]:
+            size += _MEDIA_BYTES + len(_line(orjson.loads(item)).text) if _has_media(item) else len(item)
+            replies += item.startswith(b'{"role":"assistant"')
+        tokens = _tokens(len(request.head.encoded) + size)
+        seen = self._seen[request] = _Seen(len(items), items[-1], size, replies, tokens)
+        return seen
+
+    async def count(self, request: Request) -> int:
+        return self._measure(request).tokens
+
+    async def send(self, request: Request, limit: int, sink: Sink | None) -> Answer:
+        self.calls += 1
+        number = self.calls
+        seen = self._measure(request)
+        move = await self._player.play(_prompt(request, seen.replies, limit))
+        say, fault = (move.say, move) if isinstance(move, Fault) else (move, None)
+        if say.delay_s:
+            await asyncio.sleep(say.delay_s)
+        if fault and fault.kind != "no_usage":
+            await self._fail(fault)
+        body = _body(say, number, say.input_tokens or seen.tokens, limit)
+        if sink:
+            text = body["choices"][0]["message"]["content"]
+            for start in range(0, len(text), _CHUNK_CHARS):
+                await sink(Chunk(text[start : start + _CHUNK_CHARS]))
+        return Answer(body | {"usage": None} if fault else body)
+
+    async def _fail(self, fault: Fault) -> None:
+        if fault.kind == "hang":
+            await asyncio.Event().wait()
+        if isinstance(fault.kind, int):
+            headers = {} if fault.retry_after_s is None else {"retry-after": str(fault.retry_after_s)}
+            raise rejected(self.name, fault.kind, {"code": fault.code, "message": fault.message}, headers, ())
+        raise CallFailed("provider_error", f"{self.name} did not finish its reply ({fault.kind}).")
+
+
+def _tokens(size: int) -> int:
+    return -(-size // _BYTES_PER_TOKEN)
+
+
+def _has_media(item: bytes) -> bool:
+    return item.startswith(b'{"role":"user","content":[')
+
+
+def _prompt(request: Request, step: int, limit: int) -> Prompt:
+    fields, items, count = request.head.fields, request.items, len(request.items)
+    offered = () if fields.get("tool_choice") == "none" else fields.get("tools", ())
+    return Prompt(
+        fields["model"],
+        step,
+        tuple([tool["function"]["name"] for tool in offered if "function" in tool]),
+        fields["response_format"]["json_schema"]["schema"] if "response_format" in fields else None,
+        limit,
+        lambda: [_line(orjson.loads(item)) for item in items[:count]],
+    )
+
+
+def _line(item: Json) -> Line:
+    content = item["content"] or ""
+    parts = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
+    parts += [f"{call['function']['name']} {call['function']['arguments']}" for call in item.get("tool_calls", ())]
+    return Line(item["role"], "\n".join(filter(None, parts)))
+
+
+def _body(say: Say, number: int, input_tokens: int, limit: int) -> Json:
+    text, finish, size = say.text, "stop", len(say.text.encode(errors="replace"))
+    calls = []
+    for index, (name, given) in enumerate(say.tool_calls):
+        arguments = given if isinstance(given, str) else encode(given).decode()
+        calls.append({"id": f"call_{number}_{index}", "function": {"name": name, "arguments": arguments}})
+        size += len(name) + len(arguments)
+    output_tokens = say.thinking_tokens + _tokens(size) if say.output_tokens is None else say.output_tokens
+    if output_tokens > limit:
+        written = max(0, limit - say.thinking_tokens) / max(1, output_tokens - say.thinking_tokens)
+        text, finish, calls, output_tokens = text[: int(len(text) * written)], "length", [], limit
+    return {
+        "choices": [{"message": {"content": text, "tool_calls": calls}, "finish_reason": finish}],
+        "usage": {"prompt_tokens": input_tokens, "completion_tokens": output_tokens},
+    }

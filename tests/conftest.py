@@ -1,0 +1,97 @@
+import asyncio
+import ipaddress
+import os
+import socket
+from contextlib import AsyncExitStack
+
+import pytest
+from hypothesis import settings
+
+from earmark.guards import Limits
+from earmark.orchestrator import Price, Runtime
+from earmark.orchestrator.testing import Simulator
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+
+SIMULATED = Price("3", "15", cache_read="0.30", cache_write="3.75")
+MODELS = ["anthropic:claude-sonnet-4-6", "openai:simulated", "openai-chat:simulated"]
+
+
+@pytest.fixture(autouse=True)
+def no_real_provider(monkeypatch, tmp_path_factory):
+    """Without keys, proxies or any name but loopback, nothing here can reach a provider."""
+    for name in list(os.environ):
+        if name.upper().startswith(("ANTHROPIC_", "OPENAI_", "EARMARK_MODEL")) or name.upper().endswith("_PROXY"):
+            monkeypatch.delenv(name)
+    home = tmp_path_factory.mktemp("home")
+    for name in ("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"):
+        monkeypatch.setenv(name, str(home))
+    resolve = socket.getaddrinfo
+
+    def loopback_only(host, *arguments, **options):
+        name = host.decode() if isinstance(host, bytes) else host
+        if name not in (None, "localhost") and not (name[0].isdigit() and ipaddress.ip_address(name).is_loopback):
+            pytest.fail(f"A test tried to reach {name}.")
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+
+
+@pytest.fixture(params=MODELS, ids=lambda name: name.partition(":")[0])
+def model(request):
+    """A $3/$15 model on each of the three APIs."""
+    return request.param
+
+
+@pytest.fixture
+def claude():
+    return MODELS[0]
+
+
+@pytest.fixture
+async def serve():
+    """Start a simulator with a script, and a runtime that is pointed at it."""
+    async with AsyncExitStack() as stack:
+
+        async def start(script="Simulated reply.", *, sim=None, prices=None, limits=None, **options):
+            simulator = await stack.enter_async_context(Simulator(script, **(sim or {})))
+            runtime = Runtime(
+                clients=simulator.clients,
+                prices={"openai:simulated": SIMULATED, **(prices or {})},
+                limits=Limits(**{"backoff_s": 0, **(limits or {})}),
+                **options,
+            )
+            return simulator, await stack.enter_async_context(runtime)
+
+        yield start
+
+
+@pytest.fixture
+def until():
+    async def wait(condition):
+        async with asyncio.timeout(20):
+            while not condition():
+                await asyncio.sleep(0.002)
+
+    return wait
+
+
+class Books:
+    """An observer that writes down what it is told."""
+
+    def __init__(self):
+        self.reserved, self.settlements = [], []
+
+    async def reserving(self, reservation, run):
+        await asyncio.sleep(0)
+        self.reserved.append(reservation)
+
+    async def settled(self, settlement, run):
+        await asyncio.sleep(0)
+        self.settlements.append(settlement)
+
+
+@pytest.fixture
+def books():
+    return Books()
