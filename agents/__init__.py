@@ -7,6 +7,7 @@ from earmark.agents.messages import Attachment, Message, Reply, ToolCall, ToolRe
 from earmark.agents.plan import Plan, Task
 from earmark.agents.result import AgentResult
 from earmark.agents.roles import Planner, Synthesizer, Worker
+from earmark.agents.saving import dump_messages, load_messages
 from earmark.agents.tools import Tool, tool
 
 __all__ = [
@@ -30,5 +31,7 @@ __all__ = [
     "Usage",
     "User",
     "Worker",
+    "dump_messages",
+    "load_messages",
     "tool",
 ]

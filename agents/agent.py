@@ -127,8 +127,7 @@ class Agent(Generic[OutputT]):
             except ValueError as error:
                 problem = explain(error)
             if repairs == agent.repairs and not conversation.is_over:
-                reason = "output_cut_off" if reply.finish == "cut_off" else "invalid_output"
-                raise InvalidOutput(reason, f"{branch.path} gave no usable answer: {problem}", reply=reply)
+                raise _unusable(branch.path, reply, problem)
             repairs += 1
             conversation.add(User(f"{problem}\n{agent._output.request or 'Give your answer.'}"))
 
@@ -208,3 +207,10 @@ class Agent(Generic[OutputT]):
             ceiling=None if self.ceiling is None else parse_usd(self.ceiling, "ceiling"),
             limits=limits,
         )
+
+
+def _unusable(path: str, reply: Reply, problem: str) -> InvalidOutput:
+    if reply.finish == "cut_off":
+        message = f"The answers of {path} were cut off by the output limit; raise max_tokens or its share."
+        return InvalidOutput("output_cut_off", message, reply=reply)
+    return InvalidOutput("invalid_output", f"{path} gave no usable answer: {problem}", reply=reply)

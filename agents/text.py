@@ -1,13 +1,26 @@
 """Turning values and errors into text of a bounded size."""
 
+import json
 from collections.abc import Sequence
 
+import orjson
 from pydantic import ValidationError
-from pydantic_core import to_json
+from pydantic_core import to_jsonable_python
 
 
 def as_text(value: object) -> str:
-    return value if isinstance(value, str) else to_json(value, fallback=str, bytes_mode="base64").decode()
+    return value if isinstance(value, str) else to_json(value)
+
+
+def to_json(value: object) -> str:
+    return encode(to_jsonable_python(value, fallback=str, bytes_mode="base64")).decode()
+
+
+def encode(value: object) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:  # a lone surrogate, as in a badly decoded file name, or a very large integer
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
 def clip(text: str, limit: int) -> str:

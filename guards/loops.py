@@ -27,7 +27,7 @@ class PromptLoop:
         )
 
     def warning(self, turns: Sequence[Turn]) -> str | None:
-        if not self._looping(turns, early=1):
+        if not self._looping(turns, early=1) or self._looping(turns, early=0):
             return None
         return (
             "You are repeating the same actions and getting the same results. "

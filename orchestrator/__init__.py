@@ -1,33 +1,16 @@
-"""Runs, envelopes and workflows."""
+"""Runs, envelopes and workflows. `public` lists the names, which load on first use so that the CLI starts quickly."""
 
-from earmark.agents.errors import InvalidOutput, RunNotPermitted, SetupError, Stopped
-from earmark.orchestrator.budget.envelope import Envelope
-from earmark.orchestrator.budget.prices import Price
-from earmark.orchestrator.ledger import CallReservation, CallSettlement
-from earmark.orchestrator.providers.failures import CallFailed
-from earmark.orchestrator.providers.throttle import RateLimit
-from earmark.orchestrator.runtime.branch import Branch
-from earmark.orchestrator.runtime.observer import CallCostObserver, CallRefused, ObserverError
-from earmark.orchestrator.runtime.result import Result
-from earmark.orchestrator.runtime.runtime import Runtime
-from earmark.orchestrator.workflow import Workflow
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Branch",
-    "CallCostObserver",
-    "CallFailed",
-    "CallRefused",
-    "CallReservation",
-    "CallSettlement",
-    "Envelope",
-    "InvalidOutput",
-    "ObserverError",
-    "Price",
-    "RateLimit",
-    "Result",
-    "RunNotPermitted",
-    "Runtime",
-    "SetupError",
-    "Stopped",
-    "Workflow",
-]
+if TYPE_CHECKING:
+    from earmark.orchestrator.public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "__all__" and not name[0].isupper():  # a submodule, which the import system looks for next
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.public"), name)
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

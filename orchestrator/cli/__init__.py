@@ -1,0 +1,31 @@
+"""The `earmark` command. Each subcommand is imported when it is used, so that `--help` is quick."""
+
+import importlib
+
+import click
+
+_COMMANDS = {
+    "run": "Run a task inside a dollar budget.",
+    "demo": "Watch a simulated run. It needs no key.",
+}
+
+
+class _Lazy(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+
+@click.group(cls=_Lazy, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="earmark")
+def main() -> None:
+    """Teams of agents that cannot overspend and always come back with an answer."""

@@ -9,7 +9,7 @@ from earmark.agents.text import clip_evenly
 from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.wire.api import Variant
-from earmark.orchestrator.wire.request import FRAMING, Request
+from earmark.orchestrator.wire.request import FRAMING, Request, rendered_again
 
 _LEAST_CHARS = 200
 """What is kept of each result, however tight the fit."""
@@ -58,8 +58,8 @@ class Transcript:
             (request.add if anchored else request.add_inspected)(item)
         reply.items = []
         if anchored:
-            rendered_again = sum([FRAMING + len(call.arguments) for call in reply.tool_calls], FRAMING)
-            request.anchor(used + output + rendered_again, likely + (output if row.usage else 0))
+            slack = sum([FRAMING + rendered_again(call.arguments) for call in reply.tool_calls], FRAMING)
+            request.anchor(used + output + slack, likely + (output if row.usage else 0))
 
     def vary(self, variant: Variant) -> None:
         self.variant = variant

@@ -1,20 +1,14 @@
 """JSON as it is sent, and the most tokens that it can become."""
 
-import json
 import unicodedata
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-import orjson
+from earmark.agents.text import encode
+
+__all__ = ["Json", "encode", "most_tokens", "strings"]
 
 Json: TypeAlias = dict[str, Any]
-
-
-def encode(value: object) -> bytes:
-    try:
-        return orjson.dumps(value)
-    except orjson.JSONEncodeError:  # a lone surrogate, as in a badly decoded file name, or a very large integer
-        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
 def most_tokens(encoded: bytes) -> int:

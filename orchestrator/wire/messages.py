@@ -209,7 +209,7 @@ def _blocks(content: Any, terms: Terms) -> None:
             case _ if kind.endswith(("_tool_use", "_tool_result")):  # a hosted tool's earlier work, partly encrypted
                 terms.opaque = True
             case _:
-                terms.refuse(f"a {kind} block")
+                terms.refuse(f"content of type {kind}")
 
 
 class _Stream(Assembler):

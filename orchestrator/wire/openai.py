@@ -69,7 +69,7 @@ def inspect_parts(content: Any, model: str, terms: Terms) -> None:
             case "file" | "input_file":
                 terms.media(part.get("file", part).get("file_data"), None)
             case _ if kind not in _TEXT_PARTS:
-                terms.refuse(f"a {kind} part")
+                terms.refuse(f"content of type {kind}")
 
 
 def read_usage(body: Json, prompt: str, output: str, searches: int = 0) -> Usage:

@@ -18,6 +18,11 @@ _NOT_PROSE = frozenset(
 )
 
 
+def rendered_again(arguments: str) -> int:
+    """Room for a replayed tool call to take more tokens than it did as output, as when its text is escaped."""
+    return len(arguments) // 4 if arguments.isascii() else len(arguments.encode("unicode_escape"))
+
+
 class Head:
     """Everything in a request but its messages and its output limit, inspected and encoded once."""
 
@@ -73,10 +78,19 @@ class Request:
         self.terms = self.terms.including(terms)
         if terms.opaque or not (paid_for or set()).issuperset(terms.sealed):
             self._opaque.append(len(self.items))
-        for key, text in strings(item) if paid_for else ():
-            if paid_for and key != "arguments" and text in paid_for:
-                paid_for.remove(text)
-                self.allow(-len(text))
+        if paid_for:
+            self._discount(item, paid_for)
+
+    def _discount(self, item: Json, paid_for: set[str]) -> None:
+        new = 0
+        for key, text in strings(item):
+            if text not in paid_for:
+                new += most_tokens(encode(text))
+                continue
+            paid_for.remove(text)
+            self.allow(rendered_again(text) - len(text) if key == "arguments" else -len(text))
+        if item.get("type") == "reasoning":  # its keys only wrap the sealed text, and are not shown to the model
+            self._sizes[-1] = min(self._sizes[-1], self._sizes[-2] + new + FRAMING)
 
     def allow(self, tokens: int) -> None:
         """The last message may be rendered with this many tokens more than its bytes."""

@@ -53,8 +53,9 @@ class Responses(openai.OpenAIApi):
                 {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
                 for call in message.tool_calls
             ]
-            said = [{"role": "assistant", "content": message.text or NO_TEXT}] if message.text or not calls else []
-            return said + calls
+            part = {"type": "output_text", "text": message.text or NO_TEXT, "annotations": []}
+            said = {"type": "message", "role": "assistant", "content": [part]}
+            return [said, *calls] if message.text or not calls else calls
         files = [
             {"type": "input_file", "filename": "attachment.pdf", "file_data": file.data_url}
             if file.is_pdf
@@ -100,7 +101,7 @@ class Responses(openai.OpenAIApi):
             case _ if kind == "compaction" or kind.endswith("_call"):  # earlier hosted work, which the server expands
                 terms.opaque = True
             case _:
-                terms.refuse(f"a {kind} item")
+                terms.refuse(f"an item of type {kind}")
 
     def count_body(self, fields: Json, items: list[Json]) -> Json:
         return {name: value for name, value in fields.items() if name in _COUNTED} | {"input": items}

@@ -143,8 +143,8 @@ class Stages:
     def _status(self, synthesis: AgentResult[Any] | None) -> Status:
         if synthesis is None or synthesis.error or not synthesis.text:
             return "findings_only" if self._findings() or (synthesis and synthesis.text) else "failed"
-        required = (job for job in self._crew.jobs if not job.task.optional)
-        whole = synthesis.completed and all(job.result and job.result.completed for job in required)
+        done = {job for job in self._crew.jobs if job.result and job.result.completed}
+        whole = synthesis.completed and done and all(job in done or job.task.optional for job in self._crew.jobs)
         return "complete" if whole else "partial"
 
     def _findings(self) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from earmark.agents.agent import Agent
 from earmark.agents.messages import Message, User
 from earmark.agents.plan import Task
 from earmark.agents.roles import Planner, Synthesizer, Worker
@@ -22,6 +23,10 @@ class Team(NamedTuple):
     synthesizer: Synthesizer[Any]
     rounds: int
     synthesis_s: float | None
+
+    @property
+    def members(self) -> list[Agent[Any]]:
+        return [self.planner, *self.workers.values(), self.synthesizer]
 
     def worker(self, task: Task) -> Worker[Any]:
         return self.workers[task.role] if task.role else next(iter(self.workers.values()))
@@ -46,7 +51,7 @@ class Funding(NamedTuple):
 
 async def check_funding(team: Team, goal: Goal, root: Branch, envelope: Envelope) -> Funding:
     """Split the envelope at the models' prices. Raises, with nothing spent, if the run can't work."""
-    for agent in (team.planner, *team.workers.values(), team.synthesizer):
+    for agent in team.members:
         root.check_models(agent)
     task, cap = goal.request.text, envelope.cap
     small = None if cap is None else cap * RESERVE_PERCENT // 100

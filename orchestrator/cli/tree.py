@@ -1,0 +1,131 @@
+"""A run's agents as a tree, each with its spend against its share."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.table import Table
+from rich.text import Text
+
+from earmark.agents.result import COMPLETED
+from earmark.guards.amounts import dollars
+from earmark.orchestrator import events
+from earmark.orchestrator.cli.terminal import one_line
+from earmark.orchestrator.runtime.scope import ROOT
+
+_BAR_CELLS = 14
+_MAX_ROWS = 60
+
+
+@dataclass(slots=True, eq=False)
+class _Node:
+    name: str
+    parent: "_Node | None" = None
+    share: Decimal | None = None
+    spent: Decimal = Decimal(0)
+    held: Decimal = Decimal(0)
+    calls: int = 0
+    state: str = "waiting"
+    is_open: bool = True
+    task: str = ""
+    children: list["_Node"] = field(default_factory=list)
+
+    def lineage(self) -> Iterator["_Node"]:
+        yield self
+        if self.parent:
+            yield from self.parent.lineage()
+
+
+class Tree:
+    """Give it a run's events, and print it at any time."""
+
+    def __init__(self) -> None:
+        self._nodes = {ROOT: _Node(ROOT, state="")}
+
+    def __call__(self, event: events.Event) -> None:
+        if isinstance(event, events.Spawned):
+            parent = self._nodes[event.parent]
+            parent.children.append(_Node(one_line(event.agent.rpartition("/")[2]), parent, event.share))
+            self._nodes[event.agent] = parent.children[-1]
+        node = self._nodes[event.agent]
+        match event:
+            case events.RunStarted():
+                node.share = event.budget
+            case events.AgentStarted():
+                node.state = "started"
+                node.task = one_line(event.task[:200]) if node.name not in ("planner", "synthesizer") else ""
+            case events.Held(call=call):
+                node.state = f"retry {call.attempt}" if call.attempt else "calling"
+                for each in node.lineage():
+                    each.held += call.worst_case
+            case events.Settled(call=call):
+                node.state = call.error or "thinking"
+                for each in node.lineage():
+                    each.held -= call.worst_case
+                    each.spent += call.charge
+                    each.calls += 1
+            case events.ToolStarted():
+                node.state = event.tool
+            case events.ToppedUp():
+                node.share, self._nodes[ROOT].share = event.share, event.budget
+            case events.Ended():
+                node.state, node.is_open = "not run" if event.reason == "closed" else event.reason, False
+            case events.RunEnded():
+                node.state, node.is_open = event.status, False
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        root, width = self._nodes[ROOT], options.max_width
+        rows = list(_walk(root, "", ""))
+        most = max(5, console.height - 3) if root.is_open else _MAX_ROWS
+        shown = {node for _, node in sorted(rows, key=lambda row: not (row[1].is_open or row[1] is root))[:most]}
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        headings = ["agent", *[""] * (width >= 76), "spent", "share", "calls", "state", *["task"] * (width >= 100)]
+        for heading in headings:
+            table.add_column(
+                heading, justify="right" if heading in ("spent", "share", "calls") else "left", no_wrap=True
+            )
+        for label, node in rows:
+            if node in shown:
+                cells: dict[str, Text | str] = {
+                    "agent": Text(label, "bold" if node is root else ""),
+                    "": _bar(node),
+                    "spent": dollars(node.spent),
+                    "share": "" if node.share is None else dollars(node.share),
+                    "calls": str(node.calls),
+                    "state": Text(node.state, _colour(node)),
+                    "task": _cut(node.task, width - 83),
+                }
+                table.add_row(*(cells[heading] for heading in headings))
+        yield table
+        if len(rows) > len(shown):
+            yield Text(f"and {len(rows) - len(shown):,} more", "dim")
+
+
+def _walk(node: _Node, lead: str, indent: str) -> Iterator[tuple[str, _Node]]:
+    yield lead + node.name, node
+    children = sorted(node.children, key=lambda child: child.name == "synthesizer")
+    for child in children:
+        last = child is children[-1]
+        yield from _walk(child, indent + ("└ " if last else "├ "), indent + ("  " if last else "│ "))
+
+
+def _cut(task: str, width: int) -> Text:
+    text = Text(task, "dim")
+    text.truncate(max(1, width), overflow="ellipsis")
+    return text
+
+
+def _bar(node: _Node) -> Text:
+    """Spent, then held, then free."""
+    if not node.share:
+        return Text()
+    spent = min(_BAR_CELLS, max(bool(node.spent), round(_BAR_CELLS * node.spent / node.share)))
+    held = min(_BAR_CELLS - spent, max(bool(node.held), round(_BAR_CELLS * node.held / node.share)))
+    return Text.assemble(("█" * spent, "cyan"), ("▒" * held, "yellow"), ("·" * (_BAR_CELLS - spent - held), "dim"))
+
+
+def _colour(node: _Node) -> str:
+    if node.is_open:
+        return ""
+    return "green" if node.state in (COMPLETED, "complete") else "red" if node.state == "failed" else "yellow"

@@ -1,0 +1,81 @@
+"""Following a run from a terminal: the live tree, approvals, and Ctrl-C."""
+
+import asyncio
+import signal
+import sys
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from rich.live import Live
+
+from earmark.agents import Approval, Approve, Deny
+from earmark.agents.text import as_text
+from earmark.orchestrator import Envelope, Result, Runtime
+from earmark.orchestrator.cli.receipt import EXIT_CODES, INTERRUPTED
+from earmark.orchestrator.cli.terminal import console, plain
+from earmark.orchestrator.cli.tree import Tree
+
+_FRAME_S = 0.1
+
+
+class Watched(NamedTuple):
+    result: Result[Any]
+    tree: Tree
+    exit_code: int
+
+
+async def watch(runtime: Runtime, work: Any, task: str, envelope: Envelope, **options: Any) -> Watched:
+    tree, loop, interrupted = Tree(), asyncio.get_running_loop(), asyncio.Event()
+    live = Live(tree, console=console(stderr=True), transient=True, auto_refresh=False)
+    approver = _Approver(live) if sys.stdin.isatty() else None
+    stream = runtime.stream(work, task, envelope, text=False, listeners=[tree], approver=approver, **options)
+    async with stream as run:
+
+        def interrupt(*_: object) -> None:
+            interrupted.set()
+            loop.call_soon_threadsafe(run.cancel)
+
+        handlers = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+        ending = asyncio.create_task(run.result())
+        try:
+            if live.console.is_terminal:
+                live.start()
+            while not (await asyncio.wait([ending], timeout=_FRAME_S))[0]:
+                if live.is_started:
+                    live.refresh()
+        finally:
+            live.stop()
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        result = ending.result()
+    return Watched(result, tree, INTERRUPTED if interrupted.is_set() else EXIT_CODES[result.status])
+
+
+class _Approver:
+    def __init__(self, live: Live) -> None:
+        self._live, self._one_at_a_time = live, asyncio.Lock()
+
+    async def __call__(self, approval: Approval) -> Approve | Deny:
+        async with self._one_at_a_time:
+            was_live = self._live.is_started
+            self._live.stop()
+            question = (
+                f"{approval.agent} wants to call {approval.tool}({as_text(approval.arguments)}). Allow it? [y/N] "
+            )
+            self._live.console.print(plain(question), end="")
+            answer = await _typed_line()
+            if was_live:
+                self._live.start()
+        return Approve() if answer.strip().lower() in ("y", "yes") else Deny("The user said no.")
+
+
+async def _typed_line() -> str:
+    """Read without a thread, which would keep the process alive after Ctrl-C."""
+    loop, typed = asyncio.get_running_loop(), asyncio.Event()
+    with suppress(NotImplementedError):  # Windows can't watch its console, so there the read below blocks
+        loop.add_reader(sys.stdin, typed.set)
+        try:
+            await typed.wait()
+        finally:
+            loop.remove_reader(sys.stdin)
+    return sys.stdin.readline()

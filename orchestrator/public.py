@@ -1,0 +1,33 @@
+"""What `earmark.orchestrator` exports."""
+
+from earmark.agents.errors import InvalidOutput, RunNotPermitted, SetupError, Stopped
+from earmark.orchestrator.budget.envelope import Envelope
+from earmark.orchestrator.budget.prices import Price
+from earmark.orchestrator.ledger import CallReservation, CallSettlement
+from earmark.orchestrator.providers.failures import CallFailed
+from earmark.orchestrator.providers.throttle import RateLimit
+from earmark.orchestrator.runtime.branch import Branch
+from earmark.orchestrator.runtime.observer import CallCostObserver, CallRefused, ObserverError
+from earmark.orchestrator.runtime.result import Result
+from earmark.orchestrator.runtime.runtime import Runtime
+from earmark.orchestrator.workflow import Workflow
+
+__all__ = [
+    "Branch",
+    "CallCostObserver",
+    "CallFailed",
+    "CallRefused",
+    "CallReservation",
+    "CallSettlement",
+    "Envelope",
+    "InvalidOutput",
+    "ObserverError",
+    "Price",
+    "RateLimit",
+    "Result",
+    "RunNotPermitted",
+    "Runtime",
+    "SetupError",
+    "Stopped",
+    "Workflow",
+]
