@@ -1,0 +1,79 @@
+"""The server that test_mcp.py talks to: over stdio, or with the argument `http` on a loopback port that it prints."""
+
+import os
+import socket
+import sys
+import time
+
+import anyio
+import uvicorn
+from mcp import MCPError, stdio_server, types
+from mcp.server import Server
+from starlette.responses import Response
+
+NAMES = ["echo", "pid", "env", "reply", "reject", "count", "hang", "freeze", "die"]
+NAMES += ["files.read", "files/read", "files_read", "files_read_2", "x" * 70, "x" * 71]
+PAGE = 4
+
+
+async def list_tools(context, params):
+    start = int(params.cursor or 0)
+    page = [
+        types.Tool(name=name, description=f"About {name}.", input_schema={"type": "object"})
+        for name in NAMES[start : start + PAGE]
+    ]
+    return types.ListToolsResult(tools=page, next_cursor=str(start + PAGE) if start + PAGE < len(NAMES) else None)
+
+
+async def call_tool(context, params):
+    arguments, text = params.arguments or {}, params.name
+    match params.name:
+        case "echo":
+            text = arguments["text"]
+        case "pid":
+            text = str(os.getpid())
+        case "env":
+            text = f"{os.environ.get(arguments['name'], 'unset')} in {os.path.realpath(os.curdir)}"
+        case "reply":
+            return types.CallToolResult.model_validate(arguments)
+        case "reject":
+            raise MCPError(types.INVALID_PARAMS, arguments["text"])
+        case "count":
+            await context.session.report_progress(1, 2, "halfway")
+        case "hang":
+            await context.session.report_progress(0)
+            await anyio.sleep_forever()
+        case "freeze":
+            await context.session.report_progress(0)
+            await anyio.wait_all_tasks_blocked()
+            time.sleep(600)
+        case "die":
+            os._exit(1)
+    return types.CallToolResult(content=[types.TextContent(text=text)])
+
+
+server = Server("test", on_list_tools=list_tools, on_call_tool=call_tool)
+
+
+async def over_stdio():
+    async with stdio_server() as streams:
+        await server.run(*streams, server.create_initialization_options())
+
+
+def over_http(authorization):
+    app = server.streamable_http_app()
+
+    async def guarded(scope, receive, send):
+        allowed = scope["type"] != "http" or (b"authorization", authorization.encode()) in scope["headers"]
+        await (app if allowed else Response(status_code=401))(scope, receive, send)
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    print(listener.getsockname()[1], flush=True)
+    uvicorn.Server(uvicorn.Config(guarded, log_level="critical")).run([listener])
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["http"]:
+        over_http(sys.argv[2])
+    else:
+        anyio.run(over_stdio)
