@@ -17,6 +17,7 @@ from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.transport import Chunk
 from earmark.orchestrator.runtime.attempt import attempt
 from earmark.orchestrator.runtime.draft import Draft
+from earmark.orchestrator.runtime.observer import ObserverError
 from earmark.orchestrator.runtime.pump import Pump
 from earmark.orchestrator.runtime.retry import note_retry, note_success
 from earmark.orchestrator.runtime.scope import Scope
@@ -54,12 +55,16 @@ class _Metered(httpx2.AsyncBaseTransport):
             return await self._answer(api, request, orjson.loads(await request.aread()))
         except (Malformed, orjson.JSONDecodeError) as error:
             return _failure(api or self._apis[0], Stopped("malformed_request", str(error)), 400)
+        except SetupError as error:  # raised, it would be retried by one SDK and shown as a connection error
+            return _failure(api or self._apis[0], Stopped("setup_error", str(error)), 400)
         except Stopped as stop:
             return _failure(api or self._apis[0], stop, 402)
 
     async def _answer(self, api: Api, request: httpx2.Request, body: Json) -> httpx2.Response:
         scope = self._scope
         route = scope.shared.routes[f"{api.name}:{model_of(body)}"]
+        if not isinstance(stream_options := body.get("stream_options") or {}, dict):
+            raise Malformed("stream_options must be an object.")
         headers = {name: request.headers[name] for name in _FORWARDED if name in request.headers}
         parsed = scope.shared.memory.parse(api, body, listed=route.listed, headers=headers)
         if request.url.path == api.count_path:
@@ -72,13 +77,16 @@ class _Metered(httpx2.AsyncBaseTransport):
         retries = request.headers.get("x-stainless-retry-count", "0")
         draft.failures = int(retries) if retries.isdecimal() else 0
         if not parsed.stream:
-            await self._call(draft, parsed)
+            try:
+                await self._call(draft, parsed)
+            except ObserverError as error:
+                return _failure(api, error, 402, reply=draft.answer and draft.answer.body)
             assert draft.answer
             return httpx2.Response(200, content=encode(draft.answer.body), headers={"content-type": "application/json"})
         pump = Pump[Reply](scope.chain.limits.stream_idle_s)
         draft.kind, draft.sink = "stream", pump
         await pump.start(self._call(draft, parsed))
-        wants_usage = api.name != "openai-chat" or bool((body.get("stream_options") or {}).get("include_usage"))
+        wants_usage = api.name != "openai-chat" or bool(stream_options.get("include_usage"))
         events = _Events(api, pump, draft, wants_usage)
         return httpx2.Response(200, stream=events, headers={"content-type": "text/event-stream"})
 
@@ -119,9 +127,9 @@ def _framed(chunk: Chunk) -> bytes:
     return "".join([name, *(f"data: {line}\n" for line in chunk.data.split("\n")), "\n"]).encode()
 
 
-def _failure(api: Api, stop: Stopped, status: int) -> httpx2.Response:
+def _failure(api: Api, stop: Stopped, status: int, **attached: Json | None) -> httpx2.Response:
     """A provider's error keeps its status. A refusal tells the SDK not to try again."""
-    body = api.error(stop.reason, str(stop))
+    body: Json = api.error(stop.reason, str(stop)) | attached
     headers = {"x-earmark-reason": stop.reason, "x-should-retry": "false"}
     if isinstance(stop, CallFailed):
         status = stop.status or (504 if stop.reason == "provider_timeout" else 502)
