@@ -1,0 +1,34 @@
+"""The scripted models that the examples use in place of a real one. Every fact in them is made up."""
+
+from earmark.orchestrator.testing import Prompt, Say, ScriptedModel, use
+
+
+def simulated(script) -> ScriptedModel:
+    print("SIMULATED: the replies are scripted and no money is spent.\n")
+    return ScriptedModel(script)
+
+
+def research(prompt: Prompt):
+    if prompt.task.startswith("Plan this task"):
+        return {"tasks": ["Find the efficiency", "Find the price"]}
+    if prompt.tools:
+        return prompt.lines[-1].text if prompt.step else use("search", topic=prompt.task.split()[-1])
+    return {"buy": True, "reasons": [line for line in prompt.text.splitlines() if line.startswith("[archive]")]}
+
+
+CODING = [
+    use("run_tests"),
+    use("read", name="stats.py"),
+    use("edit", name="stats.py", old="return values[", new="return sorted(values)["),
+    use("run_tests"),
+    "median() did not sort its input. It does now, and the tests pass.",
+]
+
+
+def support(prompt: Prompt):
+    last = prompt.lines[-1]
+    if last.role == "tool":
+        return f"Here is where things stand: {last.text.splitlines()[-1]}"
+    if "refund" in last.text:
+        return use("refund", order="A17", usd=80)
+    return Say("Let me look.", tool_calls=[("look_up", {"order": "A17"})])
