@@ -1,0 +1,121 @@
+"""Runs every example, and every Python block of the README and the docs."""
+
+import ast
+import asyncio
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+from earmark.guards import Limits
+from earmark.orchestrator.testing import Simulator, use
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^(?:<!-- needs: (\w+) -->\n+)?```python\n(.*?)^```$", re.M | re.S)
+
+OWN_PROCESS = re.compile(r"__main__|os\.environ|basicConfig|structlog\.configure|set_\w+_provider|(from|import) agents")
+"""Blocks that change, or depend on, state that belongs to the whole process."""
+RUN_STDIN = """
+import ast as _ast, asyncio as _asyncio, sys as _sys
+_pending = eval(compile(_sys.stdin.read(), _sys.argv[1], "exec", _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))
+if _pending:
+    _asyncio.run(_pending)
+"""
+
+SHOWN = {
+    "coding_agent.py": ["progress: edited stats.py\nprogress: the tests pass", "complete"],
+    "control_flow.py": ["agent_budget_exceeded: noise", "The edited report."],
+    "custom_guard.py": ["draft_in_prompt", "tenant_suspended", "sent 1 of 3"],
+    "observer.py": ["completed", "org_budget_exhausted"],
+    "roles.py": ["Verdict(buy=True", "$9,000", "complete: "],
+    "support_agent.py": ["A17 is delivered", "A17 is refunded ($20)"],
+}
+
+
+def blocks():
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        for block in BLOCK.finditer(text):
+            needs, above = block[1], text.count("\n", 0, block.start(2))
+            skip = pytest.mark.skipif(bool(needs) and not os.environ.get(needs), reason=f"{needs} is not set")
+            # Padded, so that a traceback gives the line of the page.
+            yield pytest.param(page, "\n" * above + block[2], id=f"{page.name}:{above}", marks=skip)
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+
+
+def python(*arguments, stdin=""):
+    done = subprocess.run([sys.executable, *arguments], input=stdin, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def run_block(page, source, monkeypatch):
+    module = ModuleType("documented")  # registered, since dataclasses and pydantic look a class's module up
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    if pending := eval(compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), vars(module)):
+        asyncio.run(pending)
+
+
+def stand_in(prompt):
+    if prompt.schema:
+        return {"tasks": ["Find the efficiency"]}
+    return use("search", query="efficiency") if "search" in prompt.tools and not prompt.step else "An answer."
+
+
+async def run_against_the_simulator(page, source, monkeypatch):
+    async with Simulator(stand_in) as simulator:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", simulator.url)
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{simulator.url}/v1")
+        await asyncio.to_thread(run_block, page, source, monkeypatch)
+    assert not simulator.rejections
+
+
+@pytest.mark.parametrize(("page", "source"), list(blocks()))
+def test_block_runs(page, source, scratch, monkeypatch):
+    if page.name == "README.md":
+        asyncio.run(run_against_the_simulator(page, source, monkeypatch))
+    elif OWN_PROCESS.search(source):
+        python("-c", RUN_STDIN, page, stdin=source)
+    else:
+        run_block(page, source, monkeypatch)
+
+
+def test_first_example_of_the_readme_completes(monkeypatch, capsys):
+    source = BLOCK.search(PAGES[0].read_text(encoding="utf-8"))[2]
+    asyncio.run(run_against_the_simulator(PAGES[0], source, monkeypatch))
+    assert capsys.readouterr().out.startswith("An answer. complete 0.0")
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))
+def test_example_runs(name, scratch):
+    printed = python(f"examples/{name}")
+    if name in SHOWN:
+        assert printed.startswith("SIMULATED")
+        assert [text for text in SHOWN[name] if text not in printed] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_every_limit_is_documented():
+    page = (ROOT / "docs/guards.md").read_text(encoding="utf-8")
+    assert [name for name in Limits.model_fields if f"| `{name}` |" not in page] == []
