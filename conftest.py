@@ -1,0 +1,29 @@
+"""With EARMARK_TEST_NO_SKIPS=1 a skipped test fails the run, so that a missing server can't pass for success."""
+
+import os
+
+import pytest
+
+
+class NoSkips:
+    def __init__(self):
+        self.skipped = []
+
+    def pytest_runtest_logreport(self, report):
+        if report.skipped and not hasattr(report, "wasxfail"):
+            self.skipped.append(report.nodeid)
+
+    pytest_collectreport = pytest_runtest_logreport
+
+    def pytest_sessionfinish(self, session):
+        if self.skipped and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter):
+        for name in self.skipped:
+            terminalreporter.write_line(f"{name} was skipped, which EARMARK_TEST_NO_SKIPS forbids.", red=True)
+
+
+def pytest_configure(config):
+    if os.environ.get("EARMARK_TEST_NO_SKIPS") == "1":
+        config.pluginmanager.register(NoSkips())
