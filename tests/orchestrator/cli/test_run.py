@@ -292,6 +292,14 @@ def test_narrow_window_keeps_the_amounts_whole(earmark, provider, monkeypatch):
     assert re.search(r"^run +\$0\.\d{4} ", earmark(*RUN).stdout, re.M)
 
 
+@pytest.mark.xfail(strict=True, reason="printing the tree raises UnicodeEncodeError, and the paid answer is lost")
+def test_answer_is_printed_where_stdout_is_not_utf8(provider):
+    provider(team())
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run([COMMAND, *RUN], env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
+    assert done.returncode == 0 and b"The answer." in done.stdout
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
 def test_interrupt_settles_and_prints_the_findings(provider, folder, number):
     def worker(prompt):
