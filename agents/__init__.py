@@ -1,7 +1,7 @@
 """Agents, their roles and their tools."""
 
 from earmark.agents.agent import Agent
-from earmark.agents.approval import Approval, Approve, Deny
+from earmark.agents.approval import Approval, Approve, Deny, Wait
 from earmark.agents.context import Context
 from earmark.agents.messages import Attachment, Message, Reply, ToolCall, ToolResult, ToolResults, Usage, User
 from earmark.agents.plan import Plan, Task
@@ -30,6 +30,7 @@ __all__ = [
     "ToolResults",
     "Usage",
     "User",
+    "Wait",
     "Worker",
     "dump_messages",
     "load_messages",

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Generic, Self, Unpack
@@ -144,6 +145,19 @@ class Agent(Generic[OutputT]):
         agents = {handover(agent).name: agent for agent in self.handoffs}
         return next((agents[call.name] for call in reply.tool_calls if call.name in agents), None)
 
+    def read(self, messages: Sequence[Message]) -> OutputT | None:
+        """The answer that a stored transcript ends with."""
+        last = next((message for message in reversed(messages) if isinstance(message, Reply)), Reply(""))
+        with suppress(ValueError):
+            return self._output.parse(last.text)
+        return None
+
+    @property
+    def essence(self) -> object:
+        """What must stay the same for its recorded replies to be replayed."""
+        tools = [(tool.name, tool.parameters) for tool in self.toolbox.tools.values()]
+        return getattr(self.model, "name", self.model), self.instructions, tools, self._output.request
+
     def as_tool(self, *, usd: Amount | None = None) -> Tool:
         """This agent as another's tool. Each call takes a share of `usd` from the caller; see `Context.spawn`."""
         return delegate(self, self.description, usd)
@@ -176,6 +190,8 @@ class Agent(Generic[OutputT]):
     def toolbox(self) -> Toolbox:
         if callable(self.tools) or isinstance(self.tools, Tool):
             raise SetupError(f"The tools of {self.name} must be a sequence; a tuple of one needs its comma: (tool,).")
+        if other := next((agent for agent in self.handoffs if agent.output_type != self.output_type), None):
+            raise SetupError(f"{other.name} would answer in place of {self.name}, so it needs the same output_type.")
         return Toolbox([*self.tools, *map(handover, self.handoffs)])
 
     @cached_property

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 class Approval:
     """A tool call that waits for a decision."""
 
+    id: str
+    """The same each time that the run is resumed."""
     run_id: str
     agent: str
     tool: str
@@ -29,4 +31,9 @@ class Deny:
     reason: str = ""
 
 
-Approver: TypeAlias = Callable[[Approval], Approve | Deny | Awaitable[Approve | Deny]]
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Decide later. The run ends as `waiting`, and the question is asked again when it is resumed from its store."""
+
+
+Approver: TypeAlias = Callable[[Approval], Approve | Deny | Wait | Awaitable[Approve | Deny | Wait]]

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from earmark.agents.approval import Approver
+from earmark.agents.approval import Approval, Approver
 from earmark.agents.events import Event
 from earmark.agents.messages import Message, Reply
 from earmark.agents.result import AgentResult, OutputT
-from earmark.guards import History, Limits
+from earmark.guards import History, Limits, Refusal
 from earmark.guards.amounts import Amount
 
 OutputT_co = TypeVar("OutputT_co", covariant=True)
@@ -53,8 +53,19 @@ class Settings:
     limits: Limits | None = None
 
 
+class Tape(Protocol):
+    """What a store keeps of the present step, so that a resumed run need not take it again."""
+
+    def recall(self, what: str) -> Any: ...
+
+    def record(self, what: str, value: object) -> None: ...
+
+
 class Conversation(Protocol):
     """A transcript that only grows, and the means to extend it."""
+
+    @property
+    def tape(self) -> Tape | None: ...
 
     @property
     def is_over(self) -> bool:
@@ -75,6 +86,9 @@ class Workable(Protocol[OutputT_co]):
     def role(self) -> str: ...
     @property
     def output_type(self) -> type[OutputT_co]: ...
+    @property
+    def essence(self) -> object: ...
+    def read(self, messages: Sequence[Message]) -> OutputT_co | None: ...
     async def work(self, branch: "Branch", messages: list[Message]) -> OutputT_co: ...
     def findings(self, messages: Sequence[Message]) -> str: ...
     def settings(self, branch: "Branch") -> Settings: ...
@@ -86,6 +100,7 @@ class Branch(Protocol):
 
     path: str
     history: History
+    steps: int
 
     @property
     def run_id(self) -> str: ...
@@ -102,6 +117,8 @@ class Branch(Protocol):
         """Whether anyone reads the run's events."""
 
     def emit(self, event: type[Event], **fields: Any) -> None: ...
+
+    def wait_for(self, need: Approval) -> Refusal: ...
 
     def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
         """Carry on from `messages`, adding to that same list."""

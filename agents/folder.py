@@ -3,6 +3,7 @@
 import heapq
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -23,8 +24,8 @@ class Folder:
 
     def __init__(self, path: str | Path) -> None:
         self._root = Path(path).expanduser().resolve()
-        if not self._root.is_dir():
-            raise SetupError(f"{path} is not a folder.")
+        if not (str(path).strip() and self._root.is_dir()):
+            raise SetupError(f"{str(path).strip() or 'An empty name'} is not a folder.")
 
     @property
     def tools(self) -> tuple[Callable[..., str], ...]:
@@ -47,7 +48,7 @@ class Folder:
         Args:
             query: A few words.
         """
-        words = set(re.findall(r"\w+", query.lower())[:32])
+        words = set(re.findall(r"\w+", unicodedata.normalize("NFC", query).lower())[:32])
         if not words:
             raise ValueError("The query has no words.")
         unread: list[str] = []
@@ -77,7 +78,7 @@ class Folder:
     def _matches(self, words: set[str], unread: list[str]) -> Iterator[tuple[int, str]]:
         for name, file in self._files():
             try:
-                text = _text(file)
+                text = unicodedata.normalize("NFC", _text(file))
             except (OSError, ValueError):
                 unread.append(name)
                 continue

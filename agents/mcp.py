@@ -15,6 +15,7 @@ from typing_extensions import TypedDict
 
 from earmark.agents.context import Context
 from earmark.agents.errors import SetupError
+from earmark.agents.shield import to_completion
 from earmark.agents.text import as_text, clip
 from earmark.agents.tools import Tool, ToolOptions
 from earmark.guards import Progress
@@ -132,17 +133,9 @@ class MCPServer:
     async def __aexit__(self, *_: object) -> None:
         """Wait until the child has gone, however often the caller is cancelled meanwhile."""
         assert self._session
-        (task, life), self._client, cancelled = self._session, None, None
+        (task, life), self._client, self._session = self._session, None, None
         life.cancel()  # task.cancel() would cut short the library's shutdown, and leave the child running
-        with anyio.CancelScope(shield=True):
-            while not task.done():
-                try:
-                    await asyncio.wait([task])
-                except asyncio.CancelledError as error:
-                    cancelled = error
-        self._session = None
-        if cancelled:
-            raise cancelled
+        await to_completion(asyncio.wait([task]))
 
     async def _stay_connected(
         self, life: anyio.CancelScope, listing: asyncio.Future[dict[str, types.Tool] | str]

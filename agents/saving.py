@@ -1,47 +1,56 @@
 """Messages as JSON, for a conversation that continues in another process."""
 
 from collections.abc import Sequence
-from dataclasses import fields
-from functools import cache
+from decimal import Decimal
 from typing import Any
 
 import orjson
-from pydantic import TypeAdapter
 
-from earmark.agents.messages import Message, Reply, ToolResults, User
-from earmark.agents.text import explain, to_json
+from earmark.agents.messages import Attachment, Message, Reply, ToolCall, ToolResult, ToolResults, Usage, User
+from earmark.agents.text import encode
 
 FORMAT = 1
-_KINDS: dict[str, type[Message]] = {"user": User, "reply": Reply, "tool_results": ToolResults}
-_NAMES = {kind: name for name, kind in _KINDS.items()}
 
 
 def dump_messages(messages: Sequence[Message]) -> str:
     """A reply's parsed `output` is left out; its text is kept."""
-    saved = [
-        {"kind": _NAMES[type(message)]}
-        | {
-            field.name: getattr(message, field.name)
-            for field in fields(message)
-            if field.name not in ("output", "items")
-        }
-        for message in messages
-    ]
-    return to_json({"format": FORMAT, "messages": saved})
+    return encode({"format": FORMAT, "messages": [to_saved(message) for message in messages]}).decode()
 
 
 def load_messages(text: str | bytes) -> list[Message]:
     """Raises ValueError for anything that `dump_messages` did not write."""
     try:
         saved = orjson.loads(text)
-        if saved["format"] != FORMAT:
-            raise ValueError(f"they are in format {saved['format']!r}, and this Earmark reads format {FORMAT}")
-        return [_adapter(message["kind"]).validate_python(message) for message in saved["messages"]]
-    except (KeyError, TypeError, ValueError) as error:
-        problem = explain(error) if isinstance(error, ValueError) else "they were not written by dump_messages"
-        raise ValueError(f"These messages can't be read: {problem}.") from None
+        if saved["format"] == FORMAT:
+            return [from_saved(message) for message in saved["messages"]]
+        problem = f"they are in format {saved['format']!r:.20}, and this Earmark reads format {FORMAT}"
+    except (ArithmeticError, KeyError, TypeError, ValueError):
+        problem = "they were not written by dump_messages"
+    raise ValueError(f"These messages can't be read: {problem}.")
 
 
-@cache
-def _adapter(kind: str) -> TypeAdapter[Any]:
-    return TypeAdapter(_KINDS[kind])
+def to_saved(message: Message) -> dict[str, Any]:
+    if isinstance(message, User):
+        files = [[file.media_type, file.base64] for file in message.attachments]
+        return {"kind": "user", "text": message.text, "attachments": files}
+    if isinstance(message, ToolResults):
+        return {"kind": "tool_results", "results": [[r.call_id, r.text, r.failed] for r in message.results]}
+    return {
+        "kind": "reply",
+        "text": message.text,
+        "tool_calls": [[call.id, call.name, call.arguments] for call in message.tool_calls],
+        "finish": message.finish,
+        "usage": message.usage and list(message.usage),
+        "cost": str(message.cost),
+    }
+
+
+def from_saved(saved: dict[str, Any]) -> Message:
+    match saved:
+        case {"kind": "user", "text": str(text), "attachments": files}:
+            return User(text, tuple(Attachment(*file) for file in files))
+        case {"kind": "tool_results", "results": results}:
+            return ToolResults(tuple(ToolResult(*result) for result in results))
+        case {"kind": "reply", "text": str(text), "tool_calls": calls, "finish": finish, "usage": usage, "cost": cost}:
+            return Reply(text, tuple(ToolCall(*call) for call in calls), finish, usage and Usage(*usage), Decimal(cost))
+    raise ValueError("That is not a saved message.")

@@ -1,11 +1,12 @@
 """Running the tool calls of one reply."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
-from decimal import Decimal
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from earmark.agents.approval import Approval, Approve, Deny
+import orjson
+
+from earmark.agents.approval import Approval, Approve, Deny, Wait
 from earmark.agents.branch import Branch, Conversation
 from earmark.agents.callbacks import off_loop
 from earmark.agents.context import Context
@@ -14,13 +15,22 @@ from earmark.agents.events import ToolFinished, ToolStarted
 from earmark.agents.messages import ToolCall, ToolResult, ToolResults
 from earmark.agents.text import as_text, clip, explain
 from earmark.agents.tools import Tool, as_tool
-from earmark.guards import Action
+from earmark.guards import Action, Progress
 
 _MAX_ERROR_CHARS = 4_000
 
 
 class _Failed(Exception):
     """The tool did not give a result, for a reason that is already worded for the model."""
+
+
+class _Use(NamedTuple):
+    call: ToolCall
+    place: int
+    """Among the calls of its reply."""
+    branch: Branch
+    conversation: Conversation
+    context: Context[Any]
 
 
 class Toolbox:
@@ -37,50 +47,60 @@ class Toolbox:
         actions: list[Action] = []
         try:
             if len(calls) == 1:
-                await self._answer(calls[0], results[0], actions, branch, Context(branch))
+                await self._answer(_Use(calls[0], 0, branch, conversation, Context(branch)), results[0], actions)
             else:
-                funds: Decimal | None = branch.available
+                funds = branch.available
                 async with asyncio.TaskGroup() as group:
-                    for call, result in zip(calls, results, strict=True):
-                        context: Context[Any] = Context(branch, len(calls), funds)
-                        group.create_task(self._answer(call, result, actions, branch, context))
+                    for index, call in enumerate(calls):
+                        use = _Use(call, index, branch, conversation, Context(branch, len(calls), funds))
+                        group.create_task(self._answer(use, results[index], actions))
         finally:
             conversation.add(ToolResults(results))
         branch.history.record(actions)
 
-    async def _answer(
-        self, call: ToolCall, result: ToolResult, actions: list[Action], branch: Branch, context: Context[Any]
-    ) -> None:
-        tool = self.tools.get(call.name)
+    async def _answer(self, use: _Use, result: ToolResult, actions: list[Action]) -> None:
+        call, index, _, conversation, context = use
+        tool, tape = self.tools.get(call.name), conversation.tape
+        if tape is not None and (recorded := tape.recall(f"result {index}")):
+            result.text, result.failed, context.reported = recorded[0], recorded[1], Progress(recorded[2])
+        else:
+            await self._run(tool, use, result)
+            if tape is not None and not (result.failed and conversation.is_over):  # else it is to be tried again
+                tape.record(f"result {index}", (result.text, result.failed, context.reported.value))
+        if result.failed or not (tool and tool.polling):
+            actions.append(Action(call.name, call.arguments, result.text, result.failed, context.reported))
+
+    async def _run(self, tool: Tool | None, use: _Use, result: ToolResult) -> None:
+        call, branch, name = use.call, use.branch, tool.name if tool else "unknown"
         if branch.watched:
-            branch.emit(ToolStarted, call_id=call.id, tool=tool.name if tool else "unknown", arguments=call.arguments)
+            branch.emit(ToolStarted, call_id=call.id, tool=name, arguments=call.arguments)
         try:
             if tool is None:
                 raise _Failed(f"There is no tool named {call.name!r}. The tools are: {', '.join(self.tools)}.")
-            result.text = clip(await _call(tool, call, branch, context), tool.max_chars)
+            result.text = clip(await _call(tool, use), tool.max_chars)
             result.failed = False
         except Exception as error:
             problem = str(error) if isinstance(error, _Failed) else f"{type(error).__name__}: {error}"
             result.text = clip(problem, _MAX_ERROR_CHARS)
         finally:
             if branch.watched:
-                name = tool.name if tool else "unknown"
                 branch.emit(ToolFinished, call_id=call.id, tool=name, failed=result.failed, result=result.text)
-        if result.failed or not (tool and tool.polling):
-            actions.append(Action(call.name, call.arguments, result.text, result.failed, context.reported))
 
 
 def not_run(calls: Sequence[ToolCall], why: str) -> tuple[ToolResult, ...]:
     return tuple([ToolResult(call.id, why, True) for call in calls])
 
 
-async def _call(tool: Tool, call: ToolCall, branch: Branch, context: Context[Any]) -> str:
-    arguments, note = _parse(tool, call.arguments), ""
+async def _call(tool: Tool, use: _Use) -> str:
+    arguments, note = _parse(tool, use.call.arguments), ""
     if tool.approval and (tool.approval is True or tool.approval(arguments)):
-        arguments, note = await _approved(tool, arguments, branch)
+        changes = await _approved(tool, arguments, use)
+        if changes:
+            arguments = _parse(tool, as_text({**arguments, **changes}))
+            note = f"[Approved with changed arguments: {as_text(changes)}]\n"
     if tool.usd is None:
-        return note + as_text(await _timed(tool, arguments, context))
-    return note + as_text(await branch.pay(tool.name, tool.usd, lambda: _timed(tool, arguments, context)))
+        return note + as_text(await _timed(tool, arguments, use.context))
+    return note + as_text(await use.branch.pay(tool.name, tool.usd, lambda: _timed(tool, arguments, use.context)))
 
 
 def _parse(tool: Tool, arguments: str) -> dict[str, Any]:
@@ -90,17 +110,24 @@ def _parse(tool: Tool, arguments: str) -> dict[str, Any]:
         raise _Failed(f"Invalid arguments for {tool.name}: {explain(error)}") from None
 
 
-async def _approved(tool: Tool, arguments: dict[str, Any], branch: Branch) -> tuple[dict[str, Any], str]:
-    """The arguments that a person agreed to, and a note for the model if they are not the ones that it gave."""
-    decision: Approve | Deny = Deny("Nobody is there to approve it.")
+async def _approved(tool: Tool, arguments: dict[str, Any], use: _Use) -> Mapping[str, Any]:
+    """The arguments that a person changed in agreeing. One who has agreed is not asked again after a restart."""
+    branch, tape, key = use.branch, use.conversation.tape, f"approval {use.place}"
+    if tape is not None and (recorded := tape.recall(key)) is not None:
+        return dict(recorded)
+    question = Approval(
+        f"{branch.path}#{branch.steps}.{use.place}", branch.run_id, branch.path, tool.name, dict(arguments)
+    )
+    decision: object = Deny("Nobody is there to approve it.")
     if branch.approver:
-        decision = await off_loop(branch.approver, Approval(branch.run_id, branch.path, tool.name, dict(arguments)))
+        decision = await off_loop(branch.approver, question)
+    if isinstance(decision, Wait):
+        raise _Failed(str(branch.wait_for(question)))
     if not isinstance(decision, Approve):
         raise _Failed(f"The call was denied. {decision.reason if isinstance(decision, Deny) else ''}".strip())
-    if not decision.arguments:
-        return arguments, ""
-    edited = _parse(tool, as_text({**arguments, **decision.arguments}))
-    return edited, f"[Approved with changed arguments: {as_text(decision.arguments)}]\n"
+    if tape is not None:
+        tape.record(key, orjson.loads(as_text(dict(decision.arguments or {}))))
+    return decision.arguments or {}
 
 
 async def _timed(tool: Tool, arguments: dict[str, Any], context: Context[Any]) -> object:

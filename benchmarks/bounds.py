@@ -18,6 +18,7 @@ import genai_prices
 import httpx2
 
 from earmark.agents import Usage
+from earmark.orchestrator.providers.clients import Clients
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.wire.api import Api
 from earmark.orchestrator.wire.encoding import Json
@@ -96,7 +97,7 @@ def explanation(ours: Usage | None, theirs: tuple[int, ...] | None, body: Json) 
 
 
 def replay(path: Path) -> Json:
-    routes = Routes(dict.fromkeys(("anthropic", "openai"), "http://127.0.0.1:9"), {}, {})
+    routes = Routes(Clients(dict.fromkeys(("anthropic", "openai"), "http://127.0.0.1:9")), {}, {})
     memories: dict[str, Memory] = defaultdict(Memory)
     tally: Counter[str] = Counter()
     refusals: Counter[str] = Counter()

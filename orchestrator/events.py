@@ -31,6 +31,8 @@ class RunStarted(Event):
     tenant: str | None
     feature: str | None
     budget: Decimal | None
+    spent: Decimal = Decimal(0)
+    """What it had spent before it was resumed."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +50,8 @@ class Spawned(Event):
     parent: str
     role: str
     share: Decimal | None
+    spent: Decimal = Decimal(0)
+    """What it had spent before the run was resumed."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

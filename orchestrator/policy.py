@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal, TypeAlias
 
+from earmark.agents.approval import Wait
 from earmark.agents.branch import Model
 from earmark.guards.amounts import Amount
+
+__all__ = ["Decision", "Policy", "Shortfall", "SkipOptional", "Stop", "Summarize", "SwitchModel", "TopUp", "Wait"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,6 +65,6 @@ class Stop:
     """End the agent now. It hands over its findings without a write-up."""
 
 
-Decision: TypeAlias = Summarize | SwitchModel | SkipOptional | TopUp | Stop
+Decision: TypeAlias = Summarize | SwitchModel | SkipOptional | TopUp | Stop | Wait
 Policy: TypeAlias = Callable[[Shortfall], Decision | Awaitable[Decision | None] | None]
 """None leaves it to the defaults. A run asks about one shortfall at a time, so a policy may ask a person."""

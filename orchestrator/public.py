@@ -10,6 +10,7 @@ from earmark.orchestrator.runtime.branch import Branch
 from earmark.orchestrator.runtime.observer import CallCostObserver, CallRefused, ObserverError
 from earmark.orchestrator.runtime.result import Result
 from earmark.orchestrator.runtime.runtime import Runtime
+from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.workflow import Workflow
 
 __all__ = [
@@ -29,5 +30,6 @@ __all__ = [
     "Runtime",
     "SetupError",
     "Stopped",
+    "Store",
     "Workflow",
 ]

@@ -43,9 +43,7 @@ def look_up(vendor: str, model: str, day: date) -> Tariff:
         if variant.constraint is None or variant.constraint.active(when)
         if len(variant.when) == 1 and (tier := variant.when.get("service_tier") or variant.when.get("speed"))
     }
-    fee = _price(standard, "web_searches_kcount")
-    search = scaled(to_pico(fee), 1, 1000) if fee else WEB_SEARCH
-    return Tariff(tiers, f"genai-prices {genai_prices.__version__}", found.context_window, search)
+    return Tariff(tiers, f"genai-prices {genai_prices.__version__}", found.context_window)
 
 
 def _models(vendor: str) -> list["ModelInfo"]:
@@ -69,7 +67,10 @@ def _price(prices: "ModelPrice", key: str) -> Any:
 def _bands(prices: "ModelPrice") -> list[tuple[int, Rates]]:
     listed = [_price(prices, key) for key in _KEYS]
     starts = {0} | {tier.start for price in listed for tier in getattr(price, "tiers", ())}
-    return [(start, _rates(*(_above(price, start) for price in listed))) for start in sorted(starts, reverse=True)]
+    fee = _price(prices, "web_searches_kcount")
+    search = scaled(to_pico(fee), 1, 1000) if fee else WEB_SEARCH
+    bands = {start: _rates(*(_above(price, start) for price in listed)) for start in sorted(starts, reverse=True)}
+    return [(start, rates._replace(web_search=search)) for start, rates in bands.items()]
 
 
 def _above(price: Any, start: int) -> Any:

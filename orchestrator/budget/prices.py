@@ -30,6 +30,22 @@ class Rates(NamedTuple):
     cache_read: Pico
     cache_write: Pico
     long_cache_write: Pico
+    web_search: Pico = WEB_SEARCH
+    """For each search."""
+
+    def cost(self, usage: Usage) -> Pico:
+        prompt, output, read, written, written_long, searches, _, _ = usage
+        return (
+            max(0, prompt - read - written) * self.input
+            + read * self.cache_read
+            + (written - written_long) * self.cache_write
+            + written_long * self.long_cache_write
+            + output * self.output
+            + searches * self.web_search
+        )
+
+    def regional(self) -> "Rates":
+        return Rates._make([*map(regional, self[:-1]), self.web_search])
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +57,6 @@ class Tariff:
     source: str
     """Where the rates came from, recorded with each charge."""
     context_window: int | None = None
-    web_search: Pico = WEB_SEARCH
 
     def rates(self, tier: str | None, input_tokens: int) -> Rates:
         """A prompt that crosses a threshold reprices the whole request, output included."""
@@ -50,18 +65,6 @@ class Tariff:
             if input_tokens > above:
                 return rates
         return bands[-1][1]
-
-    def cost(self, usage: Usage) -> Pico:
-        prompt, output, read, written, written_long, searches, tier, _ = usage
-        rates = self.rates(tier, prompt)
-        return (
-            max(0, prompt - read - written) * rates.input
-            + read * rates.cache_read
-            + (written - written_long) * rates.cache_write
-            + written_long * rates.long_cache_write
-            + output * rates.output
-            + searches * self.web_search
-        )
 
     @property
     def largest_prompt(self) -> int | None:

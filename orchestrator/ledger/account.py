@@ -18,17 +18,26 @@ class Account:
 
     __slots__ = ("assumed", "cap", "committed", "held", "is_open", "is_reserve", "parent", "purse", "shares", "spent")
 
-    def __init__(self, cap: Pico | None, parent: "Account | None" = None, *, is_reserve: bool = False) -> None:
+    def __init__(
+        self,
+        cap: Pico | None,
+        parent: "Account | None" = None,
+        spent: Pico = 0,
+        assumed: Pico = 0,
+        *,
+        is_reserve: bool = False,
+    ) -> None:
+        """A resumed branch starts with what it had `spent`, which the accounts above it already count."""
         self.cap, self.parent, self.is_reserve = cap, parent, is_reserve
         self.purse: Account | None = parent and parent.purse if cap is None else self
         self.is_open = True
-        self.spent = self.assumed = self.held = 0
+        self.spent, self.assumed, self.held = spent, assumed, 0
         """Totals for the whole subtree. `held` counts calls, not shares."""
-        self.committed = 0
+        self.committed = spent
         """What has left this purse: charges, call holds and open shares."""
         self.shares: dict[Account, None] = {}
         if cap is not None and (source := self._source):
-            source._commit(cap)
+            source._commit(cap - spent)
             source.shares[self] = None
 
     @property

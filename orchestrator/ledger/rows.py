@@ -1,15 +1,40 @@
 """The record of one attempt, and the two views of it that applications get."""
 
+import secrets
+import time
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from earmark.agents.errors import SetupError
 from earmark.agents.messages import Usage
 from earmark.guards.call import Kind
 from earmark.orchestrator.budget.money import Pico, to_usd
+from earmark.orchestrator.budget.prices import Rates
 
 Basis: TypeAlias = Literal["measured", "assumed", "void"]
 Outcome: TypeAlias = Literal["completed", "failed", "cancelled", "abandoned", "refused"]
+
+
+ROOT = "run"
+"""The path of the run itself. Its children's paths don't repeat it."""
+MAX_NAME_CHARS = 200
+
+
+def call_prefix() -> str:
+    """Unique, and ordered by time, so that a store adds new rows at the end of its index."""
+    return f"call_{time.time_ns() // 1_000_000:011x}{secrets.token_hex(6)}_"
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition("/")[0] or ROOT
+
+
+def check_name(name: object, what: str) -> str:
+    """Names end up in logs, headers, stores and reports."""
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_CHARS or not name.isprintable():
+        raise SetupError(f"{what} must be text of 1 to {MAX_NAME_CHARS} printable characters, not {name!r:.60}.")
+    return name
 
 
 class Identity(NamedTuple):
@@ -85,6 +110,10 @@ class Row:
     usage: Usage | None = None
     outcome: Outcome = "completed"
     error: str | None = None
+    rates: Rates | None = None
+    """What its tokens were charged at; without usage, the standard rates for its bound."""
+    at: float = 0
+    ended: float = 0
 
     def reservation(self) -> CallReservation:
         return CallReservation(**self._reserved())

@@ -2,12 +2,14 @@
 
 import importlib
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from earmark.agents.errors import SetupError
+from earmark.orchestrator.providers.names import split_name
+from earmark.orchestrator.wire import APIS
 
 if TYPE_CHECKING:
     from earmark.orchestrator.providers.sdk import SdkTransport
@@ -20,16 +22,25 @@ def is_vendor(host: str) -> bool:
     return f".{host}".endswith((".api.anthropic.com", ".api.openai.com"))
 
 
+def check_url(url: str) -> str:
+    parts = urlsplit(url := url.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise SetupError("A base URL must start with http:// or https://, like http://127.0.0.1:8080/v1.")
+    return url
+
+
 class Clients:
     """Each SDK is imported when it is first needed. Only clients that were made here are closed here."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
+        for name in given:
+            if name not in APIS:
+                split_name(name)
         self._given = given
         self._transports: dict[str, SdkTransport] = {}
         self._made: list[Any] = []
 
     def transport(self, vendor: str, *names: str) -> "SdkTransport":
-        """For the first of `names` that has its own client, or else for the vendor."""
         from earmark.orchestrator.providers.sdk import SdkTransport
 
         name = next((name for name in names if name in self._given), vendor)
@@ -53,10 +64,8 @@ class Clients:
         if key and not (key.isascii() and key.isprintable()):
             raise SetupError(f"{prefix}_API_KEY holds characters that no key has; copy it again.")
         if base_url:
-            parts = urlsplit(base_url := base_url.strip())
-            if parts.scheme not in ("http", "https") or not parts.hostname:
-                raise SetupError("A base URL must start with http:// or https://, like http://127.0.0.1:8080/v1.")
-            if not key and not is_vendor(parts.hostname) and not os.environ.get(f"{prefix}_AUTH_TOKEN"):
+            host = urlsplit(base_url := check_url(base_url)).hostname or ""
+            if not key and not is_vendor(host) and not os.environ.get(f"{prefix}_AUTH_TOKEN"):
                 key = NO_KEY
         missing = SetupError(f"There is no API key for {sdk.__name__}; set {prefix}_API_KEY, or pass your own client.")
         if not key and sdk.__name__ == "openai":
@@ -67,7 +76,11 @@ class Clients:
             raise missing
         return client
 
-    async def close(self) -> None:
-        self._transports.clear()
-        while self._made:
-            await self._made.pop().close()
+    def close(self) -> Awaitable[None]:
+        made, self._made, self._transports = self._made, [], {}
+        return _close(made)
+
+
+async def _close(clients: list[Any]) -> None:
+    for client in clients:
+        await client.close()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from earmark.agents.errors import Stopped
+from earmark.orchestrator.providers.labels import REASON
 from earmark.orchestrator.wire.encoding import Json
 
 MAX_RETRY_AFTER_S = 60
@@ -15,6 +16,7 @@ _TOO_LONG = re.compile(
     "context_length_exceeded|exceed_context_size|prompt is too long|maximum context length|exceed context limit"
 )
 _PERMANENT = re.compile("invalid|authentication|permission|not_found|billing")
+_REASON = re.compile(r"(?!provider_|rate_limited)[a-z][a-z0-9_.:-]{0,63}")
 _KEY = re.compile(r"\bsk-[\w*-]{6,}")
 
 
@@ -26,6 +28,8 @@ class CallFailed(Stopped):
         self.billed = billed
         """False only if the request provably never left, or was rejected outright."""
         self.retryable = retryable
+        self.is_refusal = False
+        """A gateway said no. That is final, for this model and for its fallbacks."""
         self.status: int | None = None
         self.retry_after_s: float | None = None
         self.error: Json = {}
@@ -35,9 +39,13 @@ class CallFailed(Stopped):
 def rejected(who: str, status: int, error: Json, headers: Mapping[str, str], keys: Iterable[str]) -> CallFailed:
     """An error status. A gateway's 502 or a 500 may come after the model has done its work."""
     failure = reported(f"{who} answered {status}", error, keys)
+    if status == 404 and not error.get("type"):  # a provider would have said which model it lacks
+        failure.args = (f"{who} answered 404; check the base URL, which for OpenAI's APIs ends in /v1.",)
     failure.status, failure.retry_after_s = status, _retry_after(headers)
     failure.billed = not (status in (503, 529) or (400 <= status < 500 and status != 408))
-    if failure.reason == "provider_error":
+    if not failure.billed and status < 500 and _REASON.fullmatch(said := headers.get(REASON, "")):
+        failure.reason, failure.retryable, failure.is_refusal = said, False, True
+    elif failure.reason == "provider_error":
         wait_is_short = (failure.retry_after_s or 0) <= MAX_RETRY_AFTER_S
         failure.retryable = status in _TRANSIENT and headers.get("x-should-retry") != "false" and wait_is_short
         failure.reason = (
@@ -60,10 +68,20 @@ def reported(what: str, error: Json, keys: Iterable[str] = ()) -> CallFailed:
     return failure
 
 
-def _scrub(text: str, keys: Iterable[str]) -> str:
-    for key in keys:
+def error_in(body: object) -> Json:
+    if not isinstance(body, dict):
+        return {"message": body}
+    return body["error"] if isinstance(body.get("error"), dict) else body
+
+
+def scrubbed(text: str, keys: Iterable[str]) -> str:
+    for key in filter(None, keys):
         text = text.replace(key, "[key]")
-    return _KEY.sub("[key]", " ".join(text[: 4 * _MAX_MESSAGE_CHARS].split()))[:_MAX_MESSAGE_CHARS]
+    return _KEY.sub("[key]", text)
+
+
+def _scrub(text: str, keys: Iterable[str]) -> str:
+    return " ".join(scrubbed(text, keys)[: 4 * _MAX_MESSAGE_CHARS].split())[:_MAX_MESSAGE_CHARS]
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

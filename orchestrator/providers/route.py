@@ -33,6 +33,7 @@ class Route:
     regional: bool = False
     """The endpoint itself is a regional one."""
     countable: bool = True
+    via_gateway: bool = False
     _heads: WeakKeyDictionary[Settings, dict[Variant, Head]] = field(default_factory=WeakKeyDictionary)
 
     def head(self, settings: Settings, variant: Variant) -> Head:
@@ -88,11 +89,10 @@ class Route:
             return regional(per_input), regional(per_output)
         return per_input, per_output
 
-    def cost(self, usage: Usage) -> Pico | None:
-        """None if the provider used a tier that has no known price."""
-        if usage.tier not in self.tariff.tiers:
-            if self.listed:
-                return None
-            usage = usage._replace(tier=None)
-        cost = self.tariff.cost(usage)
-        return regional(cost) if self.regional or (usage.regional and self.listed) else cost
+    def rates(self, usage: Usage) -> Rates:
+        """What the provider charges for this usage, taking a tier that has no known price as the standard one."""
+        rates = self.tariff.rates(usage.tier if usage.tier in self.tariff.tiers else None, usage.input_tokens)
+        return rates.regional() if self.regional or (usage.regional and self.listed) else rates
+
+    def knows_tier(self, usage: Usage) -> bool:
+        return usage.tier in self.tariff.tiers or not self.listed

@@ -1,48 +1,32 @@
 """From a model's name to its route."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from datetime import date, timedelta
-from typing import Any
 
 from earmark.agents.branch import Model
 from earmark.agents.errors import SetupError
 from earmark.guards import Refusal
 from earmark.orchestrator.budget import catalog
 from earmark.orchestrator.budget.prices import Price
-from earmark.orchestrator.providers.clients import CLIENT_CLASSES, Clients, is_vendor
+from earmark.orchestrator.providers.clients import CLIENT_CLASSES, is_vendor
+from earmark.orchestrator.providers.names import split_name
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.throttle import RateLimit, Throttle
-from earmark.orchestrator.providers.transport import InProcessModel
+from earmark.orchestrator.providers.transport import InProcessModel, Remotes
 from earmark.orchestrator.wire import APIS
 
 _DAY_S = 86_400
 _MAX_ROUTES = 1_024
 
 
-def split_name(name: str) -> tuple[str, str]:
-    prefix, _, model = (part.strip() for part in name.partition(":"))
-    if prefix.lower() not in APIS or not model:
-        guess = "anthropic" if "claude" in name else "openai"
-        raise SetupError(
-            f"The model {name[:80]!r} needs one of the prefixes {', '.join(f'{api}:' for api in APIS)} and a name, "
-            f"like {guess}:{model or prefix if prefix.lower() not in APIS and prefix else 'NAME'}."
-        )
-    return prefix.lower(), model
-
-
 class Routes:
-    def __init__(
-        self, clients: Mapping[str, Any], prices: Mapping[str, Price], rate_limits: Mapping[str, RateLimit]
-    ) -> None:
-        for name in clients:
-            if name not in APIS:
-                split_name(name)
+    def __init__(self, clients: Remotes, prices: Mapping[str, Price], rate_limits: Mapping[str, RateLimit]) -> None:
         if not all(isinstance(price, Price) for price in prices.values()):
             raise SetupError("Each of prices must be a Price, like Price('3', '15').")
         if unknown := rate_limits.keys() - CLIENT_CLASSES.keys():
             raise SetupError(f"rate_limits are per provider, anthropic or openai, not {unknown.pop()!r}.")
-        self.clients = Clients(clients)
+        self.clients = clients
         self._prices = {":".join(split_name(name)): price for name, price in prices.items()}
         self._throttles = {vendor: Throttle(rate_limits.get(vendor, RateLimit())) for vendor in CLIENT_CLASSES}
         self._routes: dict[Model, Route] = {}
@@ -68,7 +52,10 @@ class Routes:
             try:
                 tariff = catalog.look_up(api.vendor, model, date(1970, 1, 1) + timedelta(self._day))
             except catalog.Unlisted as why:
-                unpriced = Refusal("unknown_model_pricing", f"{name[:100]} {why}; fix the name, or give its price.")
+                unpriced = Refusal(
+                    "unknown_model_pricing",
+                    f"{name[:100]} {why}; fix the name, or give its price (prices=, or --price).",
+                )
         return Route(
             name=name,
             model=model,
@@ -79,12 +66,16 @@ class Routes:
             unpriced=unpriced,
             listed=at_vendor or price is None,
             regional=transport.host.endswith(".api.openai.com"),
+            via_gateway=transport.is_gateway,
             countable=prefix != "openai-chat" or at_vendor or price is None,
         )
 
-    async def close(self) -> None:
+    def close(self) -> Awaitable[None]:
+        """The routes are dropped at once, so a run that starts before the closing is done makes new ones."""
         self._routes.clear()
-        await self.clients.close()
+        for throttle in self._throttles.values():
+            throttle.rest()
+        return self.clients.close()
 
 
 def _in_process(model: object) -> Route:

@@ -24,10 +24,14 @@ class RateLimit:
 
 class Throttle:
     def __init__(self, limit: RateLimit) -> None:
-        self._slots = asyncio.Semaphore(limit.concurrent) if limit.concurrent else None
-        self._gap_s = 60 / limit.per_minute if limit.per_minute else 0
-        self._queue = asyncio.Lock()
+        self._concurrent, self._gap_s = limit.concurrent, 60 / limit.per_minute if limit.per_minute else 0
         self._not_before = 0.0
+        self.rest()
+
+    def rest(self) -> None:
+        """Let go of the event loop, since the next call may come on another. The pace is remembered."""
+        self._slots = asyncio.Semaphore(self._concurrent) if self._concurrent else None
+        self._queue = asyncio.Lock()
 
     async def enter(self) -> None:
         if self._slots:

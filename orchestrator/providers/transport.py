@@ -25,15 +25,29 @@ class Answer(NamedTuple):
     """A stream's last events. They are kept back until it is settled, because a reader may leave on seeing them."""
 
 
-class Transport(Protocol):
-    @property
-    def can_count(self) -> bool: ...
-
+class Sender(Protocol):
     async def send(self, request: Request, limit: int, sink: Sink | None) -> Answer:
         """Send once, streamed if there is a sink. Raises `CallFailed`."""
 
+
+class Transport(Sender, Protocol):
+    @property
+    def can_count(self) -> bool: ...
+
     async def count(self, request: Request) -> int | None:
         """The provider's count of the input, or None if it won't say."""
+
+
+class Remote(Transport, Protocol):
+    host: str
+    is_gateway: bool
+
+
+class Remotes(Protocol):
+    def transport(self, vendor: str, *names: str) -> Remote:
+        """For the first of `names` that has a connection of its own, or else for the vendor."""
+
+    def close(self) -> Awaitable[None]: ...
 
 
 @runtime_checkable

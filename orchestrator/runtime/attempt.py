@@ -1,10 +1,13 @@
 """The one path that every request to a provider takes."""
 
 from functools import partial
+from urllib.parse import quote as percent_encoded
 
 from earmark.agents.messages import Reply, ToolCall
 from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.ledger import Row
+from earmark.orchestrator.ledger.rows import MAX_NAME_CHARS
+from earmark.orchestrator.providers import labels
 from earmark.orchestrator.providers.failures import CallFailed, reported
 from earmark.orchestrator.runtime.charge import Charge
 from earmark.orchestrator.runtime.draft import Draft
@@ -23,17 +26,20 @@ async def attempt(draft: Draft) -> Reply:
         await screen(scope, draft.kind, route.name, quote, request, draft.failures)
         charge = Charge(scope, _row(draft, quote))
         await charge.announce()
-        send = partial(route.transport.send, request, quote.limit, draft.sink)
-        draft.answer = await charge.send(send, scope.chain.limits.call_timeout_s, route.throttle)
+        if route.via_gateway:
+            request.labels = _labels(draft, quote)
+        send = partial(draft.transport.send, request, quote.limit, draft.sink)
+        draft.answer = await charge.send(send, scope.chain.limits.call_timeout_s, draft.throttle)
         _settle(draft, charge, draft.answer.body)
         charge.reply = _read(draft, charge.row, draft.answer.body)
+        charge.entries = draft.record(charge.reply) if draft.record else ()
         scope.steps += 1
         return charge.reply
     except BaseException as error:
         if charge:
             charge.fail(error)
-        if isinstance(error, CallFailed) and error.reason == "rate_limited":
-            draft.route.throttle.back_off(error.retry_after_s or scope.chain.limits.backoff_s)
+        if isinstance(error, CallFailed) and error.reason == "rate_limited" and draft.throttle:
+            draft.throttle.back_off(error.retry_after_s or scope.chain.limits.backoff_s)
         raise
     finally:
         if scope.turn and turn:
@@ -57,19 +63,32 @@ def _row(draft: Draft, quote: Quote) -> Row:
         quote.limit,
         quote.declared,
         route.tariff.source,
+        rates=route.tariff.rates(None, quote.input_bound),
     )
     return draft.row
+
+
+def _labels(draft: Draft, quote: Quote) -> dict[str, str]:
+    scope, run = draft.scope, draft.scope.shared
+    told = {labels.RUN: run.id, labels.AGENT: scope.path[-MAX_NAME_CHARS:], labels.FEATURE: run.feature}
+    told |= {labels.INPUT_BOUND: str(quote.input_bound), labels.MIN_OUTPUT: str(max(1, min(draft.floor, quote.limit)))}
+    if run.fixed_cap is not None:
+        told[labels.RUN_CAP] = f"{to_usd(run.fixed_cap):f}"
+    return {name: percent_encoded(value) for name, value in told.items() if value}
 
 
 def _settle(draft: Draft, charge: Charge, body: Json) -> None:
     """At the usage, if it tells the whole cost. Otherwise at the hold, or at the part that is known if that is more."""
     route, row = draft.route, charge.row
     row.usage = usage = route.api.usage(body)
-    cost = route.cost(usage) if usage else None
-    if cost is not None and not draft.request.terms.unmetered:
+    cost = 0
+    if usage:
+        row.rates = route.rates(usage)
+        cost = row.rates.cost(usage)
+    if usage and route.knows_tier(usage) and not draft.request.terms.unmetered:
         charge.settle(cost, "measured")
     else:
-        charge.settle(max(row.hold, (usage and route.cost(usage._replace(tier=None))) or 0), "assumed")
+        charge.settle(max(row.hold, cost), "assumed")
     if row.charge > row.hold or (usage and usage.input_tokens > row.input_bound and not row.declared):
         draft.scope.shared.widen(route, row)
 

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from earmark.agents.agent import Agent
 from earmark.agents.branch import Model, Settings, Workable
-from earmark.agents.errors import Stopped
+from earmark.agents.errors import RunNotPermitted, Stopped
 from earmark.agents.messages import Attachment, Message, Reply
 from earmark.agents.result import AgentResult, OutputT
 from earmark.guards import Effort, Limits, Refusal
@@ -17,13 +17,16 @@ from earmark.guards.amounts import EXACT, Amount
 from earmark.guards.limits import narrow
 from earmark.orchestrator.budget.money import to_pico
 from earmark.orchestrator.ledger import CallSettlement, Row
+from earmark.orchestrator.runtime import fingerprint
 from earmark.orchestrator.runtime.charge import Charge
 from earmark.orchestrator.runtime.conversation import Conversation
 from earmark.orchestrator.runtime.observer import ObserverError
+from earmark.orchestrator.runtime.recovery import WAITING
 from earmark.orchestrator.runtime.runner import opening, perform
 from earmark.orchestrator.runtime.scope import Scope
 from earmark.orchestrator.runtime.screening import Quote, screen
 from earmark.orchestrator.runtime.stream import ReplyStream
+from earmark.orchestrator.runtime.tape import Tape
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
@@ -65,7 +68,7 @@ class Branch(Scope):
         self, model: Model, prompt: str, *, output_type: type[Any] | None = None, **options: Unpack[CallOptions]
     ) -> Reply:
         """One guarded, metered call, with its retries. With `output_type`, `reply.output` is the parsed answer."""
-        agent, messages = _asking(model, prompt, output_type, options)
+        agent, messages = self._asking(model, prompt, output_type, options)
         if output_type is None:
             return await Conversation(self, agent.settings(self), messages).reply()
         start = len(messages)
@@ -80,7 +83,7 @@ class Branch(Scope):
 
     def stream(self, model: Model, prompt: str, **options: Unpack[CallOptions]) -> ReplyStream:
         """The same as `call`, read as it is written: `async with branch.stream(...) as stream`."""
-        agent, messages = _asking(model, prompt, None, options)
+        agent, messages = self._asking(model, prompt, None, options)
         return ReplyStream(self, agent.settings(self), messages)
 
     async def run(
@@ -95,8 +98,14 @@ class Branch(Scope):
         """Run an agent on a child of this branch. A stop is part of the result, and is not raised."""
         messages = opening(task, history, attachments)
         self.check_models(agent)
-        child = self.open(agent.name, None if usd is None else to_pico(usd, "share"), role=agent.role)
-        return await perform(child, agent, messages, task)
+        key = ""
+        if self.shared.journal:  # an agent may give a helper the same task at two of its steps
+            key = f"{self.steps if self.role else 0} {fingerprint.of_messages(messages)}|{fingerprint.of_agent(agent)}"
+        child = self.open(agent.name, None if usd is None else to_pico(usd, "share"), role=agent.role, key=key)
+        result = await perform(child, agent, messages, task)
+        if result.stop_reason == WAITING and self.role:
+            raise RunNotPermitted(self.wait_for(None))
+        return result
 
     async def pay(self, name: str, usd: Amount, work: Callable[[], Awaitable[T]]) -> T:
         """Hold `usd`, await `work`, and charge it. Work that fails is charged too, since it may have been billed."""
@@ -152,15 +161,18 @@ class Branch(Scope):
                 if unpriced := self.shared.routes[model].unpriced:
                     raise self.refuse(unpriced)
 
-
-def _asking(
-    model: Model, prompt: str, output_type: type[Any] | None, options: CallOptions
-) -> tuple[Agent[Any], list[Message]]:
-    settings: dict[str, Any] = dict(options)
-    messages = opening(prompt, settings.pop("history", ()), settings.pop("attachments", ()))
-    if "max_tokens" in settings:
-        settings.setdefault("min_tokens", settings["max_tokens"])
-    return Agent(model, output_type=output_type, name="call", **settings), messages
+    def _asking(
+        self, model: Model, prompt: str, output_type: type[Any] | None, options: CallOptions
+    ) -> tuple[Agent[Any], list[Message]]:
+        settings: dict[str, Any] = dict(options)
+        messages = opening(prompt, settings.pop("history", ()), settings.pop("attachments", ()))
+        if "max_tokens" in settings:
+            settings.setdefault("min_tokens", settings["max_tokens"])
+        agent = Agent(model, output_type=output_type, name="call", **settings)
+        if journal := self.shared.journal:
+            asked = fingerprint.digest(agent.essence, fingerprint.of_messages(messages), agent.max_tokens, agent.effort)
+            messages = Tape(journal, self.path, messages, journal.thread(self.path, asked))
+        return agent, messages
 
 
 def _cost(messages: Sequence[Message], unless: Stopped | None = None) -> Decimal:

@@ -1,12 +1,13 @@
 """The life of one hold: placed, shown to the observer, settled, and reported."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from inspect import isawaitable
 from typing import TypeVar
 
 from earmark.agents.errors import Stopped
 from earmark.agents.messages import Reply
+from earmark.agents.shield import to_completion
 from earmark.guards import Refusal
 from earmark.orchestrator import events
 from earmark.orchestrator.budget.money import Pico, shown
@@ -15,7 +16,7 @@ from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.throttle import Throttle
 from earmark.orchestrator.runtime.observer import CallRefused, ObserverError
 from earmark.orchestrator.runtime.scope import Interrupted, Scope
-from earmark.orchestrator.runtime.shield import to_completion
+from earmark.orchestrator.store.journal import Entry
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ ABANDONED = "stream_abandoned"
 class Charge:
     """Creating one places the hold. From then on, `report` must be awaited, whatever happens."""
 
-    __slots__ = ("_admitted", "_scope", "_sent", "reply", "row")
+    __slots__ = ("_admitted", "_scope", "_sent", "entries", "reply", "row")
 
     def __init__(self, scope: Scope, row: Row) -> None:
         scope.check_open()
@@ -37,13 +38,20 @@ class Charge:
         self._scope, self.row = scope, row
         self._admitted = self._sent = False
         self.reply: Reply | None = None
+        self.entries: Sequence[Entry] = ()
         scope.begin()
         scope.shared.rows.append(row)
         if scope.watched:
             scope.emit(events.Held, call=row.reservation())
 
     async def announce(self) -> None:
-        """Give the observer its veto."""
+        """Make the hold durable, and give the observer its veto."""
+        if books := self._scope.shared.books:
+            async with self._scope.interruptible():
+                refusal = await books.hold(self.row)
+            if refusal:
+                self._scope.ending = self._scope.ending or refusal
+                raise self._scope.refuse(refusal)
         if not self._scope.shared.observer:
             return
         try:
@@ -116,6 +124,8 @@ class Charge:
     async def report(self) -> None:
         scope, row = self._scope, self.row
         try:
+            if books := scope.shared.books:
+                books.settle(row, self.entries)
             if scope.watched or row.charge > row.hold:
                 scope.emit(events.Settled, call=row.settlement())
             if self._admitted:

@@ -1,23 +1,28 @@
 """A conversation on a branch: what stands between an agent's loop and the attempt path."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from earmark.agents.branch import Model, Settings
 from earmark.agents.callbacks import off_loop
 from earmark.agents.errors import RunNotPermitted, SetupError, Stopped
 from earmark.agents.messages import Message, Reply, ToolResults, Usage, User
+from earmark.agents.saving import from_saved, to_saved
 from earmark.agents.toolbox import not_run
 from earmark.guards import Refusal
 from earmark.orchestrator import events
-from earmark.orchestrator.budget.money import shown, to_pico, to_usd
-from earmark.orchestrator.policy import Shortfall, SkipOptional, Stop, Summarize, SwitchModel, TopUp
+from earmark.orchestrator.budget.money import Pico, shown, to_pico, to_usd
+from earmark.orchestrator.policy import Shortfall, SkipOptional, Stop, Summarize, SwitchModel, TopUp, Wait
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.transport import Chunk, Sink
 from earmark.orchestrator.runtime.fit import Fit, Short
 from earmark.orchestrator.runtime.observer import ObserverError
 from earmark.orchestrator.runtime.retry import persist
 from earmark.orchestrator.runtime.scope import Scope
+from earmark.orchestrator.runtime.tape import Tape
 from earmark.orchestrator.runtime.transcript import Transcript
+from earmark.orchestrator.store.journal import Entry
 
 _SUMMARIZE = (
     "Tools are off for this reply. Summarize the conversation and your work so far, so that you can carry on from the "
@@ -35,6 +40,7 @@ class Conversation:
         self._last: Usage | None = None
         self._was_cut_off = False
         self._asks = True
+        self.tape = messages if isinstance(messages, Tape) else None
 
     @property
     def is_over(self) -> bool:
@@ -46,8 +52,11 @@ class Conversation:
 
     async def reply(self) -> Reply:
         scope = self._scope
-        if self._asks and (warning := scope.chain.warning(scope.history)):
+        if warning := self._asks and scope.chain.warning(scope.history):
             self._transcript.add(User(warning))
+        if self.tape is not None and (reply := await self._replay(self.tape)):
+            return reply
+        if warning:
             scope.adapted("warned_of_loop", "one more step like the last would stop it")
         may_ask = {"money", "context"} if self._asks and (scope.shared.policy or scope.sponsor) else set()
         self._fit = fit = self._next_fit(None, may_ask)
@@ -76,10 +85,43 @@ class Conversation:
         if self._reader or self._scope.shared.streams_text:
             fit.sink, fit.holder = self._on_chunk, self._reader or fit
         fit.kind = "structured" if self._settings.schema else "stream" if fit.sink else "text"
+        if self.tape is not None:
+            fit.record = partial(self._entries, self.tape)
         if earlier:
             fit.spent, fit.ending = earlier.spent, earlier.ending
             fit.failures = earlier.failures if earlier.route is fit.route else 0
         return fit
+
+    def _entries(self, tape: Tape, reply: Reply) -> Sequence[Entry]:
+        row, ending = self._fit.row, self._fit.ending
+        assert row
+        saved: dict[str, object] = {"reply": to_saved(reply), "items": reply.items, "request": self._transcript.mark}
+        saved |= {"bound": (row.input_bound, row.output_limit), "ending": ending and (ending.code, ending.message)}
+        return tape.entries("write-up" if ending else "reply", saved)
+
+    async def _replay(self, tape: Tape) -> Reply | None:
+        """The reply that this step has already paid for."""
+        scope, recovery = self._scope, self._scope.shared.recovery
+        if summary := tape.recall("summary"):
+            scope.steps += 1
+            self._restart_from(summary)
+        has_more_money = recovery and recovery.extra and not scope.has_own_share
+        if not (saved := tape.recall("reply") or (not has_more_money and tape.recall("write-up"))):
+            return None
+        reply = from_saved(saved["reply"])
+        assert isinstance(reply, Reply)
+        self._messages.append(reply)
+        if saved["request"] == self._transcript.mark:  # the very same request, so its thinking and usage still hold
+            reply.items = saved["items"]
+            self._transcript.add_fresh(reply, *saved["bound"])
+        else:
+            self._transcript.add(reply)
+        self._last, self._was_cut_off = reply.usage, reply.finish == "cut_off"
+        scope.steps += 1
+        scope.ending = scope.ending or (saved["ending"] and Refusal(*saved["ending"]))
+        if self._reader and reply.text:
+            await self._reader(Chunk(reply.text))
+        return reply
 
     async def _on_chunk(self, chunk: Chunk) -> None:
         if chunk.text and (row := self._fit.row):
@@ -93,7 +135,7 @@ class Conversation:
         fit = self._fit
         assert fit.row
         self._messages.append(reply)
-        self._transcript.add_fresh(reply, fit.row)
+        self._transcript.add_fresh(reply, fit.row.input_bound, fit.row.output_limit)
         self._last, self._was_cut_off = reply.usage, reply.finish == "cut_off"
         if fit.ending:
             self._scope.adapted("wrote_up", "its last affordable call was a write-up of its findings")
@@ -108,7 +150,7 @@ class Conversation:
             shed = size - transcript.request.size
             self._scope.adapted("clipped_tool_results", f"by {shed:,} bytes, because the provider found it too long")
             return True
-        if self._fallbacks and (isinstance(stop, CallFailed) or stop.reason == "retry_storm"):
+        if self._fallbacks and ((isinstance(stop, CallFailed) and not stop.is_refusal) or stop.reason == "retry_storm"):
             model, *self._fallbacks = self._fallbacks
             self._scope.retries = 0
             self._switch(model, "fell_back", f"after {stop.reason}")
@@ -142,10 +184,9 @@ class Conversation:
             case SkipOptional():
                 return bool(for_money and await for_money.skip_optional(scope, lacking))
             case TopUp(usd):
-                scope.account.add_funds(amount := to_pico(usd, "top-up"))
-                scope.topped_up(amount)
-                scope.adapted("topped_up", f"the application added {shown(amount)} to the budget")
-                return amount > 0
+                return await _top_up(scope, to_pico(usd, "top-up"))
+            case Wait():
+                raise scope.refuse(scope.wait_for(self._shortfall(short, progressing)))
             case Stop():
                 scope.adapted("stopped", f"the policy ended it, being short of {short.of}")
                 full = Refusal("context_window_exceeded", f"The prompt of {scope.path} outgrew the context window.")
@@ -153,29 +194,31 @@ class Conversation:
         raise SetupError(f"A policy returns a decision or None, not a {type(decision).__name__}.")
 
     async def _ask(self, short: Short, progressing: bool) -> object:
-        scope, run = self._scope, self._scope.shared
+        run = self._scope.shared
         if run.policy is None:
             return None
         async with run.asking:
-            shortfall = Shortfall(
-                of=short.of,
-                run_id=run.id,
-                agent=scope.path,
-                role=scope.role,
-                model=self._transcript.route.name,
-                step=scope.steps,
-                input_tokens=self._transcript.request.likely,
-                needed=to_usd(short.needed),
-                left=scope.available,
-                progressing=progressing,
-                tried=tuple(dict.fromkeys(adaptation.kind for adaptation in scope.adaptations)),
-            )
-            return await off_loop(run.policy, shortfall)
+            return await off_loop(run.policy, self._shortfall(short, progressing))
+
+    def _shortfall(self, short: Short, progressing: bool) -> Shortfall:
+        scope = self._scope
+        return Shortfall(
+            of=short.of,
+            run_id=scope.run_id,
+            agent=scope.path,
+            role=scope.role,
+            model=self._transcript.route.name,
+            step=scope.steps,
+            input_tokens=self._transcript.request.likely,
+            needed=to_usd(short.needed),
+            left=scope.available,
+            progressing=progressing,
+            tried=tuple(dict.fromkeys(adaptation.kind for adaptation in scope.adaptations)),
+        )
 
     async def _summarize(self, decision: Summarize) -> bool:
         old, settings = self._transcript, self._settings
-        task = next((message for message in reversed(self._messages) if isinstance(message, User)), None)
-        if task is None or len(old.shown) < 3:
+        if len(old.shown) < 3:
             return False
         limit = decision.max_tokens or settings.max_tokens
         asked = replace(
@@ -192,8 +235,26 @@ class Conversation:
             return False
         if summary.finish != "complete" or not summary.text.strip():
             return False
-        self._transcript = Transcript(old.route, settings, [task, User(f"Your notes so far:\n{summary.text}")])
-        self._last = None
+        if self.tape is not None:
+            self.tape.record("summary", summary.text)
+        self._restart_from(summary.text)
         sizes = f"from {old.request.size:,} to {self._transcript.request.size:,} bytes"
         self._scope.adapted("summarized", f"{sizes}, for {shown(to_pico(summary.cost))}")
         return True
+
+    def _restart_from(self, summary: str) -> None:
+        task = next(message for message in reversed(self._messages) if isinstance(message, User))
+        notes = User(f"Your notes so far:\n{summary}")
+        self._transcript, self._last = Transcript(self._transcript.route, self._settings, [task, notes]), None
+
+
+async def _top_up(scope: Scope, amount: Pico) -> bool:
+    run = scope.shared
+    async with run.asking:
+        if run.journal and (refusal := await run.journal.grow(amount)):
+            scope.refuse(refusal)
+            return False
+        scope.account.add_funds(amount)
+    scope.topped_up(amount)
+    scope.adapted("topped_up", f"the application added {shown(amount)} to the budget")
+    return amount > 0

@@ -1,12 +1,17 @@
 """A model call that is yet to be made: bounded, priced, and fitted to the money left."""
 
+from collections.abc import Callable, Sequence
+
+from earmark.agents.messages import Reply
 from earmark.guards.call import Kind
 from earmark.orchestrator.budget.money import Pico, scaled, shown, to_pico
 from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.providers.route import Route
-from earmark.orchestrator.providers.transport import Answer, Sink
+from earmark.orchestrator.providers.throttle import Throttle
+from earmark.orchestrator.providers.transport import Answer, Sender, Sink
 from earmark.orchestrator.runtime.scope import Scope
 from earmark.orchestrator.runtime.screening import Quote, screen
+from earmark.orchestrator.store.journal import Entry
 from earmark.orchestrator.wire.request import Request
 
 _COUNT_SLACK = 128
@@ -25,6 +30,8 @@ class Draft:
     ) -> None:
         self.scope, self.route, self.request = scope, route, request
         self.max_tokens, self.min_tokens, self.ceiling = max_tokens, min_tokens, ceiling
+        self.transport: Sender = route.transport
+        self.throttle: Throttle | None = route.throttle
         self.kind: Kind = "text"
         self.sink: Sink | None = None
         self.answer: Answer | None = None
@@ -32,6 +39,8 @@ class Draft:
         """The latest attempt."""
         self.holder: object = self
         """What stands for this call while it has the turn."""
+        self.record: Callable[[Reply], Sequence[Entry]] | None = None
+        """What a store is to keep of the reply, so that it is never bought twice."""
         self.failures = 0
         self.spent = 0
         """Over all its attempts."""

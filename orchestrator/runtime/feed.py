@@ -8,11 +8,12 @@ from typing import Any, Generic, Self
 from earmark.agents.errors import SetupError
 from earmark.agents.events import Event
 from earmark.agents.result import OutputT
+from earmark.agents.shield import to_completion
 from earmark.guards import Refusal
 from earmark.orchestrator.events import Missed
+from earmark.orchestrator.ledger.rows import ROOT
 from earmark.orchestrator.runtime.result import Result
-from earmark.orchestrator.runtime.scope import ROOT, Scope
-from earmark.orchestrator.runtime.shield import to_completion
+from earmark.orchestrator.runtime.scope import Scope
 
 MAX_BACKLOG = 10_000
 _CANCELLED = Refusal("cancelled", "The run was cancelled.")

@@ -94,7 +94,8 @@ class Fit(Draft):
         last, likely = self._last or Usage(0, self.floor), self.request.likely
         caches = bool(last.cache_read_tokens or last.cache_write_tokens)
         read = min(likely, last.input_tokens) if caches else 0
-        expected = self.route.cost(Usage(likely, last.output_tokens, read, likely - read if caches else 0)) or 0
+        usage = Usage(likely, last.output_tokens, read, likely - read if caches else 0)
+        expected = self.route.rates(usage).cost(usage)
         result = min(len(self.request.items[-1]), _NEXT_RESULT_TOKENS)
         grown = likely + last.output_tokens + result + _WRITE_UP_TOKENS
         terms = self.route.head(self.transcript.settings, Variant(cache=False, tools_off=True)).terms
@@ -108,8 +109,7 @@ class Fit(Draft):
                 await self.counted(always=True)
             if (tokens := excess()) <= 0:
                 break
-            is_counted = request.anchors[-1].items == len(request.items)
-            per_token = min(6, request.size / request.likely) if is_counted else 1 if by_bound else 3
+            per_token = min(6, request.size / request.likely) if request.is_counted else 1 if by_bound else 3
             if not self.transcript.clip_results(int(tokens * per_token) + 64, spare_the_old=by_bound):
                 break
         if request.size < before and (not by_bound or excess() <= 0):

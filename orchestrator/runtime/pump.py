@@ -7,10 +7,10 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from earmark.agents.errors import Stopped
+from earmark.agents.shield import to_completion
 from earmark.orchestrator.providers.transport import Chunk
 from earmark.orchestrator.runtime.charge import ABANDONED
 from earmark.orchestrator.runtime.observer import ObserverError
-from earmark.orchestrator.runtime.shield import to_completion
 
 T = TypeVar("T")
 

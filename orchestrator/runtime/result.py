@@ -6,13 +6,15 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias
 
+from earmark.agents.approval import Approval
 from earmark.agents.messages import Message
 from earmark.agents.result import Adaptation, AgentResult, OutputT
 from earmark.guards.amounts import EXACT
 from earmark.orchestrator.ledger import CallSettlement, Row
+from earmark.orchestrator.policy import Shortfall
 from earmark.orchestrator.runtime.scope import Scope
 
-Status: TypeAlias = Literal["complete", "partial", "findings_only", "failed"]
+Status: TypeAlias = Literal["complete", "partial", "findings_only", "failed", "waiting"]
 
 
 class Unfunded(NamedTuple):
@@ -27,7 +29,10 @@ class Unfunded(NamedTuple):
 class Result(Generic[OutputT]):
     run_id: str
     status: Status
-    """`partial`: an answer, with required work missing. `findings_only`: synthesis failed. `failed`: nothing."""
+    """`partial`: an answer, with required work missing. `findings_only`: synthesis failed. `failed`: nothing.
+
+    `waiting`: it goes on when it is run again, once what `waiting` lists can be answered.
+    """
     output: OutputT | None
     """The answer. Without one, the findings if the answer was to be text, or else None."""
     text: str
@@ -42,6 +47,7 @@ class Result(Generic[OutputT]):
     """What went other than as asked, in sentences."""
     messages: Sequence[Message] = field(repr=False)
     """The conversation so far. Pass it as `history=` to carry on."""
+    waiting: Sequence[Approval | Shortfall] = field(repr=False)
     _rows: Sequence[Row] = field(repr=False)
 
     @property
@@ -80,5 +86,6 @@ def conclude(
         unfunded=unfunded,
         notes=notes,
         messages=messages,
+        waiting=root.shared.waiting,
         _rows=root.shared.rows,
     )

@@ -1,26 +1,37 @@
 """What all the branches of one run share."""
 
 import asyncio
-import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-from earmark.agents.approval import Approver
+from earmark.agents.approval import Approval, Approver
 from earmark.agents.events import Event
 from earmark.agents.result import AgentResult
-from earmark.guards import Chain, Guard, Limits
+from earmark.guards import Chain, Guard, Limits, Refusal
+from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger import Account, Row
-from earmark.orchestrator.policy import Policy
+from earmark.orchestrator.ledger.rows import call_prefix
+from earmark.orchestrator.policy import Policy, Shortfall
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.routes import Routes
+from earmark.orchestrator.runtime.journal import Journal
 from earmark.orchestrator.runtime.log import logger
 from earmark.orchestrator.runtime.margin import Margin
 from earmark.orchestrator.runtime.observer import CallCostObserver
+from earmark.orchestrator.runtime.recovery import Recovery
+from earmark.orchestrator.store.journal import Entry
 from earmark.orchestrator.wire.raw import Memory
 
 Listener: TypeAlias = Callable[[Event], object]
+
+
+class Books(Protocol):
+    """Where holds are made durable."""
+
+    async def hold(self, row: Row) -> Refusal | None: ...
+
+    def settle(self, row: Row, entries: Sequence[Entry]) -> None: ...
 
 
 @dataclass(eq=False, kw_only=True)
@@ -29,17 +40,25 @@ class Run:
     tenant: str | None
     feature: str | None
     account: Account
+    limits: Limits
     routes: Routes
-    guards: tuple[Guard, ...]
-    observer: CallCostObserver | None
-    policy: Policy | None
-    approver: Approver | None
-    deps: Any
+    guards: tuple[Guard, ...] = ()
+    observer: CallCostObserver | None = None
+    policy: Policy | None = None
+    approver: Approver | None = None
+    deps: Any = None
     listeners: list[Listener]
     watched: bool
     """Whether routine events are wanted. Refusals and breaches are told in any case."""
     streams_text: bool = False
+    books: Books | None = None
+    journal: Journal | None = None
+    recovery: Recovery | None = None
     status: str = "closed"
+    is_finished: bool = False
+    ran_out: set[str] = field(default_factory=set)
+    """The roles that were short of money."""
+    waiting: list[Approval | Shortfall] = field(default_factory=list)
     retries: int = 0
     rows: list[Row] = field(default_factory=list)
     results: dict[str, AgentResult[Any] | None] = field(default_factory=dict)
@@ -49,8 +68,19 @@ class Run:
     asking: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def __post_init__(self) -> None:
-        self._call_prefix = f"call_{secrets.token_hex(8)}_"
-        self.chain: Callable[[Limits], Chain] = lru_cache(lambda limits: Chain(limits, self.guards))
+        self._call_prefix = call_prefix()
+        self._chains: dict[Limits, Chain] = {}
+        self.whole_cap = self.account.cap
+
+    def chain(self, limits: Limits) -> Chain:
+        if (chain := self._chains.get(limits)) is None:
+            chain = self._chains[limits] = Chain(limits, self.guards)
+        return chain
+
+    @property
+    def fixed_cap(self) -> Pico | None:
+        """The cap to tell a gateway, which never lets one rise: none if a policy could still top it up."""
+        return None if self.policy else self.whole_cap
 
     def new_call_id(self) -> str:
         return f"{self._call_prefix}{len(self.rows) + 1}"

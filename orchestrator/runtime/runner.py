@@ -10,7 +10,9 @@ from earmark.agents.messages import Attachment, Message, Reply, ToolResults, Use
 from earmark.agents.result import COMPLETED, AgentResult, OutputT
 from earmark.agents.text import as_text, clip
 from earmark.orchestrator import events
+from earmark.orchestrator.runtime.records import agent_entry, restore_agent
 from earmark.orchestrator.runtime.scope import Scope
+from earmark.orchestrator.runtime.tape import Tape
 
 
 def opening(task: str, history: Sequence[Message] = (), attachments: Sequence[Attachment] = ()) -> list[Message]:
@@ -27,6 +29,12 @@ async def perform(
     scope: Scope, agent: protocols.Workable[OutputT], messages: list[Message], label: str
 ) -> AgentResult[OutputT]:
     """Only cancellation is raised. The result is recorded, and the branch closed, in any case."""
+    if journal := scope.shared.journal:
+        if scope.earlier and scope.earlier.is_final and (kept := restore_agent(journal, scope.path, agent)):
+            scope.shared.results[scope.path] = kept
+            await scope.close(kept.stop_reason)
+            return kept
+        messages = Tape(journal, scope.path, messages)
     output, reason, message, start = None, "cancelled", f"{scope.path} was cancelled.", len(messages)
     error: BaseException | None = None
     if scope.watched:
@@ -48,6 +56,8 @@ async def perform(
         finally:
             result = _result(scope, agent, messages, start, output, reason, message, error)
             scope.shared.results[scope.path] = result
+            if journal:
+                scope.save(reason, [agent_entry(journal, result)])
     return result
 
 
@@ -87,6 +97,6 @@ def _result(
         assumed=scope.assumed,
         steps=scope.steps,
         adaptations=scope.adaptations,
-        messages=messages,
+        messages=list(messages),
         error=error,
     )

@@ -2,42 +2,54 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar, Unpack
 
 from typing_extensions import TypedDict
 
 from earmark.agents.agent import Agent
 from earmark.agents.approval import Approver
+from earmark.agents.callbacks import is_async
 from earmark.agents.errors import RunNotPermitted, SetupError
 from earmark.agents.messages import Attachment, Message
 from earmark.agents.result import OutputT
+from earmark.agents.shield import to_completion
 from earmark.guards import Guard, Limits, Refusal
 from earmark.guards.amounts import Amount
 from earmark.guards.limits import narrow
 from earmark.orchestrator import events
 from earmark.orchestrator.budget.envelope import Envelope
+from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.ledger import Account
+from earmark.orchestrator.ledger.rows import check_name
 from earmark.orchestrator.policy import Policy
+from earmark.orchestrator.providers.clients import Clients
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.providers.throttle import RateLimit
+from earmark.orchestrator.runtime import fingerprint, records
+from earmark.orchestrator.runtime.admission import admit, apply_for
 from earmark.orchestrator.runtime.branch import Branch
 from earmark.orchestrator.runtime.feed import RunStream
 from earmark.orchestrator.runtime.log import find_log
 from earmark.orchestrator.runtime.observer import CallCostObserver
+from earmark.orchestrator.runtime.recovery import WAITING
 from earmark.orchestrator.runtime.result import Result, Status, conclude
 from earmark.orchestrator.runtime.run import Listener, Run
 from earmark.orchestrator.runtime.runner import opening, perform
-from earmark.orchestrator.runtime.scope import check_name
-from earmark.orchestrator.runtime.shield import to_completion
+from earmark.orchestrator.store.store import Store
 
 T = TypeVar("T")
 
 
 class Conductor(Protocol[T]):
     """A workflow, as the runtime sees it."""
+
+    @property
+    def members(self) -> Sequence[Agent[Any]]:
+        """Its roles, ending with the one that writes the answer."""
 
     async def conduct(self, root: Branch, envelope: Envelope, messages: list[Message]) -> Result[T]: ...
 
@@ -65,6 +77,7 @@ class Runtime:
     """Use it with `async with` to keep its connections open between runs.
 
     Args:
+        store: A `Store`, a SQLite file's path or a postgresql:// URL. Without one, the books are in memory.
         guards: Run after the nine built-in ones, in order.
         clients: An async SDK client or a base URL, by provider prefix or by a model's full name.
         prices: Your own, by a model's full name.
@@ -77,6 +90,7 @@ class Runtime:
     def __init__(
         self,
         *,
+        store: Store | str | Path | None = None,
         guards: Iterable[Guard] = (),
         clients: Mapping[str, Any] | None = None,
         prices: Mapping[str, Price] | None = None,
@@ -89,39 +103,52 @@ class Runtime:
         logger: Any = None,
     ) -> None:
         self._guards, self._listeners = _functions(guards, "guards"), _functions(listeners, "listeners")
-        self._routing = ({} if clients is None else clients, prices or {}, rate_limits or {})
-        self._routes = Routes(*self._routing)
+        self._routes = Routes(Clients({} if clients is None else clients), prices or {}, rate_limits or {})
         self._limits, self._logger = limits or Limits(), logger
         self._observer, self._policy, self._approver = observer, policy, approver
+        self.store = store if store is None or isinstance(store, Store) else Store(store)
         self._users = 0
 
     async def __aenter__(self) -> Self:
+        if self.store:
+            await self.store.__aenter__()
         self._users += 1
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._users -= 1
+        closing: list[Awaitable[None]] = [self.store.__aexit__()] if self.store else []
         if not self._users:
-            routes, self._routes = self._routes, Routes(*self._routing)
-            await to_completion(routes.close())
+            closing.append(self._routes.close())
+        if closing:
+            await to_completion(_each(closing))
+
+    def envelope(
+        self, envelope: Envelope | Amount, **options: Unpack[EnvelopeOptions]
+    ) -> AbstractAsyncContextManager[Branch]:
+        """A run for your own control flow. Leaving the block ends and settles whatever is still in flight."""
+        return self._running(_envelope(envelope), options, fingerprint.OWN_CONTROL_FLOW)
 
     @asynccontextmanager
-    async def envelope(self, envelope: Envelope | Amount, **options: Unpack[EnvelopeOptions]) -> AsyncIterator[Branch]:
-        """A run for your own control flow. Leaving the block ends and settles whatever is still in flight."""
-        if unknown := options.keys() - EnvelopeOptions.__optional_keys__:
-            raise SetupError(f"A run has no option {unknown.pop()!r}; it has {', '.join(RunOptions.__annotations__)}.")
+    async def _running(self, envelope: Envelope, options: EnvelopeOptions, mark: str) -> AsyncIterator[Branch]:
         async with self:
-            root = self._open(_envelope(envelope), options)
-            root.emit(events.RunStarted, tenant=root.tenant, feature=root.feature, budget=root.share)
+            run = self.new_run(envelope.cap, options)
+            if self.store:
+                admission, journal = await admit(
+                    self.store, apply_for(run.id, run.tenant, run.feature, envelope.cap, mark)
+                )
+                records.resume(run, journal, admission.cap, admission.extra)
+                run.is_finished = admission.finished
+            root = Branch(run, run.account, run.chain(run.limits))
+            if (deadline_s := options.get("deadline_s")) is not None:
+                root.deadline = asyncio.get_running_loop().time() + deadline_s
+            root.emit(events.RunStarted, tenant=root.tenant, feature=root.feature, budget=root.share, spent=root.spent)
             status = "aborted"
             try:
                 yield root
-                status = root.shared.status
+                status = run.status
             finally:
-                try:
-                    await root.close()
-                finally:
-                    root.emit(events.RunEnded, status=status, spent=root.spent, assumed=root.assumed)
+                await (to_completion(_end(root, status)) if run.journal else _end(root, status))
 
     async def run(
         self,
@@ -175,21 +202,33 @@ class Runtime:
         messages = opening(task, rest.pop("history", ()), rest.pop("attachments", ()))
         if stream:
             rest["listeners"] = [*rest.get("listeners", ()), stream.receive]
-        async with self.envelope(envelope, **rest) as root:
+        members, envelope = [work] if isinstance(work, Agent) else work.members, _envelope(envelope)
+        async with self._running(envelope, rest, fingerprint.of_run(members, messages) if self.store else "") as root:
+            run = root.shared
             if stream:
                 stream.attach(root)
-            if isinstance(work, Agent):
+            if run.journal and run.is_finished:
+                result: Result[OutputT] = records.restore_result(root, run.journal, members[-1])
+            elif isinstance(work, Agent):
                 result = await _alone(work, root, messages, task)
             else:
-                result = await work.conduct(root, _envelope(envelope), messages)
-            root.shared.status = result.status
+                result = await work.conduct(root, envelope, messages)
+            if run.journal and not run.is_finished:
+                records.save_result(run.journal, result)
+                run.is_finished = records.is_finished(result)
+            run.status = result.status
         return result
 
-    def _open(self, envelope: Envelope, options: EnvelopeOptions) -> Branch:
+    def new_run(self, cap: Pico | None, options: EnvelopeOptions) -> Run:
+        """The state of one run, from its options and this runtime's."""
+        if unknown := options.keys() - EnvelopeOptions.__optional_keys__:
+            raise SetupError(f"A run has no option {unknown.pop()!r}; it has {', '.join(RunOptions.__annotations__)}.")
+        if (deadline_s := options.get("deadline_s")) is not None and not 0 < deadline_s < float("inf"):
+            raise SetupError(f"deadline_s must be a number of seconds above zero, not {deadline_s}.")
         observer = options.get("observer") or self._observer
         if observer and not all(callable(getattr(observer, name, None)) for name in ("reserving", "settled")):
             raise SetupError("An observer needs two methods: reserving(reservation, run) and settled(settlement, run).")
-        if observer and envelope.cap is None:
+        if observer and cap is None:
             message = "An observer can't watch a run with no cap; give the run a budget."
             raise RunNotPermitted(Refusal("budget_observer_uncapped", message))
         tenant, feature, run_id = (
@@ -198,11 +237,12 @@ class Runtime:
         )
         listeners = [*self._listeners, *_functions(options.get("listeners", ()), "listeners")]
         log = find_log(self._logger, tenant=tenant, feature=feature)
-        run = Run(
+        return Run(
             id=run_id or f"run_{secrets.token_hex(8)}",
             tenant=tenant,
             feature=feature,
-            account=Account(envelope.cap),
+            account=Account(cap),
+            limits=narrow(self._limits, options.get("limits")),
             routes=self._routes,
             guards=self._guards,
             observer=observer,
@@ -212,19 +252,31 @@ class Runtime:
             listeners=[*listeners, log] if log else listeners,
             watched=bool(listeners or (log and log.verbose)),
         )
-        root = Branch(run, run.account, run.chain(narrow(self._limits, options.get("limits"))))
-        if (deadline_s := options.get("deadline_s")) is not None:
-            if not 0 < deadline_s < float("inf"):
-                raise SetupError(f"deadline_s must be a number of seconds above zero, not {deadline_s}.")
-            root.deadline = asyncio.get_running_loop().time() + deadline_s
-        return root
+
+
+async def _end(root: Branch, status: str) -> None:
+    run = root.shared
+    if run.journal and status == "closed" and (unreplayed := run.journal.unreplayed):
+        root.adapted("replies_not_replayed", f"{unreplayed} from before the run was resumed were not asked for again")
+    try:
+        await root.close()
+        if run.journal:
+            await run.journal.release(records.summarize(root, status))
+    finally:
+        root.emit(events.RunEnded, status=status, spent=root.spent, assumed=root.assumed)
 
 
 async def _alone(agent: Agent[OutputT], root: Branch, messages: list[Message], task: str) -> Result[OutputT]:
     root.check_models(agent)
     done = await perform(root.open(agent.name, None, role=agent.role), agent, messages, task)
     status: Status = "complete" if done.completed else "partial" if done.text else "failed"
+    if done.stop_reason == WAITING:
+        status = "waiting"
     return conclude(root, status, done.output, done.text, done.messages, [done.message] if done.message else [])
+
+
+async def _each(work: Iterable[Awaitable[None]]) -> None:
+    await asyncio.gather(*work)
 
 
 def _envelope(given: Envelope | Amount) -> Envelope:
@@ -234,4 +286,6 @@ def _envelope(given: Envelope | Amount) -> Envelope:
 def _functions(given: Iterable[T], name: str) -> tuple[T, ...]:
     if callable(given) or not all(map(callable, functions := tuple(given))):
         raise SetupError(f"{name} must be a list of functions or callable objects.")
+    if name == "listeners" and any(callable(each) and is_async(each) for each in functions):
+        raise SetupError("A listener is a plain function; to await something for each event, use runtime.stream().")
     return functions

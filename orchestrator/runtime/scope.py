@@ -1,27 +1,31 @@
 """A branch's place in the tree: its money, its limits and its lifetime."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Protocol, Self
 
-from earmark.agents.approval import Approver
+from earmark.agents.approval import Approval, Approver
 from earmark.agents.errors import RunNotPermitted, SetupError, Stopped
 from earmark.agents.events import Event
 from earmark.agents.result import Adaptation
+from earmark.agents.shield import to_completion
+from earmark.agents.text import encode
 from earmark.guards import Chain, History, Limits, Refusal
 from earmark.guards.limits import narrow
 from earmark.guards.spending import out_of_money
 from earmark.orchestrator import events
 from earmark.orchestrator.budget.money import Pico, optional_usd, to_usd
 from earmark.orchestrator.ledger import Account
-from earmark.orchestrator.ledger.rows import Identity
+from earmark.orchestrator.ledger.rows import ROOT, Identity, check_name
+from earmark.orchestrator.policy import Shortfall
+from earmark.orchestrator.runtime.recovery import WAITING, Earlier
 from earmark.orchestrator.runtime.run import Run
-from earmark.orchestrator.runtime.shield import to_completion
 from earmark.orchestrator.runtime.turn import Turn
+from earmark.orchestrator.store.journal import BranchRecord, Entry
 
-ROOT = "run"
-MAX_NAME_CHARS = 200
+_OUT_OF_MONEY = ("agent_budget_exceeded", "workflow_budget_exceeded")
 
 
 class Sponsor(Protocol):
@@ -32,13 +36,6 @@ class Sponsor(Protocol):
     async def rebalance(self, worker: "Scope", amount: Pico) -> bool: ...
 
     async def skip_optional(self, worker: "Scope", amount: Pico) -> bool: ...
-
-
-def check_name(name: object, what: str) -> str:
-    """Names end up in logs, headers and reports."""
-    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_CHARS or not name.isprintable():
-        raise SetupError(f"{what} must be text of 1 to {MAX_NAME_CHARS} printable characters, not {name!r:.60}.")
-    return name
 
 
 def has_passed(deadline: float | None) -> bool:
@@ -71,6 +68,8 @@ class Scope:
         self._names: dict[str, int] = {}
         self._quiet: asyncio.Event | None = None
         self._busy = 0
+        self.earlier: Earlier | None = None
+        self.key, self._opened = "", 0.0
 
     @property
     def run_id(self) -> str:
@@ -133,8 +132,11 @@ class Scope:
     def adapted(self, kind: str, detail: str) -> None:
         self.adaptations.append(Adaptation(self.path, kind, detail))
         self.emit(events.Adapted, kind=kind, detail=detail)
+        self.save()
 
     def refuse(self, refusal: Refusal) -> RunNotPermitted:
+        if refusal.code in _OUT_OF_MONEY:
+            self.shared.ran_out.add(self.role or "branch")
         self.emit(events.Refused, reason=refusal.code, message=str(refusal))
         return RunNotPermitted(refusal)
 
@@ -142,28 +144,64 @@ class Scope:
         left = to_usd(self.account.available or 0)
         return out_of_money(self.path, purpose, to_usd(needed), left, own_share=self.has_own_share)
 
+    def wait_for(self, need: Approval | Shortfall | None) -> Refusal:
+        """Stop here until the run is resumed. A helper's wait is passed up with no need of its own."""
+        if self.shared.journal is None:
+            raise SetupError("Only a run with a store can wait; give the Runtime a store.")
+        self.shared.waiting += [need] if need else []
+        self.ending = self.ending or Refusal(WAITING, f"{self.path} is waiting; run the same id again to go on.")
+        return self.ending
+
+    def save(self, reason: str | None = None, entries: Sequence[Entry] = ()) -> None:
+        """Write this branch as it stands to the store, unless an earlier owner has had the last word on it."""
+        if (journal := self.shared.journal) and not (self.earlier and self.earlier.is_final):
+            now, changes = journal.store.now(), encode([each[1:] for each in self.adaptations]).decode()
+            self._opened = self._opened or now
+            state = (self.key, self.role, self.account.cap, reason, changes, self._opened, now if reason else None)
+            journal.write(branch=BranchRecord(self.run_id, self.tenant or "", self.path, *state), entries=entries)
+
     def topped_up(self, amount: Pico) -> None:
+        self.save()
         self.emit(
             events.ToppedUp, amount=to_usd(amount), share=self.share, budget=optional_usd(self.shared.account.cap)
         )
 
     def open(
-        self, name: str, share: Pico | None, *, role: str = "", limits: Limits | None = None, is_reserve: bool = False
+        self, name: str, share: Pico | None, *, role: str = "", limits: Limits | None = None, key: str = ""
     ) -> Self:
-        """A child, whose share is held here until it closes."""
-        if refusal := self.ending or self._spawn_refusal(name, share):
+        """A child, whose share is held here until it closes. A resumed run finds it again by `name` and `key`."""
+        recovery, key = self.shared.recovery, f"{name} {key}"
+        earlier = recovery.reopen(self.path, key) if recovery else None
+        if recovery and earlier and share is not None:
+            share = recovery.share(earlier, share, self.account.available)
+        if refusal := self.ending or self._spawn_refusal(name, None if earlier else share):
             raise self.refuse(refusal)
+        path = earlier.path if earlier else self._new_path(name)
+        self.shared.results[path] = None
+        carried = (earlier.spent, earlier.assumed) if earlier else (0, 0)
+        account = Account(share, self.account, *carried, is_reserve=role == "synthesizer")
+        chain = self.shared.chain(narrow(self.inherited.limits, limits)) if limits else self.inherited
+        child = type(self)(self.shared, account, chain, self, path, role)
+        self._children[child] = None
+        if recovery:
+            child.key, child.earlier = key, earlier
+            if earlier:
+                child._opened, child.adaptations = earlier.opened, earlier.adaptations
+            child.save()
+        if self.watched:
+            child.emit(events.Spawned, parent=self.path, role=role, share=child.share, spent=child.spent)
+        return child
+
+    def remembers(self, name: str, key: str = "") -> bool:
+        """Whether such a child was opened before the run was resumed, and has not been opened again."""
+        return bool(self.shared.recovery and self.shared.recovery.knows(self.path, f"{name} {key}"))
+
+    def _new_path(self, name: str) -> str:
         path = base = f"{self.path}/{name}" if self.parent else name
         while path in self.shared.results or path == ROOT:
             self._names[base] = self._names.get(base, 1) + 1
             path = f"{base}-{self._names[base]}"
-        self.shared.results[path] = None
-        chain = self.shared.chain(narrow(self.inherited.limits, limits)) if limits else self.inherited
-        child = type(self)(self.shared, Account(share, self.account, is_reserve=is_reserve), chain, self, path, role)
-        self._children[child] = None
-        if self.watched:
-            child.emit(events.Spawned, parent=self.path, role=role, share=child.share)
-        return child
+        return path
 
     def _spawn_refusal(self, name: str, share: Pico | None) -> Refusal | None:
         limits, available = self.chain.limits, self.account.available
@@ -233,6 +271,10 @@ class Scope:
         self.account.close()
         if self.parent:
             del self.parent._children[self]
+            if reason in _OUT_OF_MONEY:
+                self.shared.ran_out.add(self.role)
+            if reason == "closed":  # an agent's end is saved with its result
+                self.save(reason)
             if self.watched:
                 self.emit(events.Ended, reason=reason, spent=self.spent)
 

@@ -7,21 +7,23 @@ from typing import Any
 import httpx2
 import orjson
 
-from earmark.agents.agent import DEFAULT_TOKENS, USEFUL_TOKENS
 from earmark.agents.errors import SetupError, Stopped
 from earmark.agents.messages import Reply
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.providers.clients import CLIENT_CLASSES, NO_KEY
 from earmark.orchestrator.providers.failures import CallFailed
+from earmark.orchestrator.providers.streaming import framed, last_frames
 from earmark.orchestrator.providers.transport import Chunk
 from earmark.orchestrator.runtime.attempt import attempt
 from earmark.orchestrator.runtime.draft import Draft
+from earmark.orchestrator.runtime.foreign import BETA_HEADERS, as_error, error_frame, output_limits
 from earmark.orchestrator.runtime.observer import ObserverError
 from earmark.orchestrator.runtime.pump import Pump
 from earmark.orchestrator.runtime.retry import note_retry, note_success
 from earmark.orchestrator.runtime.scope import Scope
 from earmark.orchestrator.runtime.screening import Quote, screen
+from earmark.orchestrator.store.journal import Entry
 from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.api import Api
 from earmark.orchestrator.wire.encoding import Json, encode
@@ -29,7 +31,7 @@ from earmark.orchestrator.wire.raw import Malformed, Parsed, model_of
 
 _NOWHERE = "https://earmark.invalid"
 """A copy of the client that is given another transport reaches nothing, and holds no key."""
-_FORWARDED = ("anthropic-beta", "openai-beta")
+_CONTENT_TYPES = ({"content-type": "application/json"}, {"content-type": "text/event-stream"})
 
 
 def scoped_client(scope: Scope, provider: str, ceiling: Pico | None) -> Any:
@@ -63,78 +65,93 @@ class _Metered(httpx2.AsyncBaseTransport):
     async def _answer(self, api: Api, request: httpx2.Request, body: Json) -> httpx2.Response:
         scope = self._scope
         route = scope.shared.routes[f"{api.name}:{model_of(body)}"]
-        if not isinstance(stream_options := body.get("stream_options") or {}, dict):
-            raise Malformed("stream_options must be an object.")
-        headers = {name: request.headers[name] for name in _FORWARDED if name in request.headers}
+        headers = {name: request.headers[name] for name in BETA_HEADERS if name in request.headers}
         parsed = scope.shared.memory.parse(api, body, listed=route.listed, headers=headers)
         if request.url.path == api.count_path:
             await screen(scope, "count", route.name, Quote(), parsed.request)
             if (tokens := await route.transport.count(parsed.request)) is None:
                 raise CallFailed("provider_error", f"{route.name} did not count the request.", retryable=False)
             return httpx2.Response(200, json={"input_tokens": tokens})
-        limit = DEFAULT_TOKENS if parsed.limit is None else parsed.limit
-        draft = Draft(scope, route, parsed.request, limit, min(limit, USEFUL_TOKENS), self._ceiling)
+        draft = Draft(scope, route, parsed.request, *output_limits(parsed), self._ceiling)
         retries = request.headers.get("x-stainless-retry-count", "0")
         draft.failures = int(retries) if retries.isdecimal() else 0
-        if not parsed.stream:
-            try:
-                await self._call(draft, parsed)
-            except ObserverError as error:
-                return _failure(api, error, 402, reply=draft.answer and draft.answer.body)
-            assert draft.answer
-            return httpx2.Response(200, content=encode(draft.answer.body), headers={"content-type": "application/json"})
-        pump = Pump[Reply](scope.chain.limits.stream_idle_s)
-        draft.kind, draft.sink = "stream", pump
-        await pump.start(self._call(draft, parsed))
-        wants_usage = api.name != "openai-chat" or bool(stream_options.get("include_usage"))
-        events = _Events(api, pump, draft, wants_usage)
-        return httpx2.Response(200, stream=events, headers={"content-type": "text/event-stream"})
+        return await _Exchange(draft, parsed).respond()
 
-    async def _call(self, draft: Draft, parsed: Parsed) -> Reply:
-        """One attempt: retrying is the SDK's business, and each of its tries comes back through here."""
+
+class _Exchange(httpx2.AsyncByteStream):
+    """One attempt: retrying is the SDK's business, and each of its tries comes back through here."""
+
+    def __init__(self, draft: Draft, parsed: Parsed) -> None:
+        self._draft, self._parsed, self._scope = draft, parsed, draft.scope
+        self._frames: list[bytes] = []
+
+    async def respond(self) -> httpx2.Response:
+        draft, scope, stream = self._draft, self._scope, self._parsed.stream
+        if journal := scope.shared.journal:
+            asked = f"{self._parsed.key.hex()}{self._parsed.limit}{stream:d}{self._parsed.wants_usage:d}"
+            self._key = f"{journal.thread(scope.path, asked)}reply"
+            if (recorded := journal.recall(scope.path, self._key)) is not None:
+                scope.steps += 1
+                return httpx2.Response(200, content=recorded.encode(), headers=_CONTENT_TYPES[stream])
+            draft.record = self._entries
+        if stream:
+            self._pump = Pump[Reply](scope.chain.limits.stream_idle_s)
+            draft.kind, draft.sink = "stream", self._pass_on
+            await self._pump.start(self._call())
+            return httpx2.Response(200, stream=self, headers=_CONTENT_TYPES[stream])
+        try:
+            await self._call()
+        except ObserverError as error:
+            return _failure(draft.route.api, error, 402, reply=draft.answer and draft.answer.body)
+        return httpx2.Response(200, content=self._rest(), headers=_CONTENT_TYPES[stream])
+
+    async def _call(self) -> Reply:
+        draft, scope = self._draft, self._scope
         try:
             reply = await attempt(draft)
+        except Stopped:
+            if journal := scope.shared.journal:
+                journal.forget(scope.path, self._key)
+            raise
         finally:
             if draft.failures:
-                note_retry(self._scope)
-        note_success(self._scope)
+                note_retry(scope)
+        note_success(scope)
         if reply.usage and draft.answer:
-            self._scope.shared.memory.remember(parsed, reply.usage, draft.answer.body)
+            scope.shared.memory.remember(self._parsed, reply.usage, draft.answer.body)
         return reply
 
+    async def _pass_on(self, chunk: Chunk) -> None:
+        if self._draft.record:
+            self._frames.append(framed(chunk))
+        await self._pump(chunk)
 
-class _Events(httpx2.AsyncByteStream):
-    def __init__(self, api: Api, pump: Pump[Reply], draft: Draft, wants_usage: bool) -> None:
-        self._api, self._pump, self._draft, self._wants_usage = api, pump, draft, wants_usage
+    def _rest(self) -> bytes:
+        """What is left to give the SDK once the call is settled."""
+        answer = self._draft.answer
+        assert answer
+        if self._parsed.stream:
+            return b"".join(last_frames(answer, wants_usage=self._parsed.wants_usage))
+        return encode(answer.body)
+
+    def _entries(self, _: Reply) -> list[Entry]:
+        journal = self._scope.shared.journal
+        assert journal
+        return [journal.entry(self._scope.path, self._key, b"".join([*self._frames, self._rest()]).decode())]
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
             while chunk := await self._pump.read():
-                yield _framed(chunk)
+                yield framed(chunk)
         except Stopped as stop:
-            yield _framed(Chunk("", "error", encode(self._api.error(stop.reason, str(stop))).decode()))
-            return
-        for chunk in self._draft.answer.tail if self._draft.answer else ():
-            if self._wants_usage or chunk.data == "[DONE]":  # we ask for a usage chunk that the caller may not expect
-                yield _framed(chunk)
+            yield error_frame(self._draft.route.api, stop)
+        else:
+            yield self._rest()
 
     async def aclose(self) -> None:
         await self._pump.close()
 
 
-def _framed(chunk: Chunk) -> bytes:
-    name = "" if chunk.event == "message" else f"event: {chunk.event}\n"
-    return "".join([name, *(f"data: {line}\n" for line in chunk.data.split("\n")), "\n"]).encode()
-
-
 def _failure(api: Api, stop: Stopped, status: int, **attached: Json | None) -> httpx2.Response:
-    """A provider's error keeps its status. A refusal tells the SDK not to try again."""
-    body: Json = api.error(stop.reason, str(stop)) | attached
-    headers = {"x-earmark-reason": stop.reason, "x-should-retry": "false"}
-    if isinstance(stop, CallFailed):
-        status = stop.status or (504 if stop.reason == "provider_timeout" else 502)
-        body["error"] |= stop.error
-        headers["x-should-retry"] = str(stop.retryable).lower()
-        if stop.retry_after_s is not None:
-            headers["retry-after-ms"] = str(round(min(stop.retry_after_s, 86_400) * 1000))
-    return httpx2.Response(status, json=body, headers=headers)
+    status, headers, body = as_error(api, stop, status)
+    return httpx2.Response(status, json=body | attached, headers=headers)

@@ -1,12 +1,12 @@
 """A conversation as one model is shown it, which may be less than what really happened."""
 
+import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 
 from earmark.agents.branch import Settings
 from earmark.agents.messages import Message, Reply, ToolResults, User
 from earmark.agents.text import clip_evenly
-from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.wire.api import Variant
 from earmark.orchestrator.wire.request import FRAMING, Request, rendered_again
@@ -44,12 +44,12 @@ class Transcript:
         if isinstance(message, Reply) and message.tool_calls:
             request.allow(sum([FRAMING + 16 * call.arguments.count('":') for call in message.tool_calls]))
 
-    def add_fresh(self, reply: Reply, row: Row) -> None:
+    def add_fresh(self, reply: Reply, input_bound: int, output_limit: int) -> None:
         """Add the reply that just came, thinking and all. Its usage bounds the request so far."""
         request = self.request
         anchored = not (request.terms.unbounded or request.terms.shifting)
-        used, output = row.usage[:2] if row.usage else (row.input_bound, row.output_limit)
-        likely = used if row.usage else request.likely
+        used, output = reply.usage[:2] if reply.usage else (input_bound, output_limit)
+        likely = used if reply.usage else request.likely
         if anchored:
             request.anchor(used, likely)
         self._starts.append(len(request.items))
@@ -59,7 +59,12 @@ class Transcript:
         reply.items = []
         if anchored:
             slack = sum([FRAMING + rendered_again(call.arguments) for call in reply.tool_calls], FRAMING)
-            request.anchor(used + output + slack, likely + (output if row.usage else 0))
+            request.anchor(used + output + slack, likely + (output if reply.usage else 0))
+
+    @property
+    def mark(self) -> str:
+        """Tells the request as it stands from the others that could have been made at this step."""
+        return f"{self.route.name} {zlib.crc32(self.request.head.encoded)} {self.request.size}"
 
     def vary(self, variant: Variant) -> None:
         self.variant = variant

@@ -18,6 +18,9 @@ NO_TEXT = "(empty)"
 class ProviderSaid(Exception):
     """A reply with status 200 turned out to hold an error."""
 
+    event = ("error", "")
+    """The name and the data of the stream event that held it."""
+
     def __init__(self, error: Any) -> None:
         self.error: Json = error if isinstance(error, dict) else {"message": str(error)}
 
@@ -104,6 +107,6 @@ class Api(ABC):
         except MISSHAPEN:
             return None
         for count in usage[:6]:
-            if type(count) is not int or count < 0:
+            if type(count) is not int or not 0 <= count < 2**31:
                 return None
         return usage if usage.input_tokens else None

@@ -1,6 +1,7 @@
 """Requests that other programs wrote. Each arrives whole, so what it shares with an earlier one has to be found."""
 
 import re
+from collections import OrderedDict
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from earmark.orchestrator.wire.api import MISSHAPEN, Api
 from earmark.orchestrator.wire.encoding import Json, encode, strings
 from earmark.orchestrator.wire.request import FRAMING, Head, Request
 
-_REMEMBERED = 4_096
+_MAX_ECHOES = 256
 _MARKER = re.compile(rb',?"cache_control":\{(?:"(?:type|ttl)":"\w{1,9}",?){1,2}\}')
 """Clients move their cache markers along at each turn, which changes no token."""
 
@@ -22,12 +23,14 @@ class Parsed(NamedTuple):
     request: Request
     limit: int | None
     stream: bool
+    wants_usage: bool
+    """Whether its stream is to end with usage, which on Chat has to be asked for."""
     key: bytes
     """Stands for the head and all the messages."""
 
 
 def model_of(body: Any) -> str:
-    if not isinstance(body, dict) or not isinstance(body.get("model"), str):
+    if not isinstance(body, dict) or not isinstance(body.get("model"), str) or not 0 < len(body["model"]) <= 200:
         raise Malformed("The body must be a JSON object that names its model.")
     model: str = body["model"]
     return model
@@ -36,16 +39,20 @@ def model_of(body: Any) -> str:
 class Memory:
     """The usage of recent requests, so that one that extends another is bounded by what that one really took."""
 
-    def __init__(self) -> None:
-        self._seen: dict[bytes, tuple[int, frozenset[int]]] = {}
+    def __init__(self, size: int = 4_096) -> None:
+        self._size = size
+        self._seen: OrderedDict[bytes, tuple[int, tuple[int, ...]]] = OrderedDict()
 
     def parse(self, api: Api, body: Json, *, listed: bool, headers: dict[str, str] | None = None) -> Parsed:
         fields = dict(body)
         items = fields.pop(api.items_key, None) or []
         limits = [limit for key in api.limit_keys if (limit := fields.pop(key, None)) is not None]
         stream = fields.pop("stream", None) or False
-        if b"stream_options" in api.stream_fields:
-            fields.pop("stream_options", None)
+        options = {"include_usage": True}
+        if b"stream_options" in api.stream_fields and not isinstance(
+            options := fields.pop("stream_options", None) or {}, dict
+        ):
+            raise Malformed("stream_options must be an object.")
         if isinstance(items, str):
             items = [{"role": "user", "content": items}]
         if any(type(limit) is not int or not 0 <= limit < 2**31 for limit in limits):
@@ -57,20 +64,21 @@ class Memory:
         except MISSHAPEN as error:
             problem = f"{error} is missing" if isinstance(error, KeyError) else "a part of it has the wrong type"
             raise Malformed(f"The request can't be read: {problem}.") from None
-        return Parsed(request, min(limits, default=None), stream, key)
+        return Parsed(request, min(limits, default=None), stream, bool(options.get("include_usage")), key)
 
     def remember(self, parsed: Parsed, usage: Usage, reply: Json) -> None:
         terms = parsed.request.terms
         if terms.unbounded or terms.shifting:
             return
-        said = frozenset(hash(text) for _, text in strings(reply) if len(text) > 16)
+        output = reply.get("content") or reply.get("output") or reply.get("choices")
+        said = tuple([hash(text) for _, text in strings(output) if len(text) > 16][:_MAX_ECHOES])
         self._seen[parsed.key] = (usage.input_tokens + usage.output_tokens + FRAMING, said)
-        if len(self._seen) > _REMEMBERED:
-            del self._seen[next(iter(self._seen))]
+        if len(self._seen) > self._size:
+            self._seen.popitem(last=False)
 
     def _build(self, head: Head, items: list[Json]) -> tuple[Request, bytes]:
         digest = blake2b(head.api.name.encode() + encode(head.headers) + _MARKER.sub(b"", head.encoded), digest_size=16)
-        known, tokens, said = 0, 0, frozenset[int]()
+        known, tokens, said = 0, 0, tuple[int, ...]()
         for position, item in enumerate(items[:-1], 1):
             digest.update(_MARKER.sub(b"", encode(item)))
             if seen := self._seen.get(digest.digest()):

@@ -10,6 +10,7 @@ from earmark.orchestrator.wire.terms import Terms
 
 FRAMING = 64
 """Tokens around a whole request, and slack for text that is tokenized differently once it is joined."""
+_NO_LABELS: dict[str, str] = {}
 _TOOL_CHOICE = 256
 _BYTES_PER_TOKEN = 3
 _NOT_PROSE = frozenset(
@@ -53,11 +54,13 @@ class Anchor(NamedTuple):
 class Request:
     """Each message is encoded and measured once, so a step costs the same however long the history is."""
 
-    __slots__ = ("__weakref__", "_opaque", "_prose", "_sizes", "anchors", "head", "items", "terms")
+    __slots__ = ("__weakref__", "_opaque", "_prose", "_sizes", "anchors", "head", "items", "labels", "terms")
 
     def __init__(self, head: Head) -> None:
         self.head, self.terms = head, head.terms
         self.items: list[bytes] = []
+        self.labels = _NO_LABELS
+        """Headers that tell a gateway whose call this is."""
         self.anchors = [Anchor(0, head.size, head.size // _BYTES_PER_TOKEN)]
         self._sizes = [0]  # running totals
         self._opaque = [0] if head.terms.opaque else []  # positions, from 1, of items whose bytes bound nothing
@@ -129,6 +132,11 @@ class Request:
     @property
     def is_opaque(self) -> bool:
         return bool(self._opaque) and (len(self.anchors) == 1 or self._opaque[-1] > self.anchors[-1].items)
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether an anchor covers all of it."""
+        return len(self.anchors) > 1 and self.anchors[-1].items == len(self.items)
 
     @property
     def size(self) -> int:

@@ -2,31 +2,18 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
-from earmark.agents.plan import Plan, Task
-from earmark.agents.result import AgentResult
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, shown
-from earmark.orchestrator.runtime.branch import Branch
-from earmark.orchestrator.runtime.result import Unfunded
+from earmark.orchestrator.runtime.recovery import WAITING
 from earmark.orchestrator.runtime.scope import Scope, has_passed
+from earmark.orchestrator.workflow.board import Board, Executor, Job
 
-_SKIPPED = Refusal("skipped_optional", "It was optional, and its money was needed elsewhere.")
+BranchT = TypeVar("BranchT", bound=Scope)
 
-
-@dataclass(slots=True, eq=False)
-class Job:
-    number: int
-    task: Task
-    least: Pico
-    """The smallest share that is of use to it."""
-    inputs: Sequence["Job"] = ()
-    branch: Branch | None = None
-    result: AgentResult[Any] | None = None
-    done: asyncio.Event = field(default_factory=asyncio.Event)
+_SKIPPED = Refusal("skipped_optional", "An optional task was stopped, because its money was needed elsewhere.")
 
 
 class _Ask(NamedTuple):
@@ -35,88 +22,101 @@ class _Ask(NamedTuple):
     answer: "asyncio.Future[bool]"
 
 
-class Crew:
+class Crew(Generic[BranchT]):
     """A task gets a whole share or waits for one. Money is never spread so thin that nobody can work."""
 
     def __init__(
-        self, root: Branch, work: Callable[[Job, Branch], Awaitable[AgentResult[Any]]], *, rebalances: bool
+        self, root: BranchT, board: Board, executor: Executor[BranchT], least: Mapping[str, Pico], *, rebalances: bool
     ) -> None:
-        self.jobs: list[Job] = []
-        self.unfunded: list[Unfunded] = []
         self.rebalances = rebalances
         self.deadline: float | None = None
-        self._root, self._work = root, work
+        self.is_waiting = False
+        """An agent waits for a person. What it returned is still its own, so nothing more is funded."""
+        self._root, self._board, self._executor, self._least = root, board, executor, least
         self._queue: deque[Job] = deque()
-        self._funded: dict[Job, None] = {}
+        self._funded: dict[int, tuple[BranchT, asyncio.Event]] = {}
         self._working = 0
         self._asks: deque[_Ask] = deque()
         self._changed = asyncio.Event()
         self._skips_optional = False
 
-    async def carry_out(self, plan: Plan, least: Callable[[Task], Pico], share: Pico | None, at_once: int) -> None:
+    @property
+    def obstacle(self) -> str | None:
+        """Why no task can start now."""
+        if self._root.ending or has_passed(self.deadline):
+            return self._root.interruption().code
+        return WAITING if self.is_waiting else None
+
+    async def carry_out(self, jobs: Sequence[Job], share: Pico | None, at_once: int) -> None:
         """`share` is what a task of average weight gets."""
-        jobs = [Job(len(self.jobs) + number, task, least(task)) for number, task in enumerate(plan.tasks, 1)]
-        for job in jobs:
-            job.inputs = [jobs[number - 1] for number in dict.fromkeys(job.task.after)]
-        self.jobs += jobs
-        self._queue.extend(jobs[index] for index in plan.order())
+        self._board.jobs += sorted(jobs, key=lambda job: job.number)
+        self._queue.extend(jobs)
         at_once = max(1, min(at_once, len(jobs), self._root.chain.limits.max_children - 1))
-        weights = sum(_weight(job) for job, _ in zip(self._queue, range(at_once), strict=False))
+        weights = sum(job.weight for job in jobs[:at_once])
         async with asyncio.TaskGroup() as group:
             while self._queue:
                 job, wanted = self._queue[0], None
                 if share is not None:
-                    wanted = max(share * at_once * _weight(job) // weights, min(share, job.least))
+                    wanted = max(share * at_once * job.weight // weights, min(share, self._least_for(job)))
                 if branch := await self._fund(job, wanted, at_once):
-                    job.branch, branch.sponsor, branch.deadline = branch, self, self.deadline
-                    self._funded[job] = None
+                    job.path, branch.sponsor, branch.deadline = branch.path, self, self.deadline
+                    self._funded[job.number] = branch, asyncio.Event()
                     group.create_task(self._perform(job, branch))
                 self._queue.popleft()
 
-    async def _fund(self, job: Job, wanted: Pico | None, at_once: int) -> Branch | None:
-        root = self._root
-        while not (reason := self._obstacle(job)):
+    async def _fund(self, job: Job, wanted: Pico | None, at_once: int) -> BranchT | None:
+        root, name = self._root, f"worker-{job.number}"
+        was_funded = root.remembers(name, job.key)
+        while not (reason := self._why_not(job, was_funded)):
             available = root.account.available
-            affordable = wanted is None or available is None or wanted <= available
+            affordable = was_funded or wanted is None or available is None or wanted <= available
             if not self._funded and not affordable:  # nothing more will be returned
-                if (available or 0) < min(job.least, wanted or 0):
+                if (available or 0) < min(self._least_for(job), wanted or 0):
                     reason = "unfunded"
+                    root.shared.ran_out.add("worker")
                     break
                 wanted, affordable = available, True
             if affordable and len(self._funded) < at_once:
-                return root.open(f"worker-{job.number}", wanted, role="worker")
+                return root.open(name, wanted, role="worker", key=job.key)
             self._changed.clear()
             await self._changed.wait()
-        self.unfunded.append(Unfunded(job.task.task, reason, job.task.optional))
+        job.reason = reason
         return None
 
-    @property
-    def is_stopped(self) -> bool:
-        return self._root.ending is not None or has_passed(self.deadline)
+    def _why_not(self, job: Job, was_funded: bool) -> str | None:
+        if (obstacle := self.obstacle) and not (was_funded and obstacle == WAITING):
+            return obstacle
+        if job.optional and self._skips_optional:
+            return _SKIPPED.code
+        return None if all(other.path for other in self._inputs(job)) else "input_missing"
 
-    def _obstacle(self, job: Job) -> str | None:
-        if self.is_stopped:
-            return self._root.interruption().code
-        if job.task.optional and self._skips_optional:
-            return "skipped_optional"
-        return None if all(other.branch for other in job.inputs) else "input_missing"
-
-    async def _perform(self, job: Job, branch: Branch) -> None:
-        for other in job.inputs:
-            await other.done.wait()
+    async def _perform(self, job: Job, branch: BranchT) -> None:
+        inputs = self._inputs(job)
+        for other in inputs:
+            if funded := self._funded.get(other.number):
+                await funded[1].wait()
+            if other.reason == WAITING:
+                branch.wait_for(None)
         self._working += 1
         try:
-            job.result = await self._work(job, branch)
+            job.reason = await self._executor.work(branch, job.number, self._board.showing(inputs))
+            self.is_waiting |= job.reason == WAITING
         finally:
             self._working -= 1
-            del self._funded[job]
-            job.done.set()
+            self._funded.pop(job.number)[1].set()
             self._changed.set()
             self._serve()
 
+    def _inputs(self, job: Job) -> list[Job]:
+        return [self._board.jobs[number - 1] for number in job.after]
+
+    def _least_for(self, job: Job) -> Pico:
+        return self._least[job.role] if job.role else next(iter(self._least.values()))
+
     async def rebalance(self, worker: Scope, amount: Pico) -> bool:
         """Give a worker just enough for one more step, waiting while others may still return money."""
-        if self._queue and (len(self._funded) > 1 or (self._root.account.available or 0) >= self._queue[0].least):
+        available = self._root.account.available or 0
+        if self._queue and (len(self._funded) > 1 or available >= self._least_for(self._queue[0])):
             return False  # tasks that have had nothing come first
         self._asks.append(ask := _Ask(worker, amount, asyncio.get_running_loop().create_future()))
         self._serve()
@@ -129,7 +129,7 @@ class Crew:
     def _serve(self) -> None:
         while self._asks:
             worker, amount, answer = self._asks[0]
-            granted = amount <= (self._root.account.available or 0)
+            granted = amount <= (self._root.account.available or 0) and not self.is_waiting
             if not (granted or answer.done()) and self._working > len(self._asks):
                 return
             self._asks.popleft()
@@ -139,26 +139,20 @@ class Crew:
                 answer.set_result(granted)
 
     async def skip_optional(self, worker: Scope, amount: Pico) -> bool:
-        if any(job.branch is worker and job.task.optional for job in self._funded):
-            return False
-        skipped = [job for job in self._funded if job.task.optional and job.branch]
-        if not (skipped or self._skips_optional or any(job.task.optional for job in self._queue)):
+        jobs = self._board.jobs
+        skipped = {number: funded for number, funded in self._funded.items() if jobs[number - 1].optional}
+        if any(branch is worker for branch, _ in skipped.values()) or not any(job.optional for job in jobs):
             return False
         self._skips_optional = True
-        for job in skipped:
-            assert job.branch
-            job.branch.end(_SKIPPED)
-        for job in skipped:
-            if all(other.done.is_set() for other in job.inputs):  # else it may be waiting for this very worker
-                await job.done.wait()
-        if amount > (self._root.account.available or 0):
+        for branch, _ in skipped.values():
+            branch.end(_SKIPPED)
+        for number, (_, done) in skipped.items():
+            if self._funded.keys().isdisjoint(jobs[number - 1].after):  # else it may be waiting for this very worker
+                await done.wait()
+        if amount > (self._root.account.available or 0) or self.is_waiting:
             return False
-        _top_up(worker, amount, "skipped_optional", "from optional tasks")
+        _top_up(worker, amount, _SKIPPED.code, "from optional tasks")
         return True
-
-
-def _weight(job: Job) -> int:
-    return max(1, round(job.task.weight * 1000))
 
 
 def _top_up(worker: Scope, amount: Pico, kind: str, source: str) -> None:

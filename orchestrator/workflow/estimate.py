@@ -63,7 +63,7 @@ async def trimmed(
 def _excess_chars(fit: Fit, attempts: int) -> int:
     """How many characters the prompt has to shed."""
     request, quote, window = fit.request, fit.price().at(fit.floor), fit.route.tariff.context_window
-    is_counted = len(request.anchors) > 1
+    is_counted = request.is_counted
     per_token = min(6, request.size / request.likely) if is_counted else 1
     spare = [0.0]
     if window:

@@ -11,6 +11,7 @@ from earmark.guards import Refusal
 from earmark.orchestrator.budget.envelope import RESERVE_PERCENT, WORKERS, Envelope, Needs, Split
 from earmark.orchestrator.budget.money import Pico, shown
 from earmark.orchestrator.runtime.branch import Branch
+from earmark.orchestrator.workflow.board import Funding
 from earmark.orchestrator.workflow.estimate import LEAST_FINDINGS_CHARS, first_call
 
 _TASK_CHARS = 200
@@ -38,15 +39,13 @@ class Goal(NamedTuple):
     history: Sequence[Message]
     request: User
 
+    @classmethod
+    def of(cls, messages: Sequence[Message]) -> "Goal":
+        assert isinstance(messages[-1], User)
+        return cls(messages[:-1], messages[-1])
+
     def prompt(self, text: str, *, attached: bool = True) -> list[Message]:
         return [*self.history, User(text, self.request.attachments if attached else ())]
-
-
-class Funding(NamedTuple):
-    split: Split
-    needs: Needs
-    least: Mapping[str, Pico]
-    """By worker role: a share that buys one call, and for a role with tools a second, to read their results."""
 
 
 async def check_funding(team: Team, goal: Goal, root: Branch, envelope: Envelope) -> Funding:
@@ -69,11 +68,11 @@ async def check_funding(team: Team, goal: Goal, root: Branch, envelope: Envelope
     least = {name: quote.hold * (2 if team.workers[name].toolbox.tools else 1) for name, quote in work.items()}
     needs = Needs(plan.hold, max(least.values()), synthesis.hold)
     if cap is None:
-        return Funding(Split(0, 0, envelope.workers or WORKERS, 0), needs, least)
+        return Funding(Split(0, 0, envelope.workers or WORKERS, 0), needs, least, team.rounds, team.synthesis_s)
     split = envelope.split(needs)
     if problem := _problem(envelope, split, needs, min(quote.hold for quote in work.values())):
         raise root.refuse(Refusal("envelope_too_small", problem))
-    return Funding(split, needs, least)
+    return Funding(split, needs, least, team.rounds, team.synthesis_s)
 
 
 def _problem(envelope: Envelope, split: Split, needs: Needs, one_call: Pico) -> str | None:

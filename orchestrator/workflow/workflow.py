@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Generic
 
+from earmark.agents.agent import Agent
 from earmark.agents.errors import SetupError
 from earmark.agents.messages import Message
 from earmark.agents.result import OutputT
@@ -10,8 +11,9 @@ from earmark.agents.roles import Planner, Synthesizer, Worker
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.runtime.branch import Branch
 from earmark.orchestrator.runtime.result import Result
+from earmark.orchestrator.workflow.roles import Roles
 from earmark.orchestrator.workflow.stages import Stages
-from earmark.orchestrator.workflow.team import Team
+from earmark.orchestrator.workflow.team import Goal, Team, check_funding
 
 
 class Workflow(Generic[OutputT]):
@@ -48,5 +50,14 @@ class Workflow(Generic[OutputT]):
         planner = planner.replace(roles={name: role.description for name, role in by_name.items()})
         self.team = Team(planner, by_name, synthesizer, rounds, synthesis_s)
 
+    @property
+    def members(self) -> Sequence[Agent[Any]]:
+        return self.team.members
+
     async def conduct(self, root: Branch, envelope: Envelope, messages: list[Message]) -> Result[OutputT]:
-        return await Stages(self.team, root, envelope, messages).run()
+        goal = Goal.of(messages)
+        funding, roles = (
+            await check_funding(self.team, goal, root, envelope),
+            Roles(self.team, goal, root.shared.results),
+        )
+        return roles.conclude(root, await Stages(root, envelope, funding, roles).run())

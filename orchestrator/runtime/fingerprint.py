@@ -1,0 +1,30 @@
+"""Digests by which a resumed run knows that it is being asked for the same work."""
+
+import re
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b
+from typing import Any
+
+from earmark.agents.branch import Workable
+from earmark.agents.messages import Message
+from earmark.agents.saving import to_saved
+from earmark.agents.text import encode
+
+OWN_CONTROL_FLOW = "kind_of_run=own"
+
+
+def digest(*parts: object) -> str:
+    return blake2b(encode(parts), digest_size=12).hexdigest()
+
+
+def of_messages(messages: Sequence[Message]) -> str:
+    return digest(*map(to_saved, messages))
+
+
+def of_agent(agent: Workable[Any]) -> str:
+    return digest(*(member.essence for member in agent.team()))
+
+
+def of_run(agents: Iterable[Workable[Any]], messages: Sequence[Message]) -> str:
+    parts = {re.sub(r"\W", "_", agent.name): of_agent(agent) for agent in agents} | {"task": of_messages(messages)}
+    return ",".join(f"{name}={value}" for name, value in parts.items())

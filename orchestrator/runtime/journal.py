@@ -1,0 +1,95 @@
+"""A run's link to its store: what it writes as it goes, and what it finds there when it is resumed."""
+
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import orjson
+
+from earmark.agents.text import encode
+from earmark.guards import Refusal
+from earmark.orchestrator.budget.money import Pico
+from earmark.orchestrator.ledger import Row
+from earmark.orchestrator.runtime.recovery import take_stock
+from earmark.orchestrator.store import runs
+from earmark.orchestrator.store.batch import Write
+from earmark.orchestrator.store.database import StoreUnavailable
+from earmark.orchestrator.store.journal import BranchRecord, Entry, Past
+from earmark.orchestrator.store.store import Store
+
+
+class Journal:
+    def __init__(self, store: Store, claim: runs.Claim, past: Past) -> None:
+        self.store, self.claim = store, claim
+        self.rows, self.branches = list(past.rows), take_stock(past)
+        self._entries = {(path, key): data for path, key, data in past.entries}
+        self._asked: Counter[tuple[str, str]] = Counter()
+
+    def recall(self, path: str, key: str) -> Any:
+        data = self._entries.pop((path, key), None)
+        return None if data is None else orjson.loads(data)
+
+    def peek(self, path: str, key: str) -> Any:
+        data = self._entries.get((path, key))
+        return None if data is None else orjson.loads(data)
+
+    def thread(self, path: str, digest: str) -> str:
+        """A name for one direct call, that the same call gets again whatever order it is made in."""
+        self._asked[path, digest] += 1
+        return f"{digest}.{self._asked[path, digest]}/"
+
+    def forget(self, path: str, key: str) -> None:
+        """The call under this key got no reply, so the next one like it, which is its retry, takes its place."""
+        digest, _, number = key.partition("/")[0].rpartition(".")
+        if self._asked[path, digest] == int(number):
+            self._asked[path, digest] -= 1
+
+    @property
+    def unreplayed(self) -> int:
+        """How many replies to direct calls were recorded, and have not been asked for again."""
+        return sum("/" in key and key.endswith("reply") for _, key in self._entries)
+
+    def entry(self, path: str, key: str, value: object, *, is_final: bool = False) -> Entry:
+        return Entry(self.claim.run, self.claim.tenant, path, key, encode(value), is_final)
+
+    def write(self, *, branch: BranchRecord | None = None, entries: Sequence[Entry] = ()) -> None:
+        self.store.put(Write(self.claim.tenant, self.claim.run, self.claim.token, branch=branch, entries=entries))
+
+    async def hold(self, row: Row) -> Refusal | None:
+        """Make a hold durable. Whatever comes of this, the row must be settled afterwards."""
+        row.at = self.store.now()
+        try:
+            refusal: Refusal | None = await self.store.commit(Write(*self._where, self.claim.token, hold=row))
+        except StoreUnavailable as trouble:
+            return unavailable(trouble)
+        return refusal
+
+    def settle(self, row: Row, entries: Sequence[Entry]) -> None:
+        """The charge and the reply that it bought land together. Nothing waits for them."""
+        row.ended = self.store.now()
+        row.at = row.at or row.ended
+        self.store.put(Write(*self._where, self.claim.token, settlement=row, entries=entries))
+
+    async def grow(self, amount: Pico) -> Refusal | None:
+        """Hold more against the tenant."""
+        try:
+            grown = partial(runs.grow, claim=self.claim, amount=amount, once=secrets.token_hex(8))
+            return await self.store.apply(grown, *self._where)
+        except StoreUnavailable as trouble:
+            return unavailable(trouble)
+
+    async def release(self, summary: runs.Summary | None) -> None:
+        """If the store is away, this lands when it is back, and the result is not kept waiting for it."""
+        with suppress(StoreUnavailable):
+            await self.store.apply(lambda db, now: runs.release(db, now, self.claim, summary), *self._where)
+
+    @property
+    def _where(self) -> tuple[str, str]:
+        return self.claim.tenant, self.claim.run
+
+
+def unavailable(trouble: StoreUnavailable) -> Refusal:
+    return Refusal("store_unavailable", f"{trouble} Nothing is sent until it can be recorded.")

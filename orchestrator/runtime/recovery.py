@@ -1,0 +1,117 @@
+"""Finding a resumed run's branches again, and what each of them has left."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import orjson
+
+from earmark.agents.errors import RunNotPermitted
+from earmark.agents.result import Adaptation
+from earmark.guards import Refusal
+from earmark.orchestrator.budget.money import Pico
+from earmark.orchestrator.ledger.rows import ROOT, parent_of
+from earmark.orchestrator.store.journal import END, Past
+
+WAITING = "waiting"
+_PASSING = (
+    *("provider_", "rate_limited", "retry_storm", "cancelled", "deadline_exceeded", "closed", "branch_closed", WAITING),
+    *("store_unavailable", "lease_lost", "agent_error", "guard_failed", "observer_failed", "call_refused_by_host"),
+    "workflow_budget_exceeded",  # a run may be resumed with a larger budget
+)
+"""Stops that another try may get past. An agent that ended in any other way is not run again."""
+
+
+def is_final(reason: str | None) -> bool:
+    return reason is not None and not reason.startswith(_PASSING)
+
+
+@dataclass(slots=True)
+class Earlier:
+    """A branch as its last owner left it."""
+
+    path: str
+    key: str
+    role: str
+    share: Pico | None
+    reason: str | None
+    adapted: str
+    opened: float
+    spent: Pico = 0
+    assumed: Pico = 0
+    has_replies: bool = False
+    is_final: bool = False
+
+    @property
+    def unspent(self) -> Pico:
+        return max(0, (self.share or 0) - self.spent)
+
+    @property
+    def adaptations(self) -> list[Adaptation]:
+        return [Adaptation(self.path, *each) for each in orjson.loads(self.adapted)]
+
+
+def take_stock(past: Past) -> dict[str, Earlier]:
+    branches = {record.path: Earlier(*record[2:-1]) for record in past.branches if record.path != ROOT}
+    for row in past.rows:
+        path = row.identity.agent
+        while path != ROOT:
+            if earlier := branches.get(path):
+                earlier.spent += row.charge
+                earlier.assumed += row.charge if row.basis == "assumed" else 0
+                earlier.has_replies |= row.outcome == "completed"
+            path = parent_of(path)
+    ended = {path for path, key, _ in past.entries if key == END}
+    was_built_on = False
+    for earlier in reversed(branches.values()):
+        # Once workers have been paid to carry on without a plan, a second try at one would orphan their work.
+        overtaken = earlier.role == "planner" and was_built_on
+        earlier.is_final = earlier.path in ended and (overtaken or is_final(earlier.reason))
+        was_built_on |= earlier.role == "worker" and earlier.has_replies
+    return branches
+
+
+class Recovery:
+    def __init__(self, branches: Iterable[Earlier], extra: Pico = 0) -> None:
+        self.extra = extra
+        """How much more the run has now than it had before."""
+        self._unopened: dict[tuple[str, str], deque[Earlier]] = defaultdict(deque)
+        self._owed: Counter[str] = Counter()
+        self._waiting = 0
+        for earlier in branches:
+            parent = parent_of(earlier.path)
+            self._unopened[parent, earlier.key.partition("|")[0]].append(earlier)
+            self._owed[parent] += earlier.unspent if earlier.reason is None else 0
+            self._waiting += parent == ROOT and earlier.reason == WAITING
+
+    def knows(self, parent: str, key: str) -> bool:
+        return bool(self._unopened.get((parent, key.partition("|")[0])))
+
+    def reopen(self, parent: str, key: str) -> Earlier | None:
+        """The branch that was opened for the same thing before. What follows a | in `key` must not have changed."""
+        if not self.knows(parent, key):
+            return None
+        earlier = self._unopened[parent, key.partition("|")[0]].popleft()
+        if earlier.key != key and earlier.has_replies:
+            changed = f"{earlier.path} began with another model, instructions or tools"
+            raise RunNotPermitted(
+                Refusal("workflow_changed", f"{changed}; resume it as it was, or use another run id.")
+            )
+        self._owed[parent] -= earlier.unspent if earlier.reason is None else 0
+        return earlier
+
+    def share(self, earlier: Earlier, asked: Pico, available: Pico | None) -> Pico:
+        """What it had spent, and what it had left. It gets no fresh share, and none of what a sibling had left."""
+        left = earlier.unspent
+        if not earlier.role:  # the application's own branch, whose code says what its share is
+            left = asked - earlier.spent
+        elif earlier.is_final:
+            left = 0
+        elif earlier.role == "synthesizer" and not earlier.has_replies:
+            left = asked  # what was returned to it goes back to the workers that are trying again
+        elif earlier.reason == WAITING:
+            left += self.extra // max(1, self._waiting)
+        if available is not None:
+            is_owed = earlier.reason is None or earlier.role == "synthesizer"
+            left = min(left, available if is_owed else available - self._owed[parent_of(earlier.path)])
+        return earlier.spent + max(0, left)

@@ -1,0 +1,65 @@
+"""Everything that was asked for while the last commit was on its way, done in one transaction."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from earmark.orchestrator.ledger import Row
+from earmark.orchestrator.store import calls, ceilings, journal, runs
+from earmark.orchestrator.store.database import Database, lock_key
+from earmark.orchestrator.store.journal import BranchRecord, Entry
+from earmark.orchestrator.store.leases import Lease
+
+Rule: TypeAlias = Callable[[Database, float], Any]
+
+
+@dataclass(slots=True, eq=False)
+class Write:
+    """One request to the store. Its parts land together or not at all."""
+
+    tenant: str
+    run: str
+    token: str | None = None
+    """The claim that its hold, branch and entries depend on. A settlement depends on none."""
+    hold: Row | None = None
+    pooled: ceilings.Ask | None = None
+    settlement: Row | None = None
+    branch: BranchRecord | None = None
+    entries: Sequence[Entry] = ()
+    rule: Rule | None = None
+    answer: "asyncio.Future[Any] | None" = None
+    result: Any = None
+
+
+def apply(db: Database, now: float, lease: Lease, writes: Sequence[Write], *, again: bool) -> None:
+    """`again` says that an earlier try may have been committed without our hearing of it."""
+    db.lock({lock_key(write.tenant, write.run) for write in writes})
+    _hold(db, lease, [write for write in writes if write.hold])
+    _record(db, [write for write in writes if write.branch or write.entries])
+    if settlements := [write.settlement for write in writes if write.settlement]:
+        calls.settle(db, settlements)
+    if pooled := [write for write in writes if write.pooled]:
+        verdicts = ceilings.hold(db, now, lease, [write.pooled for write in pooled if write.pooled], again=again)
+        for write, verdict in zip(pooled, verdicts, strict=True):
+            write.result = verdict
+    for write in writes:
+        if write.rule:
+            write.result = write.rule(db, now)
+
+
+def _hold(db: Database, lease: Lease, writes: list[Write]) -> None:
+    if writes:
+        lost = runs.ousted(db, {write.token or "" for write in writes}, even_if_lapsed=True)
+        for write in writes:
+            write.result = runs.LOST if write.token in lost else None
+        calls.place(db, [(write.hold, write.token) for write in writes if write.hold and not write.result], lease.id)
+
+
+def _record(db: Database, writes: list[Write]) -> None:
+    """A reply that comes after its lease is kept, unless a new owner has begun a history of its own."""
+    if writes:
+        lost = runs.ousted(db, {write.token or "" for write in writes}, even_if_lapsed=False)
+        kept = [write for write in writes if write.token not in lost]
+        journal.write_branches(db, [write.branch for write in kept if write.branch])
+        journal.write_entries(db, [entry for write in kept for entry in write.entries])

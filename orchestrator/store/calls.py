@@ -1,0 +1,105 @@
+"""Holds and settlements. All of it may be repeated, as it is when a commit's outcome is unknown."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from earmark.agents.messages import Usage
+from earmark.orchestrator.budget.prices import Rates
+from earmark.orchestrator.ledger import Row
+from earmark.orchestrator.ledger.rows import Identity
+from earmark.orchestrator.store.database import Database
+
+DAY_S = 86_400
+LAPSED = "lease_expired"
+"""The error of a call that was charged its hold because its process was gone."""
+
+HELD = "id, run, tenant, feature, agent, provider, model, kind, hold, attempt, input_bound, output_limit, declared"
+HELD += ", prices, at, rates"
+SETTLED = f"{HELD}, charge, basis, outcome, error, usage, ended"
+_CORRECT = ", ".join(f"{name} = excluded.{name}" for name in SETTLED.split(", ")[-7:])
+_TOTALS = ("spent", "assumed", "calls", "breaches")
+
+
+def place(db: Database, holds: Sequence[tuple[Row, str | None]], lease: str) -> None:
+    """Each row comes with the claim that it is held under, or None if it is held straight against its tenant."""
+    db.insert(f"holds ({HELD}, lease, claim)", [(*_held(row), lease, claim) for row, claim in holds])
+
+
+def settle(db: Database, rows: Sequence[Row]) -> None:
+    """A call is settled once, except that the owner of a lapsed one may still correct it, once."""
+    latest = {row.call_id: row for row in rows}
+    ids = list(latest)
+    db.among("DELETE FROM holds WHERE id IN (*)", ids)
+    changes = []
+    for earlier in map(settled_row, db.among(f"SELECT {SETTLED} FROM calls WHERE id IN (*)", ids)):
+        if earlier.error == LAPSED:
+            changes.append((earlier, -1))
+        else:
+            del latest[earlier.call_id]
+    db.insert(f"calls ({SETTLED})", [_settled(row) for row in latest.values()], f"(id) DO UPDATE SET {_CORRECT}")
+    _add_up(db, changes + [(row, 1) for row in latest.values()])
+
+
+def lapse(db: Database, now: float, where: str, *values: Any) -> None:
+    """Charge holds whose owner is gone. The provider may have billed them."""
+    rows = [held_row(found) for found in db.run(f"SELECT {HELD} FROM holds WHERE {where}", *values)]
+    for row in rows:
+        row.charge, row.basis, row.outcome, row.error, row.ended = row.hold, "assumed", "abandoned", LAPSED, now
+    settle(db, rows)
+
+
+def _add_up(db: Database, changes: Sequence[tuple[Row, int]]) -> None:
+    """Keep the totals by day, run and branch, so that no question has to read every call."""
+    days, runs, branches = (defaultdict[tuple[Any, ...], list[int]](lambda: [0] * 4) for _ in range(3))
+    for row, sign in changes:
+        run, tenant, feature, agent = row.identity
+        totals = [days[tenant or "", int(row.at // DAY_S), feature or ""]]
+        if run:
+            totals += runs[run, tenant or ""], branches[run, tenant or "", agent]
+        charge = sign * row.charge
+        for total in totals:
+            total[0] += charge
+            total[1] += charge if row.basis == "assumed" else 0
+            total[2] += sign
+            total[3] += sign if row.charge > row.hold else 0
+    for table, key, sums in (
+        ("spend", "tenant, day, feature", days),
+        ("runs", "run, tenant", runs),
+        ("branches", "run, tenant, path", branches),
+    ):
+        adding = ", ".join(f"{name} = {table}.{name} + excluded.{name}" for name in _TOTALS)
+        rows = [(*names, *total) for names, total in sorted(sums.items())]
+        db.insert(f"{table} ({key}, {', '.join(_TOTALS)})", rows, f"({key}) DO UPDATE SET {adding}")
+
+
+def _held(row: Row) -> tuple[Any, ...]:
+    run, tenant, feature, agent = row.identity
+    return (
+        *(row.call_id, run, tenant or "", feature or "", agent, row.provider, row.model, row.kind, row.hold),
+        *(row.attempt, row.input_bound, row.output_limit, int(row.declared), row.prices, row.at, _json(row.rates)),
+    )
+
+
+def _settled(row: Row) -> tuple[Any, ...]:
+    return (*_held(row), row.charge, row.basis, row.outcome, row.error, _json(row.usage), row.ended)
+
+
+def _json(figures: tuple[Any, ...] | None) -> str | None:
+    return None if figures is None else orjson.dumps(tuple(figures)).decode()
+
+
+def held_row(found: Sequence[Any]) -> Row:
+    call_id, run, tenant, feature, agent, *facts, declared, prices, at, rates = found[:16]
+    row = Row(call_id, Identity(run, tenant or None, feature or None, agent), *facts)
+    row.declared, row.prices, row.at, row.rates = bool(declared), prices, at, rates and Rates(*orjson.loads(rates))
+    return row
+
+
+def settled_row(found: Sequence[Any]) -> Row:
+    row = held_row(found)
+    row.charge, row.basis, row.outcome, row.error, usage, row.ended = found[16:]
+    row.usage = usage and Usage(*orjson.loads(usage))
+    return row

@@ -1,0 +1,89 @@
+"""The little that the rules need from a database."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from earmark.agents.errors import SetupError
+
+_MAX_VALUES = 30_000
+"""Both databases limit the parameters of one statement."""
+
+
+class StoreError(SetupError):
+    """The store can't be used as it is: it is foreign, newer, or meant for something else."""
+
+
+class StoreUnavailable(OSError):
+    """The store is unreachable, locked or full. It may work later."""
+
+
+class Database(ABC):
+    """One connection. Statements take `?` for a parameter."""
+
+    clock_offset = 0.0
+    """What to add to this machine's time to get the database's, by which all leases run."""
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether it takes a new connection to carry on."""
+        return False
+
+    @abstractmethod
+    def run(self, sql: str, *values: Any) -> list[Any]:
+        """The rows, as tuples."""
+
+    @abstractmethod
+    def writing(self) -> AbstractContextManager[None]:
+        """A transaction. Raises `StoreUnavailable` for trouble that may pass."""
+
+    @abstractmethod
+    def reading(self) -> AbstractContextManager[None]:
+        """A transaction that sees one moment, and changes nothing."""
+
+    @abstractmethod
+    def lock(self, keys: Collection[str]) -> None:
+        """Keep other writers away from these keys until the transaction ends."""
+
+    @abstractmethod
+    def tables(self) -> set[str]: ...
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Get ready to write. Called only once the database is known to be ours, or empty."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def one(self, sql: str, *values: Any) -> Any:
+        rows = self.run(sql, *values)
+        return rows[0] if rows else None
+
+    def insert(self, into: str, rows: Sequence[Sequence[Any]], conflict: str = "DO NOTHING") -> None:
+        """Many rows in one statement: each statement hands the interpreter's lock back and forth once."""
+        if rows:
+            marks = f"({_marks(len(rows[0]))})"
+            for part in _parts(rows, _MAX_VALUES // len(rows[0])):
+                sql = f"INSERT INTO {into} VALUES {','.join([marks] * len(part))} ON CONFLICT {conflict}"
+                self.run(sql, *[value for row in part for value in row])
+
+    def among(self, sql: str, keys: Sequence[Any], *values: Any) -> list[Any]:
+        """Run a statement whose `IN (*)` stands for `keys`, which come before its other parameters."""
+        rows = []
+        for part in _parts(keys, _MAX_VALUES):
+            rows += self.run(sql.replace("IN (*)", f"IN ({_marks(len(part))})"), *part, *values)
+        return rows
+
+
+def lock_key(tenant: str, run: str) -> str:
+    """Runs of one tenant share its budget, so they share its lock."""
+    return f"tenant {tenant}" if tenant else f"run {run}"
+
+
+def _marks(count: int) -> str:
+    return ",".join("?" * count)
+
+
+def _parts(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
+    return (items[start : start + size] for start in range(0, len(items), size))

@@ -1,0 +1,101 @@
+"""What a run has done: its branches, and the replies and results that resuming it replays."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from earmark.orchestrator.budget.money import Pico
+from earmark.orchestrator.ledger import Row
+from earmark.orchestrator.store import calls
+from earmark.orchestrator.store.database import Database
+
+END = "end"
+"""The key of an agent's result."""
+_MAX_BYTES_AT_ONCE = 32 * 2**20
+
+
+class BranchRecord(NamedTuple):
+    run: str
+    tenant: str
+    path: str
+    key: str
+    """What it was opened for, by which a resumed run finds it again."""
+    role: str
+    share: Pico | None
+    reason: str | None
+    """None while it is open."""
+    adaptations: str
+    opened: float
+    closed: float | None
+
+
+class Entry(NamedTuple):
+    run: str
+    tenant: str
+    path: str
+    key: str
+    data: bytes
+    is_final: bool = False
+    """It sums up its branch, whose other entries can go."""
+
+
+class Past(NamedTuple):
+    branches: Sequence[BranchRecord] = ()
+    rows: Sequence[Row] = ()
+    entries: Sequence[tuple[str, str, bytes]] = ()
+
+
+_COLUMNS = ", ".join(BranchRecord._fields)
+_UPDATE = ", ".join(f"{name} = excluded.{name}" for name in BranchRecord._fields[3:])
+
+
+def write_branches(db: Database, records: Sequence[BranchRecord]) -> None:
+    latest = {record[:3]: record for record in records}
+    db.insert(f"branches ({_COLUMNS})", list(latest.values()), f"(run, tenant, path) DO UPDATE SET {_UPDATE}")
+
+
+def write_entries(db: Database, entries: Sequence[Entry]) -> None:
+    ended = {entry[:3] for entry in entries if entry.is_final}
+    for branch in ended:
+        db.run("DELETE FROM journal WHERE run = ? AND tenant = ? AND path = ?", *branch)
+    latest = {entry[:4]: entry[:5] for entry in entries if entry.is_final or entry[:3] not in ended}
+    parts: list[list[Sequence[object]]] = [[]]
+    size = 0
+    for entry in latest.values():
+        if (size := size + len(entry[4])) > _MAX_BYTES_AT_ONCE:
+            parts, size = [*parts, []], len(entry[4])
+        parts[-1].append(entry)
+    for part in parts:
+        replace = "(run, tenant, path, key) DO UPDATE SET data = excluded.data"
+        db.insert("journal (run, tenant, path, key, data)", part, replace)
+
+
+def load(db: Database, run: str, tenant: str, branch: str = "") -> Past:
+    """A whole run, or one branch with all below it."""
+
+    def select(columns: str, table: str, path: str, order: str = "") -> list[Any]:
+        below = f" AND ({path} = ? OR substr({path}, 1, {len(branch) + 1}) = ?)" if branch else ""
+        sql = f"SELECT {columns} FROM {table} WHERE run = ? AND tenant = ?{below}{order}"
+        return db.run(sql, run, tenant, *([branch, f"{branch}/"] if branch else []))
+
+    return Past(
+        [BranchRecord(*found) for found in select(_COLUMNS, "branches", "path", " ORDER BY opened, path")],
+        [calls.settled_row(found) for found in select(calls.SETTLED, "calls", "agent", " ORDER BY at, id")],
+        select("path, key, data", "journal", "path"),
+    )
+
+
+def prunable(db: Database, before: float, most: int) -> list[tuple[str, str]]:
+    """Runs that nobody is working on or waiting for."""
+    idle = "lease IS NULL AND pruned = 0 AND status NOT IN ('waiting', 'open')"
+    return db.run(
+        f"SELECT run, tenant FROM runs WHERE started < ? AND updated < ? AND {idle} LIMIT ?", before, before, most
+    )
+
+
+def prune(db: Database, run: str, tenant: str) -> int:
+    """Drop a run's transcripts, and say how many bytes they were. Its money rows stay."""
+    if not db.run("UPDATE runs SET pruned = 1 WHERE run = ? AND tenant = ? AND lease IS NULL RETURNING 1", run, tenant):
+        return 0
+    db.run("DELETE FROM claims WHERE run = ? AND tenant = ?", run, tenant)
+    sizes = db.run("DELETE FROM journal WHERE run = ? AND tenant = ? RETURNING length(data)", run, tenant)
+    return sum(size for (size,) in sizes)

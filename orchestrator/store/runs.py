@@ -1,0 +1,192 @@
+"""Starting, resuming and ending a run: its hold on its tenant, and who may work on it."""
+
+from typing import NamedTuple
+
+from earmark.guards import Refusal
+from earmark.orchestrator.budget.money import Pico, shown
+from earmark.orchestrator.store import calls, leases, tenants
+from earmark.orchestrator.store.database import Database
+from earmark.orchestrator.store.leases import Lease
+
+WHOLE = ""
+"""The branch of a claim on a whole run."""
+LOST = Refusal("lease_lost", "This process lost the run, after a pause or an outage; run its id again to resume it.")
+
+
+class Claim(NamedTuple):
+    """The right to spend in a run, or in one branch of it. A later claim on the same branch ends it."""
+
+    run: str
+    tenant: str
+    token: str
+    branch: str = WHOLE
+
+
+class Application(NamedTuple):
+    claim: Claim
+    feature: str
+    cap: Pico | None
+    fingerprint: str
+
+
+class Admission(NamedTuple):
+    cap: Pico | None = None
+    refusal: Refusal | None = None
+    waits: bool = False
+    """The refusal is only because of others' open holds, and the run has a place in the queue."""
+    finished: bool = False
+    resumed: bool = False
+    extra: Pico = 0
+    """How much more a resumed run has been given than it had."""
+
+
+class Summary(NamedTuple):
+    """What a review needs to know of a run that has ended."""
+
+    status: str
+    finished: bool = False
+    ran_out: str = ""
+    """The roles that ran out of money, separated by commas."""
+    planner_spent: Pico | None = None
+    worker_spent: Pico | None = None
+    """By the worker that spent the most."""
+    workers: int | None = None
+    synthesis_spent: Pico | None = None
+
+
+def admit(db: Database, now: float, lease: Lease, application: Application, holder: str) -> Admission:
+    """Hold what is left of the run's envelope against its tenant, for as long as the lease `holder` lasts."""
+    (run, tenant, token, _), feature, asked, fingerprint = application
+    lease.clear_up(db, now, tenant, run)
+    columns = "asked, cap, spent, calls, lease, queued, fingerprint, finished, pruned"
+    fresh = (asked, asked, 0, 0, None, None, None, 0, 0)
+    found = db.one(f"SELECT {columns} FROM runs WHERE run = ? AND tenant = ?", run, tenant)
+    asked_before, had, spent, made_calls, owner, queued, known, finished, pruned = found or fresh
+    if owner and not db.one("SELECT 1 FROM claims WHERE token = ?", token):
+        return _refused("run_in_use", f"The run {run} is under way elsewhere; wait for it, or use another run id.")
+    if pruned:
+        return _refused("run_pruned", f"The transcripts of {run} were pruned, so it can't go on; use another run id.")
+    if made_calls and known != fingerprint:
+        changed = f"The run {run} began with {_difference(known, fingerprint)}"
+        return _refused("workflow_changed", f"{changed}; resume it as it was, or use another run id.")
+    if finished:
+        return Admission(had, finished=True, resumed=True)
+    cap = had if asked == asked_before else asked  # it keeps its top-ups, unless it is given a new budget
+    extra = 0 if cap is None or had is None else max(0, cap - had)
+    if owner and queued is None:  # this very application, repeated
+        return Admission(had, resumed=bool(made_calls))
+    refusal, waits = _tenant_refusal(db, now, tenant, feature, cap, spent, queued or now)
+    if not found:
+        db.insert("runs (run, tenant, feature, started, asked, cap)", [(run, tenant, feature, now, asked, cap)])
+    if refusal and not waits:
+        turn_away(db, now, application.claim)
+        return Admission(refusal=refusal)
+    change = "lease = ?, queued = ?, status = ?, fingerprint = ?, updated = ?"
+    status = ((queued or now), "queued") if waits else (None, "running")
+    db.run(f"UPDATE runs SET {change} WHERE run = ? AND tenant = ?", holder, *status, fingerprint, now, run, tenant)
+    if not waits:
+        db.run("UPDATE runs SET asked = ?, cap = ? WHERE run = ? AND tenant = ?", asked, cap, run, tenant)
+    _write_claim(db, application.claim, holder, 0)
+    return Admission(cap, refusal, waits, resumed=bool(made_calls), extra=extra)
+
+
+def turn_away(db: Database, now: float, claim: Claim) -> None:
+    status = "CASE WHEN calls = 0 THEN 'refused' ELSE 'interrupted' END"
+    db.run(f"UPDATE runs SET status = {status} WHERE run = ? AND tenant = ?", claim.run, claim.tenant)
+    leases.vacate(db, now, claim.tenant, claim.run)
+
+
+def take_branch(db: Database, now: float, lease: Lease, claim: Claim, epoch: int) -> bool:
+    """Take one branch of an admitted run from whoever had it, unless they came later. Their holds are charged."""
+    run, tenant, token, branch = claim
+    lease.clear_up(db, now, tenant, run)
+    admitted = "SELECT 1 FROM runs WHERE run = ? AND tenant = ? AND lease IS NOT NULL AND queued IS NULL"
+    former = db.one("SELECT token, epoch FROM claims WHERE run = ? AND tenant = ? AND branch = ?", run, tenant, branch)
+    if not db.one(admitted, run, tenant) or (former and former[0] != token and former[1] >= epoch):
+        return False
+    if former:
+        calls.lapse(db, now, "claim = ?", former[0])
+    _write_claim(db, claim, lease.id, epoch)
+    return True
+
+
+def grow(db: Database, now: float, claim: Claim, amount: Pico, once: str) -> Refusal | None:
+    """Raise a run's cap, if its tenant can bear it now. `once` names the top-up, so that repeating it adds nothing."""
+    run, tenant = claim[:2]
+    if not is_current(db, claim):
+        return LOST
+    had, feature = db.one("SELECT cap, feature FROM runs WHERE run = ? AND tenant = ?", run, tenant)
+    done = "SELECT 1 FROM journal WHERE run = ? AND tenant = ? AND path = '' AND key = ?"
+    if had is None or db.one(done, run, tenant, once):
+        return None
+    refusal, _ = _tenant_refusal(db, now, tenant, feature, min(had + amount, 2**62), had, 0)
+    if not refusal:
+        db.run("UPDATE runs SET cap = ? WHERE run = ? AND tenant = ?", min(had + amount, 2**62), run, tenant)
+        db.insert("journal (run, tenant, path, key, data)", [(run, tenant, "", once, b"%d" % amount)])
+    return refusal
+
+
+def release(db: Database, now: float, claim: Claim, summary: Summary | None) -> None:
+    """Without a summary, a run that never started is turned away. A former owner changes nothing."""
+    if not is_current(db, claim):
+        return
+    if claim.branch != WHOLE:
+        db.run("UPDATE claims SET lease = NULL WHERE token = ?", claim.token)
+    elif summary is None:
+        turn_away(db, now, claim)
+    else:
+        change = ", ".join(f"{name} = ?" for name in summary._fields)
+        figures = (summary.status, int(summary.finished), *summary[2:])
+        db.run(f"UPDATE runs SET {change} WHERE run = ? AND tenant = ?", *figures, claim.run, claim.tenant)
+        leases.vacate(db, now, claim.tenant, claim.run)
+
+
+def is_current(db: Database, claim: Claim) -> bool:
+    return bool(db.one("SELECT 1 FROM claims WHERE token = ? AND lease IS NOT NULL", claim.token))
+
+
+def ousted(db: Database, tokens: set[str], *, even_if_lapsed: bool) -> set[str]:
+    """The claims that have been taken over, and with `even_if_lapsed` those that have only run out."""
+    where = "token IN (*)" + " AND lease IS NOT NULL" * even_if_lapsed
+    if sum(count for (count,) in db.among(f"SELECT count(*) FROM claims WHERE {where}", list(tokens))) == len(tokens):
+        return set()
+    return tokens - {token for (token,) in db.among(f"SELECT token FROM claims WHERE {where}", list(tokens))}
+
+
+def _write_claim(db: Database, claim: Claim, lease: str, epoch: int) -> None:
+    change = "token = excluded.token, lease = excluded.lease, epoch = excluded.epoch"
+    into = "claims (run, tenant, token, branch, lease, epoch)"
+    db.insert(into, [(*claim, lease, epoch)], f"(run, tenant, branch) DO UPDATE SET {change}")
+
+
+def _tenant_refusal(
+    db: Database, now: float, name: str, feature: str, cap: Pico | None, covered: Pico, since: float
+) -> tuple[Refusal | None, bool]:
+    """Why the tenant can't hold `cap` less what is `covered`, and whether waiting could change that."""
+    if not name:
+        return None, False
+    tenant = tenants.standing(db, name, now)
+    most = tenants.run_cap(db, tenant, feature)
+    if most is not None and (cap is None or cap > most):
+        asks = "has no cap" if cap is None else f"asks for {shown(cap)}"
+        message = f"The run {asks} and a run of {name} may have {shown(most)}; ask for less, or raise its run cap."
+        return Refusal("run_cap_exceeded", message), False
+    if tenant.budget is None:
+        return None, False
+    needed = None if cap is None else max(0, cap - covered)
+    if needed is None or (needed and tenant.spent + needed > tenant.budget):
+        return tenant.refusal(needed, "The run"), False
+    ahead = db.one("SELECT 1 FROM runs WHERE tenant = ? AND lease IS NOT NULL AND queued < ? LIMIT 1", name, since)
+    if needed and (ahead or tenant.spent + tenant.held + needed > tenant.budget):
+        return tenant.refusal(needed, "The run"), True
+    return None, False
+
+
+def _refused(code: str, message: str) -> Admission:
+    return Admission(refusal=Refusal(code, message))
+
+
+def _difference(known: str | None, given: str) -> str:
+    """A fingerprint is `part=digest` pairs, so that a change can be named."""
+    changed = {pair.partition("=")[0] for pair in set((known or "").split(",")) ^ set(given.split(","))}
+    return f"another {' and '.join(sorted(changed - {''})[:4]).replace('_', ' ')}"

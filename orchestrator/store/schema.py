@@ -1,0 +1,154 @@
+"""The tables, and bringing an older store up to date.
+
+Money is in picodollars and times are Unix seconds. An empty tenant, feature or run means that none was named.
+"""
+
+from pathlib import Path
+
+from earmark.orchestrator.store.database import Database, StoreError
+from earmark.orchestrator.store.sqlite import MEMORY, Sqlite
+
+_FIRST = """
+CREATE TABLE earmark_store (format BIGINT NOT NULL, purpose TEXT);
+
+CREATE TABLE leases (
+    id TEXT PRIMARY KEY, host TEXT NOT NULL, pid BIGINT NOT NULL, born DOUBLE PRECISION NOT NULL,
+    expires DOUBLE PRECISION NOT NULL
+);
+
+CREATE TABLE tenants (
+    name TEXT PRIMARY KEY, budget BIGINT, period TEXT NOT NULL, run_cap BIGINT, agent_cap BIGINT, call_cap BIGINT
+);
+CREATE TABLE feature_caps (tenant TEXT, feature TEXT, run_cap BIGINT NOT NULL, PRIMARY KEY (tenant, feature));
+CREATE TABLE spend (
+    tenant TEXT, day BIGINT, feature TEXT,
+    spent BIGINT NOT NULL, assumed BIGINT NOT NULL, calls BIGINT NOT NULL, breaches BIGINT NOT NULL,
+    PRIMARY KEY (tenant, day, feature)
+);
+
+CREATE TABLE runs (
+    run TEXT, tenant TEXT, feature TEXT NOT NULL DEFAULT '', status TEXT NOT NULL DEFAULT 'open',
+    spent BIGINT NOT NULL DEFAULT 0, assumed BIGINT NOT NULL DEFAULT 0,
+    calls BIGINT NOT NULL DEFAULT 0, breaches BIGINT NOT NULL DEFAULT 0,
+    asked BIGINT, cap BIGINT, lease TEXT, queued DOUBLE PRECISION, fingerprint TEXT,
+    finished BIGINT NOT NULL DEFAULT 0, pruned BIGINT NOT NULL DEFAULT 0, useful BIGINT,
+    started DOUBLE PRECISION NOT NULL DEFAULT 0, updated DOUBLE PRECISION NOT NULL DEFAULT 0,
+    ran_out TEXT NOT NULL DEFAULT '', planner_spent BIGINT, worker_spent BIGINT, workers BIGINT, synthesis_spent BIGINT,
+    PRIMARY KEY (run, tenant)
+);
+CREATE INDEX runs_by_start ON runs (started);
+CREATE INDEX runs_under_way ON runs (tenant) WHERE lease IS NOT NULL;
+
+CREATE TABLE claims (
+    run TEXT, tenant TEXT, branch TEXT, token TEXT NOT NULL UNIQUE, lease TEXT, epoch BIGINT NOT NULL,
+    PRIMARY KEY (run, tenant, branch)
+);
+CREATE INDEX claims_under_way ON claims (lease) WHERE lease IS NOT NULL;
+
+CREATE TABLE branches (
+    run TEXT, tenant TEXT, path TEXT,
+    spent BIGINT NOT NULL DEFAULT 0, assumed BIGINT NOT NULL DEFAULT 0,
+    calls BIGINT NOT NULL DEFAULT 0, breaches BIGINT NOT NULL DEFAULT 0,
+    key TEXT NOT NULL DEFAULT '', role TEXT NOT NULL DEFAULT '', share BIGINT, reason TEXT,
+    adaptations TEXT NOT NULL DEFAULT '[]', opened DOUBLE PRECISION NOT NULL DEFAULT 0, closed DOUBLE PRECISION,
+    PRIMARY KEY (run, tenant, path)
+);
+
+CREATE TABLE holds (
+    id TEXT PRIMARY KEY, run TEXT NOT NULL, tenant TEXT NOT NULL, feature TEXT NOT NULL, agent TEXT NOT NULL,
+    provider TEXT NOT NULL, model TEXT NOT NULL, kind TEXT NOT NULL, hold BIGINT NOT NULL, attempt BIGINT NOT NULL,
+    input_bound BIGINT NOT NULL, output_limit BIGINT NOT NULL, declared BIGINT NOT NULL, prices TEXT NOT NULL,
+    at DOUBLE PRECISION NOT NULL, rates TEXT,
+    lease TEXT NOT NULL, claim TEXT
+);
+
+CREATE TABLE calls (
+    id TEXT PRIMARY KEY, run TEXT NOT NULL, tenant TEXT NOT NULL, feature TEXT NOT NULL, agent TEXT NOT NULL,
+    provider TEXT NOT NULL, model TEXT NOT NULL, kind TEXT NOT NULL, hold BIGINT NOT NULL, attempt BIGINT NOT NULL,
+    input_bound BIGINT NOT NULL, output_limit BIGINT NOT NULL, declared BIGINT NOT NULL, prices TEXT NOT NULL,
+    at DOUBLE PRECISION NOT NULL, rates TEXT,
+    charge BIGINT NOT NULL, basis TEXT NOT NULL, outcome TEXT NOT NULL, error TEXT, usage TEXT,
+    ended DOUBLE PRECISION NOT NULL
+);
+CREATE INDEX calls_by_run ON calls (run, tenant, at);
+CREATE INDEX calls_to_review ON calls (at) WHERE basis = 'assumed' OR charge > hold;
+
+CREATE TABLE journal (
+    run TEXT, tenant TEXT, path TEXT, key TEXT, data BYTEA NOT NULL, PRIMARY KEY (run, tenant, path, key)
+);
+
+CREATE TABLE keys (
+    id TEXT PRIMARY KEY, digest TEXT NOT NULL UNIQUE, tenant TEXT NOT NULL, run TEXT, feature TEXT,
+    created DOUBLE PRECISION NOT NULL, revoked DOUBLE PRECISION
+);
+CREATE TABLE alerts (key TEXT PRIMARY KEY, at DOUBLE PRECISION NOT NULL);
+
+INSERT INTO earmark_store (format) VALUES (0)
+"""
+
+STEPS = [_FIRST]
+"""Step N takes a store from format N to format N + 1. A released step never changes: add another."""
+
+
+def is_url(location: str) -> bool:
+    return location.lower().startswith(("postgresql://", "postgres://"))
+
+
+def locate(location: str | Path) -> str:
+    text = str(location).strip()
+    if is_url(text):
+        return "postgresql" + text[text.index(":") :]
+    if not text or "://" in text:
+        raise StoreError("A store is a file's path, or a URL that starts with postgresql://.")
+    return text if text == MEMORY else str(Path(text).expanduser().absolute())
+
+
+def connect(location: str, *, create: bool) -> Database:
+    """Open a store, making or migrating it if `create`. One that is foreign or newer is refused untouched."""
+    db: Database
+    if is_url(location):
+        from earmark.orchestrator.store.postgres import Postgres
+
+        db, name = Postgres(location), "The schema earmark of that database"
+    else:
+        db, name = Sqlite(location, create=create), location
+    try:
+        with db.reading():
+            found = _format(db, name)
+        if not (found or create):
+            raise StoreError(f"{name} holds no runs yet; `earmark run` adds one.")
+        if create or found < len(STEPS):
+            db.prepare()
+        if found < len(STEPS):
+            _migrate(db, name)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def dedicate(db: Database, purpose: str) -> str:
+    """A store serves runtimes or gateways, whichever came first. Returns what this one serves."""
+    db.run("UPDATE earmark_store SET purpose = ? WHERE purpose IS NULL", purpose)
+    serves: str = db.one("SELECT purpose FROM earmark_store")[0]
+    return serves
+
+
+def _format(db: Database, name: str) -> int:
+    if not (tables := db.tables()):
+        return 0
+    if "earmark_store" not in tables:
+        raise StoreError(f"{name} is not an Earmark store, and was left as it is.")
+    found: int = db.one("SELECT format FROM earmark_store")[0]
+    if found > len(STEPS):
+        raise StoreError(f"{name} is in format {found} and this Earmark reads up to {len(STEPS)}; upgrade Earmark.")
+    return found
+
+
+def _migrate(db: Database, name: str) -> None:
+    with db.writing():
+        db.lock(["schema"])
+        for step in STEPS[_format(db, name) :]:  # another process may have got here first
+            for statement in step.split(";"):
+                db.run(statement)
+        db.run("UPDATE earmark_store SET format = ?", len(STEPS))

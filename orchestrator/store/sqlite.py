@@ -1,0 +1,87 @@
+"""A store in one file."""
+
+import sqlite3
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from earmark.orchestrator.store.database import Database, StoreError, StoreUnavailable
+
+MEMORY = ":memory:"
+_BUSY_S = 2
+_PASSING = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_PROTOCOL")
+
+
+class Sqlite(Database):
+    def __init__(self, path: str, *, create: bool) -> None:
+        self._path = path
+        if path != MEMORY and not Path(path).is_file():
+            if not create:
+                raise StoreError(
+                    f"There is no store at {path} yet; `earmark run` makes one, or name yours with --store."
+                )
+            try:
+                Path(path).parent.mkdir(0o700, parents=True, exist_ok=True)
+                Path(path).touch(0o600)
+                if Path(path).is_dir():
+                    raise IsADirectoryError(0, "it is a folder")
+            except OSError as error:
+                raise StoreError(f"The store {path} can't be created: {error.strerror}.") from None
+        with self._translated():
+            self._connection = sqlite3.connect(
+                path, _BUSY_S, isolation_level=None, check_same_thread=path != MEMORY, cached_statements=512
+            )
+
+    def run(self, sql: str, *values: Any) -> list[Any]:
+        return self._connection.execute(sql, values).fetchall()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        yield from self._transaction("BEGIN IMMEDIATE", "COMMIT")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        yield from self._transaction("BEGIN", "ROLLBACK")
+
+    def lock(self, keys: Collection[str]) -> None:
+        """There is only ever one writer."""
+
+    def tables(self) -> set[str]:
+        return {name for (name,) in self.run("SELECT name FROM sqlite_master WHERE type = 'table'")}
+
+    def prepare(self) -> None:
+        if self._path != MEMORY and not Path(self._path).stat().st_size:
+            Path(self._path).chmod(0o600)  # SQLite gives its side files the same mode
+        with self._translated():
+            for setting in ("journal_mode = WAL", "synchronous = FULL", "cache_size = -16000", "secure_delete = ON"):
+                self.run(f"PRAGMA {setting}")
+
+    def close(self) -> None:
+        if self._path != MEMORY:
+            self._connection.close()
+
+    def _transaction(self, begin: str, end: str) -> Iterator[None]:
+        with self._translated():
+            self.run(begin)
+            try:
+                yield
+                self.run(end)
+            finally:
+                if self._connection.in_transaction:
+                    with suppress(sqlite3.Error):
+                        self.run("ROLLBACK")
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            code = getattr(error, "sqlite_errorname", "")
+            if code.startswith(_PASSING):
+                raise StoreUnavailable(f"The store {self._path} can't be used now: {error}.") from None
+            if code == "SQLITE_NOTADB":
+                raise StoreError(f"{self._path} is not an Earmark store, and was left as it is.") from None
+            if code.startswith(("SQLITE_CORRUPT", "SQLITE_READONLY")):
+                raise StoreError(f"The store {self._path} can't be used: {error}.") from None
+            raise

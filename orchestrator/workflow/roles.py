@@ -1,0 +1,149 @@
+"""The executor that briefs each role and runs it in this process, and puts the result together."""
+
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Any
+
+from earmark.agents.agent import Agent
+from earmark.agents.messages import Message, Reply
+from earmark.agents.plan import Plan, Task
+from earmark.agents.result import COMPLETED, AgentResult
+from earmark.agents.text import clip
+from earmark.guards import Refusal
+from earmark.orchestrator.ledger.rows import ROOT, parent_of
+from earmark.orchestrator.runtime.branch import Branch
+from earmark.orchestrator.runtime.fingerprint import digest
+from earmark.orchestrator.runtime.recovery import WAITING
+from earmark.orchestrator.runtime.result import Result, Status, Unfunded, conclude
+from earmark.orchestrator.runtime.runner import describe, perform
+from earmark.orchestrator.runtime.scope import Scope
+from earmark.orchestrator.workflow.board import Board, Job, Planned
+from earmark.orchestrator.workflow.estimate import trimmed
+from earmark.orchestrator.workflow.team import Goal, Team
+
+_MAX_GAPS = 20
+_TITLE_CHARS = 200
+
+
+class Roles:
+    def __init__(self, team: Team, goal: Goal, results: Mapping[str, AgentResult[Any] | None]) -> None:
+        self._team, self._goal, self._results, self._asked = team, goal, results, goal.request.text
+        self._known: tuple[object, list[Task]] = (None, [])
+
+    async def plan(self, branch: Branch, board: Board, most: int) -> Planned:
+        planner, done = self._team.planner, len(board.jobs)
+
+        def review(findings: Sequence[str]) -> list[Message]:
+            return self._goal.prompt(planner.review(self._asked, [*findings, *self._gaps(board)], most))
+
+        async def brief() -> list[Message]:
+            if done:
+                return await trimmed(branch, planner, self._findings(board), review)
+            return self._goal.prompt(planner.brief(self._asked, most))
+
+        result: AgentResult[Plan] = await _perform(branch, planner, brief(), self._asked)
+        plan = result.output or Plan(tasks=[])
+        return Planned(result.stop_reason, [_job(plan.tasks[index], done, index) for index in plan.order()])
+
+    async def work(self, branch: Branch, number: int, inputs: Board) -> str:
+        task = self._tasks(inputs)[number - 1]
+        worker = self._team.worker(task)
+
+        def write(reports: Sequence[str]) -> list[Message]:
+            return self._goal.prompt(worker.brief(self._asked, task.task, reports))
+
+        async def brief() -> list[Message]:
+            reports = self._findings(inputs, even_empty=True)
+            return await trimmed(branch, worker, reports, write) if reports else write(())
+
+        return (await _perform(branch, worker, brief(), task.task)).stop_reason
+
+    async def synthesize(self, branch: Branch, board: Board) -> str:
+        synthesizer, gaps = self._team.synthesizer, self._gaps(board)
+
+        def write(findings: Sequence[str]) -> list[Message]:
+            return self._goal.prompt(synthesizer.brief(self._asked, findings, gaps), attached=False)
+
+        brief = trimmed(branch, synthesizer, self._findings(board), write)
+        return (await _perform(branch, synthesizer, brief, self._asked)).stop_reason
+
+    def conclude(self, root: Scope, board: Board) -> Result[Any]:
+        synthesis, notes, tasks = self._results.get("synthesizer"), self._notes(board), self._tasks(board)
+        status = self._status(board, synthesis)
+        if synthesis and status in ("complete", "partial"):
+            output, text = synthesis.output, synthesis.text
+            notes += [synthesis.message] if synthesis.message else []
+        else:
+            if status != "waiting":
+                notes.append(f"No answer was written: {synthesis.message if synthesis else root.interruption()}")
+            draft = [f"## Unfinished answer\n{synthesis.text}"] if synthesis and synthesis.text else []
+            text = "\n\n".join([*draft, *self._findings(board)])
+            output = text if text and self._team.synthesizer.output_type is str else None
+        left_out = [
+            Unfunded(tasks[job.number - 1].task, job.reason or "", job.optional) for job in board.jobs if not job.path
+        ]
+        return conclude(
+            root, status, output, text, [*self._goal.history, self._goal.request, Reply(text)], notes, left_out
+        )
+
+    def _status(self, board: Board, synthesis: AgentResult[Any] | None) -> Status:
+        if any(
+            result and result.stop_reason == WAITING and parent_of(path) == ROOT
+            for path, result in self._results.items()
+        ):
+            return "waiting"
+        if synthesis is None or synthesis.error or not synthesis.text:
+            return "findings_only" if self._findings(board) or (synthesis and synthesis.text) else "failed"
+        done = [job.reason == COMPLETED for job in board.jobs]
+        needed = all(is_done or job.optional for job, is_done in zip(board.jobs, done, strict=True))
+        return "complete" if synthesis.completed and any(done) and needed else "partial"
+
+    def _notes(self, board: Board) -> list[str]:
+        planners = [result for result in self._results.values() if result and result.role == "planner"]
+        notes = [f"The review failed: {review.message}" for review in planners[1:] if review.output is None]
+        if not board.unplanned:
+            return notes
+        why = "The budget leaves no room for a plan"
+        if planners:
+            why = f"Planning failed ({planners[0].message.rstrip('.') or 'the plan had no tasks'})"
+        return [f"{why}, so the whole task went to one worker.", *notes]
+
+    def _tasks(self, board: Board) -> list[Task]:
+        if self._known[0] != (state := (board.unplanned, len(board.plans))):
+            plans = [result.output for path in board.plans if (result := self._results[path])]
+            whole = [Task.model_construct(task=self._asked)] if board.unplanned else []
+            self._known = state, whole + [task for plan in plans if plan for task in plan.tasks]
+        return self._known[1]
+
+    def _title(self, board: Board, job: Job) -> str:
+        return " ".join(clip(self._tasks(board)[job.number - 1].task, _TITLE_CHARS).split())
+
+    def _findings(self, board: Board, *, even_empty: bool = False) -> list[str]:
+        ended = ((job, self._results.get(job.path or "")) for job in board.jobs)
+        return [
+            f"## {result.path}: {self._title(board, job)}\n{result.report}"
+            for job, result in ended
+            if result and (result.text or even_empty)
+        ]
+
+    def _gaps(self, board: Board) -> list[str]:
+        short = sorted((job for job in board.jobs if job.reason != COMPLETED), key=lambda job: not job.path)
+        gaps = [
+            f"{self._title(board, job)} ({'stopped early' if job.path else 'not started'}: {job.reason})"
+            for job in short[:_MAX_GAPS]
+        ]
+        return [*gaps, f"and {len(short) - _MAX_GAPS:,} more"] if len(short) > _MAX_GAPS else gaps
+
+
+def _job(task: Task, done: int, index: int) -> Job:
+    after = [done + number for number in dict.fromkeys(task.after)]
+    return Job(done + index + 1, digest(task.task), task.role, after, max(1, round(task.weight * 1000)), task.optional)
+
+
+async def _perform(branch: Branch, agent: Agent[Any], brief: Awaitable[list[Message]], task: str) -> AgentResult[Any]:
+    """A role whose `brief` method raises is stopped like any other, and takes nobody with it."""
+    messages: list[Message] = []
+    try:
+        messages = await brief
+    except Exception as error:
+        branch.ending = branch.ending or Refusal("agent_error", describe(branch, error))
+    return await perform(branch, agent, messages, task)
