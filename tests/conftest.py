@@ -1,8 +1,10 @@
 import asyncio
 import ipaddress
 import os
+import secrets
 import socket
 from contextlib import AsyncExitStack
+from urllib.parse import urlsplit
 
 import pytest
 from hypothesis import settings
@@ -22,7 +24,9 @@ MODELS = ["anthropic:claude-sonnet-4-6", "openai:simulated", "openai-chat:simula
 def no_real_provider(monkeypatch, tmp_path_factory):
     """Without keys, proxies or any name but loopback, nothing here can reach a provider."""
     for name in list(os.environ):
-        if name.upper().startswith(("ANTHROPIC_", "OPENAI_", "EARMARK_MODEL")) or name.upper().endswith("_PROXY"):
+        if name.upper().startswith(
+            ("ANTHROPIC_", "OPENAI_", "EARMARK_STORE", "EARMARK_GATEWAY", "EARMARK_PRICES")
+        ) or name.upper().endswith("_PROXY"):
             monkeypatch.delenv(name)
     home = tmp_path_factory.mktemp("home")
     for name in ("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"):
@@ -65,6 +69,44 @@ async def serve():
             return simulator, await stack.enter_async_context(runtime)
 
         yield start
+
+
+@pytest.fixture
+def new_postgres():
+    """Makes empty databases on the server at EARMARK_TEST_POSTGRES, and gives their URLs."""
+    if not (server := os.environ.get("EARMARK_TEST_POSTGRES")):
+        pytest.skip("Set EARMARK_TEST_POSTGRES to the URL of a PostgreSQL server on loopback.")
+    import psycopg
+
+    names = []
+    with psycopg.connect(server, autocommit=True) as admin:
+
+        def create():
+            names.append(f"earmark_test_{secrets.token_hex(6)}")
+            admin.execute(f"CREATE DATABASE {names[-1]}")
+            return urlsplit(server)._replace(path=names[-1]).geturl()
+
+        yield create
+        for name in names:
+            admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+def _location(request, tmp_path):
+    if request.param == "postgres":
+        return request.getfixturevalue("new_postgres")()
+    return ":memory:" if request.param == "memory" else str(tmp_path / "store.db")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def shared_location(request, tmp_path):
+    """Where an empty store is that several processes can open."""
+    return _location(request, tmp_path)
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
+def location(request, tmp_path):
+    """Where an empty store is, of each kind."""
+    return _location(request, tmp_path)
 
 
 @pytest.fixture

@@ -1,12 +1,25 @@
 """The `earmark` command. Each subcommand is imported when it is used, so that `--help` is quick."""
 
 import importlib
+import io
+import sys
 
 import click
 
 _COMMANDS = {
     "run": "Run a task inside a dollar budget.",
     "demo": "Watch a simulated run. It needs no key.",
+    "plan": "Show what a budget buys, before a run.",
+    "prices": "Look up a model's price.",
+    "runs": "List stored runs.",
+    "show": "Show one run: its agents and every attempt.",
+    "report": "Review where the money went.",
+    "dashboard": "Open the same in a local web page.",
+    "tenant": "Set and show tenants' budgets.",
+    "gateway": "Enforce budgets on any SDK, as a proxy.",
+    "key": "Create, list and revoke a gateway's keys.",
+    "worker": "Work on runs that Temporal hands out.",
+    "prune": "Drop old transcripts, and keep the charges.",
 }
 
 
@@ -29,3 +42,6 @@ class _Lazy(click.Group):
 @click.version_option(package_name="earmark")
 def main() -> None:
     """Teams of agents that cannot overspend and always come back with an answer."""
+    for stream in (sys.stdout, sys.stderr):  # a character that the terminal lacks must not cost a paid answer
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")

@@ -10,23 +10,30 @@ from earmark.agents.errors import SetupError
 from earmark.orchestrator import Workflow
 
 
-def load_work(name: str, model: str | None) -> Workflow[Any] | Agent[Any]:
-    """A workflow or an agent, or a function or class that makes one from a model's name."""
+def load_object(name: str, option: str) -> Any:
     module, colon, attribute = name.strip().rpartition(":")
     if not (module and colon and attribute):
-        raise SetupError(f"--workflow takes module:name, like my_team:workflow, not {name!r}.")
+        raise SetupError(f"{option} takes module:name, like my_team:{option.strip('-')}, not {name!r}.")
     folder = Path.cwd()
     if module.endswith(".py"):
         folder, module = Path(module).resolve().parent, Path(module).stem
     sys.path.insert(0, str(folder))
     try:
-        work = pkgutil.resolve_name(f"{module}:{attribute}")
+        return pkgutil.resolve_name(f"{module}:{attribute}")
     except Exception as error:
         raise SetupError(f"{name} could not be loaded: {type(error).__name__}: {error}") from error
+
+
+def load_work(name: str, model: str | None) -> Workflow[Any] | Agent[Any]:
+    """A workflow or an agent, or a function or class that makes one from a model's name."""
+    work = load_object(name, "--workflow")
     if callable(work):
         if model is None:
             raise SetupError(f"{name} makes a workflow from a model; name one with --model.")
-        work = work(model)
+        try:
+            work = work(model)
+        except Exception as error:
+            raise SetupError(f"{name} raised {type(error).__name__}: {error}") from error
     elif model is not None and isinstance(work, Workflow | Agent) and model not in _models(work):
         raise SetupError(f"{name} names its own models; leave out --model, or make it a function of the model.")
     if not isinstance(work, Workflow | Agent):

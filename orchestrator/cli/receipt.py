@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import to_jsonable_python
-from rich.table import Table
 
 from earmark.guards.amounts import dollars
-from earmark.orchestrator.cli.terminal import console, one_line, plain
+from earmark.orchestrator.cli.terminal import console, many, plain, print_table
 from earmark.orchestrator.cli.tree import Tree
 from earmark.orchestrator.runtime.result import Result
 
-EXIT_CODES = {"complete": 0, "failed": 1, "partial": 3, "findings_only": 3}
+EXIT_CODES = {"complete": 0, "failed": 1, "partial": 3, "findings_only": 3, "waiting": 3}
 INTERRUPTED = 130
 _MAX_LISTED = 8
 
@@ -50,31 +49,22 @@ def print_result(result: Result[Any], tree: Tree, extra: Sequence[tuple[str, str
     lines = [("Spent", dollars(result.spent) + (f" of {dollars(result.budget)}" if result.budget is not None else ""))]
     if result.assumed:
         lost = sum(call.basis == "assumed" for call in result.calls)
-        lines.append(("  measured", dollars(result.measured)))
-        lines.append(("  assumed", f"{dollars(result.assumed)}, the holds of {_many(lost, 'call')} that gave no usage"))
+        lines.append(("Measured", dollars(result.measured)))
+        lines.append(("Assumed", f"{dollars(result.assumed)}, the holds of {many(lost, 'call')} that gave no usage"))
     used = f"{tokens['input_tokens']:,} in ({tokens['cache_read_tokens']:,} cached), {tokens['output_tokens']:,} out"
-    lines += [*extra, ("Tokens", f"{used}, over {_many(len(result.calls), 'call')}")]
+    lines += [*extra, ("Tokens", f"{used}, over {many(len(result.calls), 'call')}")]
     if changes := Counter(adaptation.kind.replace("_", " ") for adaptation in result.adaptations):
         lines.append(("Adapted", ", ".join(f"{kind} ({count})" for kind, count in changes.items())))
     stops = [agent.message for agent in result.agents if agent.message]
     lines += _listed("Stopped", [stop for stop in dict.fromkeys(stops) if stop.rstrip(".") not in str(result.notes)])
     lines += _listed("Not run", [f"{task[:80]} ({reason})" for task, reason, _ in result.unfunded])
     lines += [*_listed("Note", result.notes), ("Run", f"{result.run_id}, {result.status.replace('_', ' ')}")]
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="dim", no_wrap=True)
-    table.add_column(overflow="fold")
-    for label, text in lines:
-        table.add_row(label, one_line(text))
-    out.print(table)
+    print_table(None, lines)
 
 
 def _tokens(result: Result[Any]) -> dict[str, int]:
     names = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
     return {name: sum(getattr(call.usage, name) for call in result.calls if call.usage) for name in names}
-
-
-def _many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _listed(label: str, texts: Sequence[str]) -> list[tuple[str, str]]:

@@ -12,10 +12,11 @@ from earmark.agents.folder import Folder
 from earmark.guards.limits import EFFORTS
 from earmark.orchestrator import Envelope, Price, Runtime, Workflow
 from earmark.orchestrator.cli.loading import load_work
+from earmark.orchestrator.cli.options import own_prices, prices_option, store_option
 from earmark.orchestrator.cli.receipt import as_json, print_result
 from earmark.orchestrator.cli.terminal import explained, print_json
 from earmark.orchestrator.cli.watch import watch
-from earmark.orchestrator.providers.routes import split_name
+from earmark.orchestrator.providers.names import split_name
 
 _WITH_FILES = " Workers can search and read a folder of the user's files, which the task is about."
 
@@ -40,12 +41,16 @@ _WITH_FILES = " Workers can search and read a folder of the user's files, which 
 @click.option("--context-window", type=click.IntRange(1), metavar="N", help="In tokens. It goes with --price.")
 @click.option("--tenant", metavar="NAME", help="Who the run is for.")
 @click.option("--feature", metavar="NAME", help="What the run is for.")
-@click.option("--run-id", metavar="ID", help="By default a random one.")
+@click.option("--run-id", metavar="ID", help="By default a random one. Give it again to resume the run.")
+@store_option
+@prices_option
 def command(task: str, budget: str, json_output: bool, **given: Any) -> None:
     """Plan TASK, work on it in parallel and write an answer, within a budget. A TASK of - is read from stdin."""
     with explained():
         if task == "-":
             task = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+            if "\0" in task:
+                raise SetupError("The task on stdin is not UTF-8 text; save it as UTF-8.")
         envelope = Envelope(budget, **{name: given[name] for name in ("planner", "reserve", "workers", "rebalance")})
         options = {name: given[name] for name in ("tenant", "feature", "run_id")} | {
             "deadline_s": given["deadline"],
@@ -61,7 +66,7 @@ def command(task: str, budget: str, json_output: bool, **given: Any) -> None:
 
 
 def _work(given: dict[str, Any]) -> Workflow[Any] | Agent[Any]:
-    model, tools = given["model"], Folder(given["files"]).tools if given["files"] else ()
+    model, tools = given["model"], Folder(given["files"]).tools if given["files"] is not None else ()
     if given["workflow"]:
         work = load_work(given["workflow"], model)
     elif model:
@@ -88,16 +93,18 @@ def _work(given: dict[str, Any]) -> Workflow[Any] | Agent[Any]:
 
 def _runtime(given: dict[str, Any]) -> Runtime:
     url, price, window = given["base_url"], given["price"], given["context_window"]
+    clients, prices = {}, own_prices(given["prices"])
     if not (url or price or window):
-        return Runtime()
+        return Runtime(store=given["store"], prices=prices)
     if not given["model"]:
         raise SetupError("--base-url, --price and --context-window describe a model; name it with --model.")
     prefix, name = split_name(given["model"])
-    clients, prices = {}, {}
     if url:  # Anthropic's SDK adds the /v1 itself
         clients[prefix] = url.strip().rstrip("/").removesuffix("/v1") if prefix == "anthropic" else url
-    if price or window:
-        if len(rates := (price or "").split("/")) != 2:
+    if window and not price:
+        raise SetupError("--context-window goes with --price, as in --price 3/15 --context-window 8192.")
+    if price:
+        if len(rates := price.split("/")) != 2:
             raise SetupError("--price takes the input and output prices per million tokens, like --price 3/15.")
         prices[f"{prefix}:{name}"] = Price(rates[0], rates[1], context_window=window)
-    return Runtime(clients=clients, prices=prices)
+    return Runtime(store=given["store"], clients=clients, prices=prices)

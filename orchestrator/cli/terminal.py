@@ -1,18 +1,25 @@
 """Writing to a terminal. Text from users and models stays text."""
 
 import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from decimal import Decimal
+from typing import Any
 
 import click
 from rich.console import Console
+from rich.table import Table
 
 from earmark.agents.errors import RunNotPermitted
 from earmark.agents.text import explain
+from earmark.guards.amounts import dollars
 
+_PIPED_WIDTH = 120
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_FIGURE = re.compile(r"(\$?[\d,.]+%?)?")
 
 
 def plain(text: object) -> str:
@@ -25,12 +32,41 @@ def one_line(text: object) -> str:
 
 
 def console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    out = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not out.is_terminal and "COLUMNS" not in os.environ:
+        out.width = _PIPED_WIDTH
+    return out
 
 
 def print_json(value: object) -> None:
     """One line. Money is written as strings, so that no reader rounds it."""
     click.echo(json.dumps(value, default=lambda odd: f"{odd:f}" if isinstance(odd, Decimal) else str(odd)))
+
+
+def money(amount: Decimal | None) -> str:
+    return "" if amount is None else dollars(amount)
+
+
+def many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def when(moment: float | None) -> str:
+    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M}" if moment else ""
+
+
+def print_table(headings: Sequence[str] | None, rows: Sequence[Sequence[object]]) -> None:
+    """Columns of figures are set to the right. Without headings, the first column labels the others."""
+    cells = [[one_line(cell) for cell in row] for row in rows]
+    table = Table(box=None, pad_edge=False, header_style="dim", show_header=headings is not None)
+    for index, heading in enumerate(headings or [""] * len(cells[0])):
+        figures = headings is not None and all(_FIGURE.fullmatch(row[index]) for row in cells)
+        labels = headings is None and index == 0
+        justify: Any = "right" if figures else "left"
+        table.add_column(heading, style="dim" * labels, justify=justify, no_wrap=figures or labels, overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    console().print(table)
 
 
 class BadInput(click.ClickException):

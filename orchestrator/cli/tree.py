@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
+from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
@@ -12,10 +13,14 @@ from earmark.agents.result import COMPLETED
 from earmark.guards.amounts import dollars
 from earmark.orchestrator import events
 from earmark.orchestrator.cli.terminal import one_line
-from earmark.orchestrator.runtime.scope import ROOT
+from earmark.orchestrator.ledger.rows import ROOT, parent_of
+from earmark.orchestrator.runtime.result import Result
 
 _BAR_CELLS = 14
 _MAX_ROWS = 60
+_COLUMNS = {"agent": 0, "": 80, "spent": 0, "share": 0, "calls": 60, "state": 42, "task": 100}
+"""The terminal width from which each is shown."""
+_WIDTHS = {"": _BAR_CELLS + 2, "spent": 11, "share": 10, "calls": 7, "state": 2, "task": 2}
 
 
 @dataclass(slots=True, eq=False)
@@ -46,12 +51,12 @@ class Tree:
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.Spawned):
             parent = self._nodes[event.parent]
-            parent.children.append(_Node(one_line(event.agent.rpartition("/")[2]), parent, event.share))
+            parent.children.append(_Node(one_line(event.agent.rpartition("/")[2]), parent, event.share, event.spent))
             self._nodes[event.agent] = parent.children[-1]
         node = self._nodes[event.agent]
         match event:
             case events.RunStarted():
-                node.share = event.budget
+                node.share, node.spent = event.budget, event.spent
             case events.AgentStarted():
                 node.state = "started"
                 node.task = one_line(event.task[:200]) if node.name not in ("planner", "synthesizer") else ""
@@ -74,27 +79,42 @@ class Tree:
             case events.RunEnded():
                 node.state, node.is_open = event.status, False
 
+    def complete(self, result: Result[Any]) -> None:
+        """Add what a resumed run did before, which no event has told."""
+        for agent in result.agents:
+            if agent.path not in self._nodes and parent_of(agent.path) in self._nodes:
+                self(events.Spawned(run_id="", agent=agent.path, parent=parent_of(agent.path), role="", share=None))
+            if node := self._nodes.get(agent.path):
+                node.share, node.spent, node.state, node.is_open = agent.share, agent.spent, agent.stop_reason, False
+        for node in self._nodes.values():
+            node.calls = 0
+        for call in result.calls:
+            for node in self._nodes.get(call.agent, self._nodes[ROOT]).lineage():
+                node.calls += 1
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         root, width = self._nodes[ROOT], options.max_width
         rows = list(_walk(root, "", ""))
         most = max(5, console.height - 3) if root.is_open else _MAX_ROWS
         shown = {node for _, node in sorted(rows, key=lambda row: not (row[1].is_open or row[1] is root))[:most]}
         table = Table(box=None, pad_edge=False, header_style="dim")
-        headings = ["agent", *[""] * (width >= 76), "spent", "share", "calls", "state", *["task"] * (width >= 100)]
+        headings = [heading for heading, from_width in _COLUMNS.items() if width >= from_width]
         for heading in headings:
-            table.add_column(
-                heading, justify="right" if heading in ("spent", "share", "calls") else "left", no_wrap=True
-            )
+            is_figure = heading in ("spent", "share", "calls")
+            table.add_column(heading, justify="right" if is_figure else "left", no_wrap=True)
+        name_width = max(13, min(max(len(label) for label, _ in rows), width // 4))
+        for_words = width - name_width - sum(_WIDTHS.get(heading, 0) for heading in headings)
+        state_width = min(for_words, max(len(node.state) for _, node in rows))
         for label, node in rows:
             if node in shown:
                 cells: dict[str, Text | str] = {
-                    "agent": Text(label, "bold" if node is root else ""),
+                    "agent": _cut(label, name_width, "bold" if node is root else ""),
                     "": _bar(node),
                     "spent": dollars(node.spent),
                     "share": "" if node.share is None else dollars(node.share),
                     "calls": str(node.calls),
-                    "state": Text(node.state, _colour(node)),
-                    "task": _cut(node.task, width - 83),
+                    "state": _cut(node.state, state_width, _colour(node)),
+                    "task": _cut(node.task, for_words - state_width, "dim"),
                 }
                 table.add_row(*(cells[heading] for heading in headings))
         yield table
@@ -110,8 +130,8 @@ def _walk(node: _Node, lead: str, indent: str) -> Iterator[tuple[str, _Node]]:
         yield from _walk(child, indent + ("└ " if last else "├ "), indent + ("  " if last else "│ "))
 
 
-def _cut(task: str, width: int) -> Text:
-    text = Text(task, "dim")
+def _cut(words: str, width: int, style: str) -> Text:
+    text = Text(words, style)
     text.truncate(max(1, width), overflow="ellipsis")
     return text
 

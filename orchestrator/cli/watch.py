@@ -47,7 +47,7 @@ async def watch(runtime: Runtime, work: Any, task: str, envelope: Envelope, **op
             live.stop()
             for number, handler in handlers.items():
                 signal.signal(number, handler)
-        result = ending.result()
+        tree.complete(result := ending.result())
     return Watched(result, tree, INTERRUPTED if interrupted.is_set() else EXIT_CODES[result.status])
 
 
@@ -63,7 +63,11 @@ class _Approver:
                 f"{approval.agent} wants to call {approval.tool}({as_text(approval.arguments)}). Allow it? [y/N] "
             )
             self._live.console.print(plain(question), end="")
-            answer = await _typed_line()
+            try:
+                answer = await _typed_line()
+            except asyncio.CancelledError:
+                self._live.console.print()
+                raise
             if was_live:
                 self._live.start()
         return Approve() if answer.strip().lower() in ("y", "yes") else Deny("The user said no.")

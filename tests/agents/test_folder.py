@@ -39,7 +39,6 @@ def test_search_ranks_lines_by_the_words_they_hold(root, folder):
         folder.search_files(" ?! ")
 
 
-@pytest.mark.xfail(strict=True, reason="search compares code points without normalizing them")
 def test_search_finds_a_word_however_its_accents_are_encoded(root, folder):
     write(root / "a.txt", "The cafe\u0301 pays.")
     assert folder.search_files("caf\u00e9").startswith("a.txt:1:")

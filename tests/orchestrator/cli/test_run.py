@@ -85,7 +85,6 @@ def test_task_is_read_from_stdin(earmark, provider):
     assert "task: Compare the café's bills" in simulator.exchanges[0].prompt.task
 
 
-@pytest.mark.xfail(strict=True, reason="UTF-16 on stdin is paid for as mojibake, where a file is refused")
 def test_task_that_is_not_text_spends_nothing(earmark, provider):
     simulator = provider(team())
     outcome = earmark("run", "-", *RUN[2:], stdin="Compare".encode("utf-16"))
@@ -108,9 +107,7 @@ def test_task_that_is_not_text_spends_nothing(earmark, provider):
         (["--price", "3"], "like --price 3/15"),
         (["--base-url", "127.0.0.1:1"], "must start with http://"),
         (["--files", "nowhere"], "nowhere is not a folder"),
-        pytest.param(
-            ["--files", ""], "folder", marks=pytest.mark.xfail(strict=True, reason="an empty --files is ignored")
-        ),
+        pytest.param(["--files", ""], "folder"),
         (["--attach", "nothing.png"], "nothing.png: No such file"),
         (["--workflow", "team"], "module:name"),
         (["--workflow", "no_such_team:workflow"], "could not be loaded"),
@@ -259,11 +256,7 @@ def test_typed_answer_is_json_within_the_json(earmark, provider, own_team):
         (["own_team:make"], "name one with --model"),
         (["own_team:workflow", "--model", "anthropic:claude-haiku-4-5"], "leave out --model"),
         (["own_team:number"], "not a Workflow"),
-        pytest.param(
-            ["own_team:broken", "--model", CLAUDE],
-            "KeyError",
-            marks=pytest.mark.xfail(strict=True, reason="a function that raises gives a traceback and exit code 1"),
-        ),
+        pytest.param(["own_team:broken", "--model", CLAUDE], "KeyError"),
     ],
 )
 def test_unusable_workflow_is_explained(earmark, own_team, named, remedy):
@@ -285,14 +278,12 @@ def test_control_characters_from_the_model_stay_inert(earmark, provider, flags):
     assert "[red]a" in printed and printed.replace(os.linesep, "").isprintable()
 
 
-@pytest.mark.xfail(strict=True, reason="the tree cuts every column alike, so the amounts become '$0…'")
 def test_narrow_window_keeps_the_amounts_whole(earmark, provider, monkeypatch):
     provider(team(lambda prompt: Fault(400)))
     monkeypatch.setenv("COLUMNS", "44")
     assert re.search(r"^run +\$0\.\d{4} ", earmark(*RUN).stdout, re.M)
 
 
-@pytest.mark.xfail(strict=True, reason="printing the tree raises UnicodeEncodeError, and the paid answer is lost")
 def test_answer_is_printed_where_stdout_is_not_utf8(provider):
     provider(team())
     environment = os.environ | {"PYTHONIOENCODING": "cp1252"}

@@ -1,0 +1,78 @@
+"""`earmark gateway`"""
+
+import asyncio
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from earmark.guards import Limits
+from earmark.guards.limits import EFFORTS
+from earmark.orchestrator.cli.loading import load_object
+from earmark.orchestrator.cli.options import gateway_store_option, own_prices, prices_option
+from earmark.orchestrator.cli.terminal import explained
+from earmark.orchestrator.gateway import Gateway
+from earmark.orchestrator.store import keys
+from earmark.orchestrator.store.store import Store
+
+
+@click.command(epilog="The provider keys come from ANTHROPIC_API_KEY and OPENAI_API_KEY.")
+@gateway_store_option
+@click.option("--port", type=click.IntRange(0, 65535), default=4000, show_default=True, metavar="N")
+@click.option(
+    "--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Put TLS in front of any other."
+)
+@click.option("--anthropic-url", metavar="URL", help="In place of Anthropic's own.")
+@click.option("--openai-url", metavar="URL", help="In place of OpenAI's own.")
+@prices_option
+@click.option("--guard", "guards", metavar="MODULE:NAME", multiple=True, help="A guard of your own.")
+@click.option("--max-effort", type=click.Choice(EFFORTS[:-1], case_sensitive=False), default="max", metavar="LEVEL")
+@click.option("--wait", "wait_s", type=click.FloatRange(0), default=10, metavar="SECONDS", help="For others' holds.")
+@click.option("--drain", "drain_s", type=click.FloatRange(0), default=120, metavar="SECONDS", help="After SIGTERM.")
+@click.option(
+    "--lease", "lease_s", type=click.FloatRange(1), default=30, metavar="SECONDS", help="Until it is taken for dead."
+)
+def command(
+    store: str, prices: str | None, guards: Sequence[str], max_effort: Any, lease_s: float, **options: Any
+) -> None:
+    """Serve the Messages, Responses and Chat APIs to any SDK, and hold every call against its budgets."""
+    with explained():
+        gateway = Gateway(
+            Store(store, lease_s=lease_s, timeout_s=10),
+            prices=own_prices(prices),
+            guards=[load_object(name, "--guard") for name in guards],
+            limits=Limits(max_effort=max_effort),
+            **options,
+        )
+        if sys.platform == "win32":
+            asyncio.run(_serve(gateway))
+        else:
+            import uvloop
+
+            _allow_many_connections()
+            uvloop.run(_serve(gateway))
+
+
+def _allow_many_connections() -> None:
+    """Each open stream takes two sockets, and a process often starts with leave for only 1,024."""
+    import resource
+
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (65_536 if most == resource.RLIM_INFINITY else most, most))
+
+
+async def _serve(gateway: Gateway) -> None:
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
+    async with gateway:
+        has_keys = any(not key.revoked for key in await gateway.store.apply(lambda db, _: keys.listed(db)))
+        click.echo(f"Serving {' and '.join(gateway.upstreams.served)} at {gateway.url}", err=True)
+        if not has_keys:
+            click.echo("Every request needs a key, and there is none yet; run `earmark key create TENANT`.", err=True)
+        await stop.wait()
+        click.echo("Finishing the calls under way.", err=True)

@@ -1,0 +1,63 @@
+"""Options that several commands take."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import platformdirs
+
+from earmark.agents.errors import SetupError
+from earmark.orchestrator.budget.overrides import load_prices
+from earmark.orchestrator.budget.prices import Price
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SPAN = re.compile(r"(\d{1,5}(?:\.\d+)?) ?(s|sec|second|min|minute|h|hour|d|day|w|week)s?")
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def default_store() -> str:
+    return str(platformdirs.user_data_path("earmark") / "runs.db")
+
+
+def default_prices() -> Path:
+    return platformdirs.user_config_path("earmark") / "prices.toml"
+
+
+def store_option(command: F) -> F:
+    about = "A SQLite file or a postgresql:// URL. By default EARMARK_STORE, or a file in your data folder."
+    return click.option("--store", envvar="EARMARK_STORE", default=default_store, metavar="S", help=about)(command)
+
+
+def gateway_store_option(command: F) -> F:
+    about = "The gateway's own SQLite file or postgresql:// URL. By default EARMARK_GATEWAY_STORE."
+    return click.option("--store", envvar="EARMARK_GATEWAY_STORE", required=True, metavar="S", help=about)(command)
+
+
+def prices_option(command: F) -> F:
+    about = "A TOML file of your own prices. By default EARMARK_PRICES, or prices.toml in your config folder."
+    return click.option("--prices", envvar="EARMARK_PRICES", metavar="FILE", help=about)(command)
+
+
+def json_option(command: F) -> F:
+    return click.option("--json", "json_output", is_flag=True, help="Print one line of JSON.")(command)
+
+
+def own_prices(path: str | None) -> dict[str, Price]:
+    return load_prices(path or default_prices()) if path or default_prices().exists() else {}
+
+
+def moment(text: str, option: str) -> datetime:
+    """A span back from now, like 7d, or an ISO date. A time with no zone is UTC."""
+    written = text.strip().lower()
+    if span := _SPAN.fullmatch(written):
+        return datetime.now(UTC) - timedelta(**{_UNITS[span[2][0]]: float(span[1])})
+    try:
+        when = datetime.fromisoformat(text.strip().upper())
+    except ValueError:
+        problem = "could mean minutes or months" if re.fullmatch(r"\d+ ?m", written) else "is not a span or a date"
+        raise SetupError(f"{option} {text[:40]!r} {problem}; write it like 90min, 12h, 7d or 2027-01-31.") from None
+    return when if when.tzinfo else when.replace(tzinfo=UTC)

@@ -1,0 +1,21 @@
+"""`earmark prune`"""
+
+import asyncio
+from datetime import UTC, datetime
+
+import click
+
+from earmark.orchestrator.cli.options import moment, store_option
+from earmark.orchestrator.cli.terminal import explained, many
+from earmark.orchestrator.store.store import Store
+
+
+@click.command()
+@click.option("--older-than", default="30d", show_default=True, metavar="SPAN", help="Like 12h or 7d, or a date.")
+@store_option
+def command(older_than: str, store: str) -> None:
+    """Drop the transcripts of old runs, which can then not be resumed. Every charge is kept."""
+    with explained():
+        before = moment(older_than, "--older-than")
+        runs, size = asyncio.run(Store(store).prune(datetime.now(UTC) - before))
+    click.echo(f"Dropped {size / 1e6:,.1f} MB of transcripts from {many(runs, 'run')}. Their charges are kept.")

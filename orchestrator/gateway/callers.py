@@ -1,0 +1,101 @@
+"""Who is calling: the key decides the tenant, and headers name the work."""
+
+import time
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from multidict import CIMultiDictProxy
+
+from earmark.agents.errors import Stopped
+from earmark.orchestrator.budget.money import Pico
+from earmark.orchestrator.ledger.rows import check_name
+from earmark.orchestrator.providers import labels
+from earmark.orchestrator.store import keys, tenants
+from earmark.orchestrator.store.store import Store
+
+_TRUSTED_S = 1
+"""How long a key is remembered. A call's hold checks it again, so a revoked key spends nothing even then."""
+_MAX_KEY_CHARS = 200
+
+
+class Caller(NamedTuple):
+    key: keys.Key
+    run: str
+    feature: str | None
+    agent: str
+    run_cap: Pico | None
+    input_bound: int | None
+    min_output: int | None
+
+
+async def create_key(store: Store, tenant: str, *, run: str | None = None, feature: str | None = None) -> str:
+    """The key, which can't be read back later. With `run` or `feature`, its calls can't name another."""
+    for name, what in ((tenant, "A tenant's name"), (run, "A run's id"), (feature, "A feature")):
+        if name is not None:
+            check_name(name, what)
+    key_id, secret = keys.mint(labels.KEY_PREFIX)
+    async with store:
+        await store.serve("gateway")
+        await store.apply(lambda db, now: keys.add(db, keys.Key(key_id, tenant, run, feature, now, None), secret))
+    return secret
+
+
+class Callers:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._known: dict[str, tuple[float, keys.Key]] = {}
+
+    async def identify(self, headers: CIMultiDictProxy[str]) -> Caller:
+        key = await self._key(headers)
+        try:
+            run, feature, agent = (_name(headers, name) for name in (labels.RUN, labels.FEATURE, labels.AGENT))
+            cap = _one(headers, labels.RUN_CAP)
+            run_cap = None if cap is None else tenants.stored(cap, labels.RUN_CAP)
+            input_bound, min_output = _count(headers, labels.INPUT_BOUND), _count(headers, labels.MIN_OUTPUT)
+        except ValueError as error:
+            raise Stopped("malformed_header", str(error)) from None
+        if run_cap is not None and not (run or key.run):
+            raise Stopped("malformed_header", f"{labels.RUN_CAP} needs {labels.RUN}, to say which run it caps.")
+        for named, bound, header in ((run, key.run, labels.RUN), (feature, key.feature, labels.FEATURE)):
+            if named and bound and named != bound:
+                raise Stopped("key_is_bound", f"This key is bound to {bound}; leave out {header}, or name that.")
+        return Caller(key, key.run or run or "", key.feature or feature, agent or "", run_cap, input_bound, min_output)
+
+    async def _key(self, headers: CIMultiDictProxy[str]) -> keys.Key:
+        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+        offered = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "").strip())
+        secret = next((each for each in offered if each.startswith(labels.KEY_PREFIX)), "")
+        if 0 < len(secret) <= _MAX_KEY_CHARS:
+            digest, now = keys.digest(secret), time.monotonic()
+            if (known := self._known.get(digest)) and now < known[0]:
+                return known[1]
+            if key := await self._store.apply(lambda db, _: keys.find(db, digest)):
+                self._known[digest] = now + _TRUSTED_S, key
+                return key
+            self._known.pop(digest, None)
+        raise Stopped(keys.INVALID.code, keys.INVALID.message)
+
+
+def _one(headers: CIMultiDictProxy[str], name: str) -> str | None:
+    if name not in headers:
+        return None
+    if len(values := headers.getall(name)) > 1:
+        raise ValueError(f"{name} was sent more than once.")
+    return values[0].strip()
+
+
+def _name(headers: CIMultiDictProxy[str], name: str) -> str | None:
+    if (value := _one(headers, name)) is None:
+        return None
+    try:
+        return check_name(unquote(value, errors="strict"), name)
+    except UnicodeDecodeError:
+        raise ValueError(f"{name} must be UTF-8, percent-encoded.") from None
+
+
+def _count(headers: CIMultiDictProxy[str], name: str) -> int | None:
+    if (value := _one(headers, name)) is None:
+        return None
+    if not (value.isascii() and value.isdecimal() and len(value) < 10 and int(value)):
+        raise ValueError(f"{name} must be a whole number of tokens, above zero.")
+    return int(value)

@@ -1,0 +1,174 @@
+"""What a gateway answers to a caller with a key."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import jiter
+import orjson
+from aiohttp import web
+
+from earmark.agents.errors import Stopped
+from earmark.guards import Chain
+from earmark.orchestrator.budget.money import optional_usd, to_usd
+from earmark.orchestrator.gateway.books import Books, Lines
+from earmark.orchestrator.gateway.callers import Caller
+from earmark.orchestrator.gateway.metrics import Metrics
+from earmark.orchestrator.gateway.passage import Passage
+from earmark.orchestrator.gateway.upstream import Upstreams, public_path
+from earmark.orchestrator.ledger import Account
+from earmark.orchestrator.providers.failures import CallFailed
+from earmark.orchestrator.providers.route import Route
+from earmark.orchestrator.providers.routes import Routes
+from earmark.orchestrator.providers.sdk import COUNT_TIMEOUT_S
+from earmark.orchestrator.runtime.foreign import BETA_HEADERS
+from earmark.orchestrator.runtime.margin import Margin
+from earmark.orchestrator.runtime.run import Listener, Run
+from earmark.orchestrator.runtime.scope import Scope
+from earmark.orchestrator.runtime.screening import Quote, screen
+from earmark.orchestrator.store.ceilings import Pots
+from earmark.orchestrator.store.database import Database
+from earmark.orchestrator.store.store import Store
+from earmark.orchestrator.wire import APIS
+from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.wire.encoding import Json, encode
+from earmark.orchestrator.wire.raw import Malformed, Memory, Parsed, model_of
+
+MAX_BODY_BYTES = 32 * 2**20
+CALLS = {public_path(api.path): api for api in APIS.values()}
+COUNTS = {public_path(api.count_path): api for api in reversed(APIS.values())}
+MODELS = re.compile(r"/v1/models(/\w[\w.:-]{0,199})?", re.A)
+REMAINING = "/v1/earmark/remaining"
+_FORWARDED = (*BETA_HEADERS, "anthropic-version")
+_UPLOAD_S = 120
+
+
+class Endpoints:
+    def __init__(
+        self,
+        store: Store,
+        upstreams: Upstreams,
+        routes: Routes,
+        chain: Chain,
+        lines: Lines,
+        metrics: Metrics,
+        listeners: list[Listener],
+    ) -> None:
+        self._store, self._upstreams, self._routes, self._chain = store, upstreams, routes, chain
+        self._lines, self._metrics, self._listeners = lines, metrics, listeners
+        self._memory = Memory(65_536)
+        self._margins: Callable[[str, str], dict[str, Margin]] = lru_cache(4_096)(lambda tenant, run: {})
+
+    async def call(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
+        route, parsed, _ = await self._parse(api, request)
+        scope = self._scope(caller)
+        scope.shared.books = books = Books(self._store, self._lines, caller)
+        passage = Passage(scope, route, parsed, caller, books)
+        try:
+            return await passage.carry(request, self._upstreams.transport(api.vendor))
+        finally:
+            if passage.row:
+                self._metrics.charged(passage.row)
+
+    async def count(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
+        """It is free, but it shows the provider the prompt, so the guards see it first."""
+        route, parsed, body = await self._parse(api, request)
+        await screen(self._scope(caller), "count", route.name, Quote(), parsed.request)
+        return await self._fetch(api, request, public_path(api.count_path), encode(body))
+
+    async def models(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
+        paging = {name: request.query[name] for name in ("limit", "after_id", "before_id") if name in request.query}
+        return await self._fetch(api, request, str(request.rel_url.with_query(paging)), None)
+
+    async def remaining(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
+        tenant = caller.key.tenant
+
+        def read(db: Database, now: float) -> Json:
+            pots = Pots(db, now)
+            run = pots.run(caller.run, tenant, caller.feature or "", create=False) if caller.run else None
+            return {
+                what: pot
+                and {
+                    "name": name,
+                    "cap": optional_usd(pot.cap),
+                    "remaining": optional_usd(pot.left),
+                    "spent": to_usd(pot.spent),
+                    "held": to_usd(pot.held),
+                }
+                for what, name, pot in (("run", caller.run, run), ("tenant", tenant, pots.tenant(tenant)[1]))
+            }
+
+        figures = await self._store.apply(read, tenant)
+        return web.Response(
+            body=orjson.dumps(figures, default=lambda amount: f"{amount:f}"), content_type="application/json"
+        )
+
+    async def _fetch(self, api: Api, request: web.BaseRequest, path: str, body: bytes | None) -> web.Response:
+        try:
+            async with asyncio.timeout(COUNT_TIMEOUT_S):
+                status, headers, content = await self._upstreams.transport(api.vendor).fetch(
+                    path, _forwarded(request), body
+                )
+        except TimeoutError:
+            raise CallFailed("provider_timeout", "The provider did not answer in time.") from None
+        return web.Response(status=status, body=content, headers=headers)
+
+    async def _parse(self, api: Api, request: web.BaseRequest) -> tuple[Route, Parsed, Json]:
+        """What is sent on is encoded again from what was read here, so it is exactly what was priced."""
+        body = _decoded(await _body(request))
+        route = self._routes[f"{api.name}:{model_of(body)}"]
+        if route.model != body["model"]:
+            raise Malformed("The model's name has spaces around it.")
+        return route, self._memory.parse(api, body, listed=route.listed, headers=_forwarded(request)), body
+
+    def _scope(self, caller: Caller) -> Scope:
+        """A run of one call, with no cap of its own: the caps are in the store."""
+        run = Run(
+            id=caller.run,
+            tenant=caller.key.tenant,
+            feature=caller.feature,
+            account=Account(None),
+            limits=self._chain.limits,
+            routes=self._routes,
+            listeners=self._listeners,
+            watched=bool(self._listeners),
+            margins=self._margins(caller.key.tenant, caller.run),
+            memory=self._memory,
+        )
+        return Scope(run, run.account, self._chain, path=caller.agent)
+
+
+async def _body(request: web.BaseRequest) -> bytes:
+    too_large = Stopped("request_too_large", f"The body is larger than {MAX_BODY_BYTES // 2**20} MB.")
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise too_large
+    try:
+        if request.content.is_eof():
+            return await request.read()
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        async with asyncio.timeout(_UPLOAD_S):
+            return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except (web.RequestPayloadError, ConnectionError, TimeoutError):
+        raise Malformed("The body did not arrive whole.") from None
+
+
+def _decoded(data: bytes) -> Any:
+    try:
+        return jiter.from_json(
+            data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys"
+        )
+    except ValueError as error:
+        problem = str(error)[:200].replace("recursion limit exceeded", "it is nested more than 200 deep")
+        raise Malformed(f"The body is not usable JSON: {problem}.") from None
+
+
+def _forwarded(request: web.BaseRequest) -> dict[str, str]:
+    headers = {name: ",".join(request.headers.getall(name)) for name in _FORWARDED if name in request.headers}
+    if not all(value.isascii() and value.isprintable() for value in headers.values()):
+        raise Stopped("malformed_header", f"{' and '.join(headers)} must be printable ASCII.")
+    return headers

@@ -1,0 +1,182 @@
+"""The gateway's server: its lifetime, its routes, and how it says no."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from earmark.agents.errors import SetupError, Stopped
+from earmark.agents.shield import to_completion
+from earmark.guards import Chain, Guard, Limits
+from earmark.orchestrator.budget.prices import Price
+from earmark.orchestrator.gateway.books import Lines
+from earmark.orchestrator.gateway.callers import Caller, Callers
+from earmark.orchestrator.gateway.endpoints import CALLS, COUNTS, MAX_BODY_BYTES, MODELS, REMAINING, Endpoints
+from earmark.orchestrator.gateway.metrics import Metrics
+from earmark.orchestrator.gateway.upstream import Upstreams
+from earmark.orchestrator.providers import labels
+from earmark.orchestrator.providers.routes import Routes
+from earmark.orchestrator.runtime.foreign import as_error
+from earmark.orchestrator.runtime.run import Listener
+from earmark.orchestrator.store.database import StoreUnavailable
+from earmark.orchestrator.store.store import Store
+from earmark.orchestrator.wire import APIS
+from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.wire.encoding import encode
+from earmark.orchestrator.wire.raw import Malformed
+
+CIRCUIT_BREAKER = "circuit_breaker_triggered"
+_STATUSES = {
+    **dict.fromkeys(("malformed_request", "malformed_header", "unbounded_cost", "unknown_model_pricing"), 400),
+    **dict.fromkeys((f"{what}_budget_exceeded" for what in ("call", "agent", "workflow", "tenant")), 429),
+    **dict.fromkeys(("store_unavailable", "shutting_down"), 503),
+    "invalid_key": 401,
+    "unpriced_endpoint": 404,
+    "provider_not_served": 404,
+    "request_too_large": 413,
+}
+"""Any other refusal is a 403."""
+_HEALTH_S = 2
+
+Endpoint = Callable[[Api, web.BaseRequest, Caller], Awaitable[web.StreamResponse]]
+
+
+class Gateway:
+    """It serves for as long as it is entered with `async with`. Leaving lets the calls under way finish.
+
+    Args:
+        provider_keys: By provider. By default they come from ANTHROPIC_API_KEY and OPENAI_API_KEY.
+        wait_s: How long a call waits if only other calls' open holds are in its way.
+        drain_s: How long calls under way get to finish. After that they are cut off, and charged their holds.
+    """
+
+    def __init__(
+        self,
+        store: Store | str | Path,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        anthropic_url: str | None = None,
+        openai_url: str | None = None,
+        provider_keys: Mapping[str, str] | None = None,
+        prices: Mapping[str, Price] | None = None,
+        guards: Iterable[Guard] = (),
+        limits: Limits | None = None,
+        listeners: Iterable[Listener] = (),
+        wait_s: float = 10,
+        drain_s: float = 120,
+    ) -> None:
+        self.store = store if isinstance(store, Store) else Store(store, timeout_s=10)
+        self._host, self._port, self._drain_s = host, port, drain_s
+        self.upstreams = Upstreams({"anthropic": anthropic_url, "openai": openai_url}, provider_keys or {})
+        self._callers, self._metrics, lines = Callers(self.store), Metrics(), Lines(wait_s)
+        routes, chain = Routes(self.upstreams, prices or {}, {}), Chain(limits, guards)
+        self._endpoints = Endpoints(self.store, self.upstreams, routes, chain, lines, self._metrics, list(listeners))
+        self._handling: set[asyncio.Task[object] | None] = set()
+        self._is_draining = False
+        self._idle = asyncio.Event()
+        self._metrics.in_flight.set_function(self._handling.__len__)
+        self._metrics.waiting.set_function(lines.lengths.total)
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self.store)
+            await self.store.serve("gateway")
+            self.upstreams.start()
+            stack.push_async_callback(self.upstreams.close)
+            server = web.Server(self._handle, request_factory=_request, access_log=None)
+            await (runner := web.ServerRunner(server, shutdown_timeout=1)).setup()
+            stack.push_async_callback(runner.cleanup)
+            site = web.TCPSite(runner, self._host, self._port, backlog=4_096)
+            try:
+                await site.start()
+            except OSError as error:
+                raise SetupError(f"The gateway can't listen on port {self._port}: {error.strerror}.") from None
+            stack.push_async_callback(self._drain, site)
+            host, port = runner.addresses[0][:2]
+            self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await to_completion(self._stack.aclose())
+
+    async def _drain(self, site: web.TCPSite) -> None:
+        self._is_draining = True
+        await site.stop()
+        if self._handling:
+            await asyncio.wait([idle := asyncio.create_task(self._idle.wait())], timeout=self._drain_s)
+            for task in filter(None, self._handling):
+                task.cancel()
+            await idle
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        path, started, task = request.path, time.perf_counter(), asyncio.current_task()
+        if path == "/metrics":
+            return web.Response(
+                body=generate_latest(self._metrics.registry), headers={"content-type": CONTENT_TYPE_LATEST}
+            )
+        if path == "/health":
+            return await self._health()
+        api = (
+            CALLS.get(path)
+            or COUNTS.get(path)
+            or APIS["anthropic" if "anthropic-version" in request.headers else "openai"]
+        )
+        self._handling.add(task)
+        try:
+            if self._is_draining:
+                raise Stopped("shutting_down", "This gateway is shutting down.")
+            caller = await self._callers.identify(request.headers)
+            response = await self._endpoint(request.method, path)(api, request, caller)
+        except (Malformed, SetupError) as error:
+            response = self._refuse(api, Stopped("malformed_request", str(error)))
+        except StoreUnavailable:
+            response = self._refuse(api, Stopped("store_unavailable", ""))
+        except Stopped as stop:
+            response = self._refuse(api, stop)
+        finally:
+            self._handling.discard(task)
+            if self._is_draining and not self._handling:
+                self._idle.set()
+        self._metrics.requests.labels(response.status).inc()
+        self._metrics.seconds.observe(time.perf_counter() - started)
+        return response
+
+    def _endpoint(self, method: str, path: str) -> Endpoint:
+        if method == "POST" and (path in CALLS or path in COUNTS):
+            return self._endpoints.call if path in CALLS else self._endpoints.count
+        if method == "GET" and (path == REMAINING or MODELS.fullmatch(path)):
+            return self._endpoints.remaining if path == REMAINING else self._endpoints.models
+        served = ", ".join(CALLS)
+        raise Stopped("unpriced_endpoint", f"{method} {path!r:.80} has no price; this gateway takes POST {served}.")
+
+    def _refuse(self, api: Api, stop: Stopped) -> web.Response:
+        self._metrics.refusals.labels(stop.reason).inc()
+        if stop.reason == "store_unavailable":  # where the store is, and what ails it, is not the caller's business
+            stop = Stopped(stop.reason, "The gateway can't reach its store, so nothing was sent.")
+        status, headers, body = as_error(api, stop, _STATUSES.get(stop.reason, 403))
+        if status == 429:
+            headers[labels.REASON] = CIRCUIT_BREAKER
+        elif status == 503:
+            headers["x-should-retry"] = "true"
+        return web.Response(status=status, body=encode(body), headers=headers, content_type="application/json")
+
+    async def _health(self) -> web.Response:
+        state = "draining" if self._is_draining else "ok"
+        try:
+            async with asyncio.timeout(_HEALTH_S):
+                await self.store.apply(lambda db, _: None)
+        except OSError:
+            state = "store_unavailable"
+        return web.json_response({"status": state}, status=200 if state == "ok" else 503)
+
+
+def _request(message: Any, payload: Any, protocol: Any, writer: Any, task: Any) -> web.BaseRequest:
+    loop = asyncio.get_running_loop()
+    return web.BaseRequest(message, payload, protocol, writer, task, loop, client_max_size=MAX_BODY_BYTES + 1)

@@ -1,0 +1,1 @@
+"""One run's roles, spread over many processes by Temporal."""
