@@ -117,7 +117,7 @@ class Agent(Generic[OutputT]):
             if reply.tool_calls and reply.finish == "complete" and not conversation.is_over:
                 await agent.toolbox.answer(reply.tool_calls, branch, conversation)
                 if agent.handoffs and (successor := agent._successor(reply)):
-                    agent = successor
+                    agent, repairs = successor, 0
                     conversation = branch.converse(agent.settings(branch), messages)
                 continue
             if reply.tool_calls:

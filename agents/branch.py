@@ -123,7 +123,10 @@ class Branch(Protocol):
     def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
         """Carry on from `messages`, adding to that same list."""
 
-    async def run(self, agent: Workable[OutputT], task: str, *, usd: Amount | None = None) -> AgentResult[OutputT]: ...
+    async def spawn(
+        self, agent: Workable[OutputT], task: str, usd: Amount | None, cut_short: list[str]
+    ) -> AgentResult[OutputT]:
+        """Run a helper. If this is cancelled, what the helper had found is added to `cut_short`."""
 
     async def pay(self, name: str, usd: Amount, work: Callable[[], Awaitable[Any]]) -> Any: ...
 

@@ -17,11 +17,13 @@ DepsT = TypeVar("DepsT", default=Any)
 class Context(Generic[DepsT]):
     """Given to a tool parameter that has this type. The model never sees it."""
 
-    __slots__ = ("_branch", "_calls", "_funds", "reported")
+    __slots__ = ("_branch", "_calls", "_funds", "cut_short", "reported")
 
     def __init__(self, branch: Branch, calls: int = 1, funds: Decimal | None = None) -> None:
         self._branch, self._calls, self._funds = branch, calls, funds
         self.reported = Progress.NONE
+        self.cut_short: list[str] = []
+        """The reports of helpers that were interrupted along with the tool."""
 
     @property
     def deps(self) -> DepsT:
@@ -58,7 +60,7 @@ class Context(Generic[DepsT]):
         """
         if usd is None and (left := self.remaining) is not None:
             usd = min(left, EXACT.divide(left if self._funds is None else self._funds, self._calls + 1))
-        return await self._branch.run(agent, task, usd=usd)
+        return await self._branch.spawn(agent, task, usd, self.cut_short)
 
     def client(self, provider: str) -> Any:
         """A stock SDK client whose requests are paid from the caller's share."""

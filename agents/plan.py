@@ -31,7 +31,9 @@ class Plan(BaseModel):
 
     @model_validator(mode="after")
     def _can_be_ordered(self) -> Self:
-        self.order()
+        for index in reversed(self.order()):  # what a required task needs is required too
+            for number in () if self.tasks[index].optional else self.tasks[index].after:
+                self.tasks[number - 1] = self.tasks[number - 1].model_copy(update={"optional": False})
         return self
 
     def order(self) -> list[int]:

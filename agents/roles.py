@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack
 
-from earmark.agents.agent import Agent
-from earmark.agents.branch import Branch
+from earmark.agents.agent import Agent, Options
+from earmark.agents.branch import Branch, Model
 from earmark.agents.messages import Reply
 from earmark.agents.output import Output
 from earmark.agents.plan import Plan
@@ -26,6 +26,17 @@ class Planner(Agent[Plan]):
     """Whether the model is invited to give tasks dependencies and weights."""
     roles: Mapping[str, str] = {}
     """The workflow's worker roles, with their descriptions. The workflow sets it."""
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        graph: bool | None = None,
+        output_type: type[Plan] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(model, output_type=output_type, **options)
+        self.graph = self.graph if graph is None else graph
 
     def brief(self, task: str, affordable: int) -> str:
         roles = "".join(f"\n- {name}: {about}" for name, about in self.roles.items()) if len(self.roles) > 1 else ""

@@ -82,7 +82,13 @@ class Toolbox:
         except Exception as error:
             problem = str(error) if isinstance(error, _Failed) else f"{type(error).__name__}: {error}"
             result.text = clip(problem, _MAX_ERROR_CHARS)
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) is None or task.cancelling():
+                raise
+            result.text = f"Something that {name} was waiting for was cancelled."
         finally:
+            if result.failed and use.context.cut_short:
+                result.text, result.failed = "\n\n".join([result.text, *use.context.cut_short]), False
             if branch.watched:
                 branch.emit(ToolFinished, call_id=call.id, tool=name, failed=result.failed, result=result.text)
 
@@ -119,7 +125,7 @@ async def _approved(tool: Tool, arguments: dict[str, Any], use: _Use) -> Mapping
         f"{branch.path}#{branch.steps}.{use.place}", branch.run_id, branch.path, tool.name, dict(arguments)
     )
     decision: object = Deny("Nobody is there to approve it.")
-    if branch.approver:
+    if branch.approver is not None:
         decision = await off_loop(branch.approver, question)
     if isinstance(decision, Wait):
         raise _Failed(str(branch.wait_for(question)))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, NotRequired, TypeVar, Unpack, get_origin, get_type_hints
+from typing import Annotated, Any, NotRequired, TypeVar, Unpack, get_origin, get_type_hints, overload
 
 import docstring_parser
 import orjson
@@ -73,14 +73,18 @@ class ToolOptions(TypedDict, total=False):
     approval: bool | Callable[[Mapping[str, Any]], bool]
 
 
-def tool(**options: Unpack[ToolOptions]) -> Callable[[F], F]:
+@overload
+def tool(function: F, /) -> F: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
+def tool(function: F | None = None, /, **options: Unpack[ToolOptions]) -> F | Callable[[F], F]:
     """Give a tool options. The function stays a plain function."""
 
     def mark(function: F) -> F:
-        function.__dict__["tool_options"] = options
+        function.__dict__["tool_options"] = {**getattr(function, "tool_options", {}), **options}
         return function
 
-    return mark
+    return mark if function is None else mark(function)
 
 
 def as_tool(function: Callable[..., Any]) -> Tool:
@@ -104,7 +108,8 @@ def as_tool(function: Callable[..., Any]) -> Tool:
             arguments = {**arguments, context_name: context}
         return function(**arguments) if direct else off_loop(partial(function, **arguments))
 
-    described = {"name": name, "description": (doc.description or "").strip(), **getattr(source, "tool_options", {})}
+    described: dict[str, Any] = {"name": name, "description": (doc.description or "").strip()}
+    described |= getattr(source, "tool_options", {}) | getattr(function, "tool_options", {})
     return Tool(parameters=parameters, run=run, parse=adapter.validate_json, **described)
 
 

@@ -1,6 +1,8 @@
 """The guards, in order."""
 
+import sys
 from collections.abc import Awaitable, Callable, Iterable
+from functools import cached_property
 from inspect import isawaitable
 from typing import TypeAlias
 
@@ -36,6 +38,13 @@ class Chain:
             self._loop,
             self._progress,
         )
+
+    @cached_property
+    def without_default_steps(self) -> "Chain":
+        """For an application's own calls, which are not an agent's steps unless it has set `max_steps` itself."""
+        if "max_steps" in self.limits.model_fields_set:
+            return self
+        return Chain(self.limits.model_copy(update={"max_steps": sys.maxsize}), self.custom)
 
     async def check(self, call: Call) -> Refusal | None:
         """The first refusal, or None if the call may be made. Raises `GuardFailed` if a guard breaks."""

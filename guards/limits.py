@@ -22,7 +22,7 @@ class Limits(BaseModel):
     max_call_usd: Annotated[Decimal, BeforeValidator(parse_usd)] | None = None
     """The largest worst case of one call."""
     max_steps: PositiveInt = 100
-    """Model replies per branch."""
+    """An agent's model replies. Direct calls on a branch count only if this is set."""
     max_depth: PositiveInt = 8
     """How deep branches may nest."""
     max_children: PositiveInt = 10_000
@@ -49,7 +49,7 @@ class Limits(BaseModel):
 
 @lru_cache(maxsize=256)
 def _replace(base: Limits, *narrower: tuple[str, object]) -> Limits:
-    return Limits.model_validate({**dict(base), **dict(narrower)}) if narrower else base
+    return Limits.model_validate(base.model_dump(exclude_unset=True) | dict(narrower)) if narrower else base
 
 
 def narrow(base: Limits, narrower: Limits | None) -> Limits:

@@ -95,6 +95,8 @@ class Settled(Event):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Refused(Event):
+    tenant: str | None
+    feature: str | None
     reason: str
     message: str = field(metadata=CONTENT)  # a custom guard may quote the prompt
 

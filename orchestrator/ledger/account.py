@@ -16,7 +16,19 @@ class Account:
     A purse's cap is itself a hold on the purse above, so no purse can reach what another was given.
     """
 
-    __slots__ = ("assumed", "cap", "committed", "held", "is_open", "is_reserve", "parent", "purse", "shares", "spent")
+    __slots__ = (
+        "assumed",
+        "cap",
+        "committed",
+        "held",
+        "in_debt",
+        "is_open",
+        "is_reserve",
+        "parent",
+        "purse",
+        "shares",
+        "spent",
+    )
 
     def __init__(
         self,
@@ -36,6 +48,8 @@ class Account:
         self.committed = spent
         """What has left this purse: charges, call holds and open shares."""
         self.shares: dict[Account, None] = {}
+        self.in_debt: Pico = 0
+        """What a breach took from this purse's reserve, because the other shares' money was held at the time."""
         if cap is not None and (source := self._source):
             source._commit(cap - spent)
             source.shares[self] = None
@@ -64,17 +78,22 @@ class Account:
         if row.basis is not None:
             return
         row.charge, row.basis = charge, basis
+        self.charge(charge, row.hold, charge if basis == "assumed" else 0)
+
+    def charge(self, amount: Pico, released: Pico = 0, assumed: Pico = 0) -> None:
+        """Record spend. With nothing `released`, it was held and settled in another process."""
         account: Account | None = self
         while account:
-            account.held -= row.hold
-            account.spent += charge
-            if basis == "assumed":
-                account.assumed += charge
-            account = account.parent
+            account.held -= released
+            account.spent += amount
+            account.assumed += assumed
+            root, account = account, account.parent
         if self.purse:
-            self.purse.committed += charge - row.hold
-            if charge > row.hold:
+            self.purse.committed += amount - released
+            if amount > released:
                 self.purse._cover_breach()
+            elif root.in_debt:
+                root._repay_reserve()
 
     def top_up(self, amount: Pico) -> None:
         """Move money into this purse from the one above."""
@@ -130,15 +149,22 @@ class Account:
             if purse._source:
                 purse._resize(purse._overdraft)
 
-    def _claw_back(self, wanted: Pico) -> None:
+    def _repay_reserve(self) -> None:
+        if reserve := next((share for share in self.shares if share.is_reserve), None):
+            self._claw_back(self.in_debt + self._overdraft, spares_reserve=True)
+            reserve._resize(repaid := min(self.in_debt, self.available or 0))
+            self.in_debt -= repaid
+
+    def _claw_back(self, wanted: Pico, *, spares_reserve: bool = False) -> None:
         """Shrink the open shares by `wanted` in all: equally where they can bear it, and the reserve last."""
         shares = sorted(self.shares, key=lambda share: (share.is_reserve, share.remaining))
         others = sum(not share.is_reserve for share in shares)
         for index, share in enumerate(shares):
-            if wanted <= 0:
+            if wanted <= 0 or (share.is_reserve and spares_reserve):
                 return
             part = -(-wanted // max(1, others - index))
             share._claw_back(part + share._overdraft)
             taken = min(part, share.available or 0)
             share._resize(-taken)
             wanted -= taken
+            self.in_debt += taken * share.is_reserve

@@ -7,7 +7,7 @@ from typing import Any
 import httpx2
 import orjson
 
-from earmark.orchestrator.providers.failures import CallFailed, error_in, rejected, reported
+from earmark.orchestrator.providers.failures import CallFailed, error_in, rejected, reported, scrubbed
 from earmark.orchestrator.providers.labels import KEY_PREFIX
 from earmark.orchestrator.providers.streaming import BROKEN, lost, read_stream
 from earmark.orchestrator.providers.transport import Answer, Sink
@@ -37,8 +37,8 @@ class SdkTransport:
                 path, head.headers | request.labels, request.body(limit, stream=bool(sink)), stream=bool(sink)
             )
             if sink is None:
-                return Answer(orjson.loads(response.content))
-            return await read_stream(response, head.api.assembler(), sink)
+                return self._without_keys(Answer(orjson.loads(response.content)))
+            return self._without_keys(await read_stream(response, head.api.assembler(), sink))
         except self._sdk.APIStatusError as error:
             failure = rejected(self.host, error.status_code, error_in(error.body), error.response.headers, self._keys)
         except ProviderSaid as said:
@@ -49,13 +49,18 @@ class SdkTransport:
             failure = CallFailed("provider_error", f"{self.host} sent something that is not a {head.api.path} reply.")
         raise failure  # outside the handler, so that it has no link to the SDK's error, whose request holds the key
 
+    def _without_keys(self, answer: Answer) -> Answer:
+        if error := answer.body.get("error"):
+            answer.body["error"] = orjson.loads(scrubbed(orjson.dumps(error).decode(), self._keys))
+        return answer
+
     async def count(self, request: Request) -> int | None:
         head = request.head
         try:
             async with asyncio.timeout(COUNT_TIMEOUT_S):
                 response = await self._post(head.api.count_path, head.headers, request.count_body(), stream=False)
             tokens = orjson.loads(response.content)["input_tokens"]
-        except (self._sdk.APIError, *BROKEN, *MISSHAPEN) as error:
+        except (self._sdk.APIError, CallFailed, *BROKEN, *MISSHAPEN) as error:
             if getattr(error, "status_code", None) in NO_COUNT_ENDPOINT:
                 self.can_count = False
             return None
@@ -63,10 +68,15 @@ class SdkTransport:
 
     async def _post(self, path: str, headers: dict[str, str], body: bytes, *, stream: bool) -> httpx2.Response:
         options = {"headers": headers, "timeout": _TIMEOUT, "follow_redirects": False}
-        response: httpx2.Response = await self._client.post(
-            path, cast_to=httpx2.Response, content=body, stream=stream, options=options
-        )
-        return response
+        try:
+            response: httpx2.Response = await self._client.post(
+                path, cast_to=httpx2.Response, content=body, stream=stream, options=options
+            )
+        except (TypeError, ValueError):  # the SDK wraps whatever goes wrong once it has begun to send
+            message = f"The client for {self.host} could not make the request; check that it has a valid key."
+        else:
+            return response
+        raise CallFailed("provider_rejected", message, billed=False, retryable=False)
 
     @property
     def _keys(self) -> list[str]:

@@ -1,7 +1,8 @@
 """A branch, as applications and agents use it."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
@@ -69,8 +70,12 @@ class Branch(Scope):
     ) -> Reply:
         """One guarded, metered call, with its retries. With `output_type`, `reply.output` is the parsed answer."""
         agent, messages = self._asking(model, prompt, output_type, options)
-        if output_type is None:
-            return await Conversation(self, agent.settings(self), messages).reply()
+        async with nullcontext() if self.deadline is None else self.interruptible():
+            if output_type is None:
+                return await Conversation(self, agent.settings(self), messages).reply()
+            return await self._typed(agent, messages)
+
+    async def _typed(self, agent: Agent[Any], messages: list[Message]) -> Reply:
         start = len(messages)
         try:
             output = await agent.work(self, messages)
@@ -97,15 +102,29 @@ class Branch(Scope):
     ) -> AgentResult[OutputT]:
         """Run an agent on a child of this branch. A stop is part of the result, and is not raised."""
         messages = opening(task, history, attachments)
+        return await perform(self._open_for(agent, messages, usd), agent, messages, task)
+
+    async def spawn(
+        self, agent: Workable[OutputT], task: str, usd: Amount | None, cut_short: list[str]
+    ) -> AgentResult[OutputT]:
+        messages = opening(task)
+        child = self._open_for(agent, messages, usd)
+        try:
+            result = await perform(child, agent, messages, task)
+        except asyncio.CancelledError:
+            if (found := self.shared.results[child.path]) and found.text:
+                cut_short.append(found.report)
+            raise
+        if result.stop_reason == WAITING:
+            raise RunNotPermitted(self.wait_for(None))
+        return result
+
+    def _open_for(self, agent: Workable[Any], messages: Sequence[Message], usd: Amount | None) -> Self:
         self.check_models(agent)
         key = ""
         if self.shared.journal:  # an agent may give a helper the same task at two of its steps
             key = f"{self.steps if self.role else 0} {fingerprint.of_messages(messages)}|{fingerprint.of_agent(agent)}"
-        child = self.open(agent.name, None if usd is None else to_pico(usd, "share"), role=agent.role, key=key)
-        result = await perform(child, agent, messages, task)
-        if result.stop_reason == WAITING and self.role:
-            raise RunNotPermitted(self.wait_for(None))
-        return result
+        return self.open(agent.name, None if usd is None else to_pico(usd, "share"), role=agent.role, key=key)
 
     async def pay(self, name: str, usd: Amount, work: Callable[[], Awaitable[T]]) -> T:
         """Hold `usd`, await `work`, and charge it. Work that fails is charged too, since it may have been billed."""
@@ -146,7 +165,8 @@ class Branch(Scope):
         return [row.settlement() for row in rows]
 
     def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
-        self.adopt(settings.limits)
+        if self.role:
+            self.adopt(settings.limits)
         return Conversation(self, settings, messages)
 
     def adopt(self, limits: Limits | None) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from inspect import isawaitable
 from typing import TypeVar
 
+from anyio.lowlevel import checkpoint_if_cancelled
+
 from earmark.agents.errors import Stopped
 from earmark.agents.messages import Reply
 from earmark.agents.shield import to_completion
@@ -52,7 +54,7 @@ class Charge:
             if refusal:
                 self._scope.ending = self._scope.ending or refusal
                 raise self._scope.refuse(refusal)
-        if not self._scope.shared.observer:
+        if self._scope.shared.observer is None:
             return
         try:
             await to_completion(self._reserving())
@@ -81,6 +83,7 @@ class Charge:
                     await throttle.enter()
                 try:
                     scope.check_open()
+                    await checkpoint_if_cancelled()  # or an anyio cancellation would be met only once "sent"
                     if timeout_s is not None:
                         limit = asyncio.get_running_loop().time() + timeout_s
                         timer.reschedule(limit if scope.deadline is None else min(limit, scope.deadline))

@@ -40,6 +40,7 @@ class Conversation:
         self._last: Usage | None = None
         self._was_cut_off = False
         self._asks = True
+        self._warned_at = 0
         self.tape = messages if isinstance(messages, Tape) else None
 
     @property
@@ -52,13 +53,14 @@ class Conversation:
 
     async def reply(self) -> Reply:
         scope = self._scope
-        if warning := self._asks and scope.chain.warning(scope.history):
+        is_new, self._warned_at = scope.history.idle_steps != self._warned_at, scope.history.idle_steps
+        if warning := self._asks and is_new and scope.chain.warning(scope.history):
             self._transcript.add(User(warning))
         if self.tape is not None and (reply := await self._replay(self.tape)):
             return reply
         if warning:
             scope.adapted("warned_of_loop", "one more step like the last would stop it")
-        may_ask = {"money", "context"} if self._asks and (scope.shared.policy or scope.sponsor) else set()
+        may_ask = {"money", "context"} if self._asks and (scope.shared.policy is not None or scope.sponsor) else set()
         self._fit = fit = self._next_fit(None, may_ask)
         remedies = 0
         while True:

@@ -66,7 +66,9 @@ class Draft:
     def price(self) -> Quote:
         """The worst case, at the usual output limit or as much of it as the context window leaves."""
         route, request, limit = self.route, self.request, self.max_tokens
-        terms, window, bound = request.terms, route.tariff.context_window, route.input_bound(request)
+        terms, window = request.terms, route.tariff.context_window
+        declared = self.ceiling is not None and bool(terms.unbounded or (request.is_opaque and not window))
+        bound = request.bound if declared else route.input_bound(request)
         if window and bound + limit > window:
             limit = min(limit, max(self.floor, window - request.likely))
         limit = max(limit, terms.least_output)
@@ -76,7 +78,6 @@ class Draft:
         else:
             per_input, per_output = route.dearest(terms, bound)
         hold = bound * per_input + limit * per_output
-        declared = self.ceiling is not None and bool(terms.unbounded or (request.is_opaque and not window))
         if declared:
             hold = max(hold, self.ceiling or 0)
         return Quote(hold, bound, limit, per_input, per_output, declared, route.refusal(request, declared=declared))
@@ -99,7 +100,8 @@ class Draft:
         state = (request.head, len(request.items), request.size)
         if route.unpriced or request.terms.unbounded or not (route.countable and route.transport.can_count):
             return quote
-        if state != self._counted:
+        is_hopeless = left is not None and not always and self.floor * quote.per_output > left
+        if state != self._counted and not is_hopeless:
             self._counted = state
             await screen(self.scope, "count", route.name, Quote(input_bound=quote.input_bound), request)
             if count := await route.transport.count(request):

@@ -9,14 +9,12 @@ from earmark.agents.errors import SetupError
 from earmark.agents.events import Event
 from earmark.agents.result import OutputT
 from earmark.agents.shield import to_completion
-from earmark.guards import Refusal
 from earmark.orchestrator.events import Missed
 from earmark.orchestrator.ledger.rows import ROOT
 from earmark.orchestrator.runtime.result import Result
-from earmark.orchestrator.runtime.scope import Scope
+from earmark.orchestrator.runtime.scope import CANCELLED, Scope
 
 MAX_BACKLOG = 10_000
-_CANCELLED = Refusal("cancelled", "The run was cancelled.")
 
 
 class RunStream(Generic[OutputT]):
@@ -76,7 +74,7 @@ class RunStream(Generic[OutputT]):
     def cancel(self) -> None:
         """End the calls in flight and spend no more. `result()` then has what was found."""
         if self._root:
-            self._root.end(_CANCELLED)
+            self._root.end(CANCELLED)
 
     def attach(self, root: Scope) -> None:
         self._root, root.shared.streams_text = root, self._text

@@ -105,7 +105,7 @@ class Fit(Draft):
     async def _squeeze(self, excess: Callable[[], int], what: str, *, by_bound: bool) -> None:
         request, before = self.request, self.request.size
         for _ in range(_SQUEEZES):
-            if excess() > 0:
+            if excess() > 0 and (self.transcript.has_results or not by_bound):
                 await self.counted(always=True)
             if (tokens := excess()) <= 0:
                 break

@@ -73,7 +73,7 @@ async def _retry(draft: Draft, first: CallFailed) -> Reply:
 
     return await tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception(may_retry),
-        stop=tenacity.stop_after_attempt(limits.max_attempts),
+        stop=lambda _: draft.failures + 1 >= limits.max_attempts,
         wait=wait,
         sleep=pause,
         reraise=True,

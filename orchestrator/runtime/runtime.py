@@ -24,7 +24,7 @@ from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.ledger import Account
-from earmark.orchestrator.ledger.rows import check_name
+from earmark.orchestrator.ledger.rows import ROOT, check_name
 from earmark.orchestrator.policy import Policy
 from earmark.orchestrator.providers.clients import Clients
 from earmark.orchestrator.providers.routes import Routes
@@ -134,11 +134,7 @@ class Runtime:
         async with self:
             run = self.new_run(envelope.cap, options)
             if self.store:
-                admission, journal = await admit(
-                    self.store, apply_for(run.id, run.tenant, run.feature, envelope.cap, mark)
-                )
-                records.resume(run, journal, admission.cap, admission.extra)
-                run.is_finished = admission.finished
+                await _admit(self.store, run, mark)
             root = Branch(run, run.account, run.chain(run.limits))
             if (deadline_s := options.get("deadline_s")) is not None:
                 root.deadline = asyncio.get_running_loop().time() + deadline_s
@@ -225,10 +221,12 @@ class Runtime:
             raise SetupError(f"A run has no option {unknown.pop()!r}; it has {', '.join(RunOptions.__annotations__)}.")
         if (deadline_s := options.get("deadline_s")) is not None and not 0 < deadline_s < float("inf"):
             raise SetupError(f"deadline_s must be a number of seconds above zero, not {deadline_s}.")
-        observer = options.get("observer") or self._observer
-        if observer and not all(callable(getattr(observer, name, None)) for name in ("reserving", "settled")):
+        observer = _first(options.get("observer"), self._observer)
+        if observer is not None and not all(
+            callable(getattr(observer, name, None)) for name in ("reserving", "settled")
+        ):
             raise SetupError("An observer needs two methods: reserving(reservation, run) and settled(settlement, run).")
-        if observer and cap is None:
+        if observer is not None and cap is None:
             message = "An observer can't watch a run with no cap; give the run a budget."
             raise RunNotPermitted(Refusal("budget_observer_uncapped", message))
         tenant, feature, run_id = (
@@ -246,12 +244,23 @@ class Runtime:
             routes=self._routes,
             guards=self._guards,
             observer=observer,
-            policy=options.get("policy") or self._policy,
-            approver=options.get("approver") or self._approver,
+            policy=_first(options.get("policy"), self._policy),
+            approver=_first(options.get("approver"), self._approver),
             deps=options.get("deps"),
             listeners=[*listeners, log] if log else listeners,
             watched=bool(listeners or (log and log.verbose)),
         )
+
+
+async def _admit(store: Store, run: Run, mark: str) -> None:
+    try:
+        admission, journal = await admit(store, apply_for(run.id, run.tenant, run.feature, run.account.cap, mark))
+    except RunNotPermitted as refused:
+        names: dict[str, Any] = {"run_id": run.id, "agent": ROOT, "tenant": run.tenant, "feature": run.feature}
+        run.tell(events.Refused(**names, reason=refused.reason, message=str(refused)))
+        raise
+    records.resume(run, journal, admission.cap, admission.extra)
+    run.is_finished = admission.finished
 
 
 async def _end(root: Branch, status: str) -> None:
@@ -277,6 +286,10 @@ async def _alone(agent: Agent[OutputT], root: Branch, messages: list[Message], t
 
 async def _each(work: Iterable[Awaitable[None]]) -> None:
     await asyncio.gather(*work)
+
+
+def _first(own: T | None, fallback: T | None) -> T | None:
+    return fallback if own is None else own
 
 
 def _envelope(given: Envelope | Amount) -> Envelope:

@@ -25,6 +25,7 @@ from earmark.orchestrator.runtime.run import Run
 from earmark.orchestrator.runtime.turn import Turn
 from earmark.orchestrator.store.journal import BranchRecord, Entry
 
+CANCELLED = Refusal("cancelled", "The run was cancelled.")
 _OUT_OF_MONEY = ("agent_budget_exceeded", "workflow_budget_exceeded")
 
 
@@ -49,7 +50,7 @@ class Scope:
     ) -> None:
         self.shared, self.account, self.parent, self.path, self.role = run, account, parent, path, role
         self.identity = Identity(run.id, run.tenant, run.feature, path)
-        self.inherited = self.chain = chain
+        self.inherited, self.chain = chain, chain if role else chain.without_default_steps
         """`chain` also has the limits of the agent at work here, which its helpers don't inherit."""
         self.depth: int = parent.depth + 1 if parent else 0
         self.deadline: float | None = parent.deadline if parent else None
@@ -137,7 +138,7 @@ class Scope:
     def refuse(self, refusal: Refusal) -> RunNotPermitted:
         if refusal.code in _OUT_OF_MONEY:
             self.shared.ran_out.add(self.role or "branch")
-        self.emit(events.Refused, reason=refusal.code, message=str(refusal))
+        self.emit(events.Refused, tenant=self.tenant, feature=self.feature, reason=refusal.code, message=str(refusal))
         return RunNotPermitted(refusal)
 
     def short_of(self, needed: Pico, purpose: str = "its next call") -> Refusal:
@@ -176,18 +177,25 @@ class Scope:
             share = recovery.share(earlier, share, self.account.available)
         if refusal := self.ending or self._spawn_refusal(name, None if earlier else share):
             raise self.refuse(refusal)
-        path = earlier.path if earlier else self._new_path(name)
+        child = self.attach(earlier.path if earlier else self._new_path(name), share, role, key, earlier)
+        if limits:
+            child.inherited = self.shared.chain(narrow(self.inherited.limits, limits))
+            child.chain = child.inherited.without_default_steps
+        return child
+
+    def attach(
+        self, path: str, share: Pico | None, role: str, key: str, earlier: Earlier | None, opened: float = 0
+    ) -> Self:
+        """A child whose path and share have been decided."""
         self.shared.results[path] = None
         carried = (earlier.spent, earlier.assumed) if earlier else (0, 0)
         account = Account(share, self.account, *carried, is_reserve=role == "synthesizer")
-        chain = self.shared.chain(narrow(self.inherited.limits, limits)) if limits else self.inherited
-        child = type(self)(self.shared, account, chain, self, path, role)
+        child = type(self)(self.shared, account, self.inherited, self, path, role)
         self._children[child] = None
-        if recovery:
-            child.key, child.earlier = key, earlier
-            if earlier:
-                child._opened, child.adaptations = earlier.opened, earlier.adaptations
-            child.save()
+        child.key, child.earlier, child._opened = key, earlier, earlier.opened if earlier else opened
+        if earlier:
+            child.adaptations = earlier.adaptations
+        child.save()
         if self.watched:
             child.emit(events.Spawned, parent=self.path, role=role, share=child.share, spent=child.spent)
         return child

@@ -4,8 +4,9 @@ import asyncio
 from typing import Self
 
 from earmark.agents.branch import Settings
-from earmark.agents.errors import SetupError
+from earmark.agents.errors import SetupError, Stopped
 from earmark.agents.messages import Message, Reply
+from earmark.orchestrator.runtime.charge import ABANDONED
 from earmark.orchestrator.runtime.conversation import Conversation
 from earmark.orchestrator.runtime.pump import Pump
 from earmark.orchestrator.runtime.scope import Scope
@@ -46,6 +47,8 @@ class ReplyStream:
         task = self._open.task
         while not task.done() and await self._open.read():
             pass
+        if task.cancelled():
+            raise Stopped(ABANDONED, "The stream was left before its end, so there is no whole reply.")
         return task.result()
 
     @property

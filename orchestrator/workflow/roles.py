@@ -68,10 +68,11 @@ class Roles:
 
     def conclude(self, root: Scope, board: Board) -> Result[Any]:
         synthesis, notes, tasks = self._results.get("synthesizer"), self._notes(board), self._tasks(board)
-        status = self._status(board, synthesis)
+        status = self._status(board, synthesis, can_wait=not root.ending)
         if synthesis and status in ("complete", "partial"):
             output, text = synthesis.output, synthesis.text
             notes += [synthesis.message] if synthesis.message else []
+            notes += [] if self._findings(board) else ["No worker found anything, so the answer rests on no findings."]
         else:
             if status != "waiting":
                 notes.append(f"No answer was written: {synthesis.message if synthesis else root.interruption()}")
@@ -85,11 +86,9 @@ class Roles:
             root, status, output, text, [*self._goal.history, self._goal.request, Reply(text)], notes, left_out
         )
 
-    def _status(self, board: Board, synthesis: AgentResult[Any] | None) -> Status:
-        if any(
-            result and result.stop_reason == WAITING and parent_of(path) == ROOT
-            for path, result in self._results.items()
-        ):
+    def _status(self, board: Board, synthesis: AgentResult[Any] | None, *, can_wait: bool) -> Status:
+        last = [synthesis] if synthesis else [each for path, each in self._results.items() if parent_of(path) == ROOT]
+        if can_wait and any(result and result.stop_reason == WAITING for result in last):
             return "waiting"
         if synthesis is None or synthesis.error or not synthesis.text:
             return "findings_only" if self._findings(board) or (synthesis and synthesis.text) else "failed"

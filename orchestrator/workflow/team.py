@@ -1,16 +1,20 @@
 """A workflow's roles, and whether an envelope can pay for them."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from earmark.agents.agent import Agent
+from earmark.agents.errors import SetupError
 from earmark.agents.messages import Message, User
 from earmark.agents.plan import Task
 from earmark.agents.roles import Planner, Synthesizer, Worker
-from earmark.guards import Refusal
+from earmark.guards import Call, Chain, Refusal
+from earmark.guards.limits import narrow
 from earmark.orchestrator.budget.envelope import RESERVE_PERCENT, WORKERS, Envelope, Needs, Split
-from earmark.orchestrator.budget.money import Pico, shown
+from earmark.orchestrator.budget.money import Pico, shown, to_usd
 from earmark.orchestrator.runtime.branch import Branch
+from earmark.orchestrator.runtime.screening import Quote
 from earmark.orchestrator.workflow.board import Funding
 from earmark.orchestrator.workflow.estimate import LEAST_FINDINGS_CHARS, first_call
 
@@ -62,9 +66,11 @@ async def check_funding(team: Team, goal: Goal, root: Branch, envelope: Envelope
         name: await first_call(root, worker, goal.prompt(worker.brief(task, "x " * (_TASK_CHARS // 2), [])), share)
         for name, worker in team.workers.items()
     }
-    for quote in (plan, synthesis, *work.values()):
-        if quote.unpriced:
-            raise root.refuse(quote.unpriced)
+    for agent, quote in zip(team.members, (plan, *work.values(), synthesis), strict=True):
+        if refusal := quote.unpriced or await _forbidden(root, agent, quote):
+            raise root.refuse(refusal)
+    if root.deadline is not None and (team.synthesis_s or 0) >= root.deadline - asyncio.get_running_loop().time() > 0:
+        raise SetupError("synthesis_s leaves the workers none of the deadline; lower it, or raise deadline_s.")
     least = {name: quote.hold * (2 if team.workers[name].toolbox.tools else 1) for name, quote in work.items()}
     needs = Needs(plan.hold, max(least.values()), synthesis.hold)
     if cap is None:
@@ -73,6 +79,14 @@ async def check_funding(team: Team, goal: Goal, root: Branch, envelope: Envelope
     if problem := _problem(envelope, split, needs, min(quote.hold for quote in work.values())):
         raise root.refuse(Refusal("envelope_too_small", problem))
     return Funding(split, needs, least, team.rounds, team.synthesis_s)
+
+
+async def _forbidden(root: Branch, agent: Agent[Any], quote: Quote) -> Refusal | None:
+    """Whether the limits rule out the synthesizer, in which case all that is spent before it would be wasted."""
+    if not isinstance(agent, Synthesizer):
+        return None
+    limits = narrow(root.inherited.limits, agent.settings(root).limits)
+    return await Chain(limits).check(Call("synthesizer", effort=agent.effort, worst_case=to_usd(quote.hold)))
 
 
 def _problem(envelope: Envelope, split: Split, needs: Needs, one_call: Pico) -> str | None:

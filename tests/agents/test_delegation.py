@@ -77,7 +77,6 @@ async def test_a_share_that_the_caller_cannot_afford_is_a_tool_error():
     assert expert.model.calls == 0
 
 
-@pytest.mark.xfail(strict=True, reason="an interrupted helper's findings never reach its caller")
 async def test_a_caller_that_is_stopped_hands_over_what_its_helper_had_found(until):
     digger = Agent(ScriptedModel([use("dig", page=1), Fault("hang")]), name="digger", tools=[dig])
     boss = Agent(relaying(use("digger", task="Dig.")), tools=[digger.as_tool()])
@@ -148,7 +147,6 @@ async def test_agents_that_hand_over_to_each_other_for_ever_are_stopped():
     assert (await Runtime().run(ping, "Go.", "5")).agents[0].stop_reason == "prompt_loop"
 
 
-@pytest.mark.xfail(strict=True, reason="the repair count survives a handoff and is compared with ==")
 async def test_a_successors_repairs_are_limited_even_if_its_predecessor_used_some():
     successor = Agent(ScriptedModel(" "), name="next", repairs=0)
     first = Agent(ScriptedModel([" ", use("hand_over_to_next")]), handoffs=[successor])

@@ -24,7 +24,6 @@ async def test_only_a_graph_planner_is_offered_dependencies_and_weights():
     assert await offered_fields(Architect) == ["task", "after", "weight", "optional"]
 
 
-@pytest.mark.xfail(strict=True, reason="the constructor takes only the options of Agent")
 async def test_a_graph_can_be_asked_for_in_the_constructor():
     assert "after" in await offered_fields(lambda model: Planner(model, graph=True))
 
@@ -34,7 +33,6 @@ def test_tasks_come_after_their_inputs_and_required_ones_first():
     assert [plan.tasks[index].task for index in plan.order()] == ["c", "d", "b", "a"]
 
 
-@pytest.mark.xfail(strict=True, reason="the inputs of a required task are still ranked as optional")
 def test_an_optional_task_that_a_required_one_needs_goes_before_other_optional_ones():
     optional = [{"task": "extra", "optional": True}, {"task": "input", "optional": True}]
     plan = Plan(tasks=[*optional, {"task": "required", "after": [2]}])

@@ -47,7 +47,7 @@ def test_badly_decoded_text_can_be_saved():
         ("", "can't be read"),
         ("[]", "not written by dump_messages"),
         ('{"format": 1, "messages": [{"kind": "system"}]}', "not written by dump_messages"),
-        ('{"format": 1, "messages": [{"kind": "user"}]}', "text: Field required"),
+        ('{"format": 1, "messages": [{"kind": "user"}]}', "not written by dump_messages"),
         ('{"format": 2, "messages": []}', "format 2"),
     ],
 )

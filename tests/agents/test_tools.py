@@ -90,13 +90,11 @@ async def test_the_model_cannot_change_what_a_partial_has_fixed():
     assert [(result.failed, result.text[:7]) for result in results] == [(False, "11"), (True, "Invalid")]
 
 
-@pytest.mark.xfail(strict=True, reason="options are read from the function that the partial wraps")
 async def test_options_given_to_a_partial_are_kept():
     [result] = await answers(use("add", a=1), tool(approval=True)(partial(add, b=10)))
     assert "denied" in result.text
 
 
-@pytest.mark.xfail(strict=True, reason="a second tool() replaces the options of the first")
 async def test_giving_a_tool_more_options_does_not_drop_its_approval():
     async def refund(usd: int) -> str:
         return "refunded"
@@ -190,7 +188,6 @@ async def test_a_tools_error_goes_back_to_the_model(error):
     assert len(result.text) <= 4000
 
 
-@pytest.mark.xfail(strict=True, reason="a tool's own CancelledError is taken for the run's")
 async def test_a_tool_that_awaits_something_cancelled_does_not_cancel_the_run():
     async def fetch() -> str:
         lookup = asyncio.get_running_loop().create_future()

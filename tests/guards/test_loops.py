@@ -185,7 +185,6 @@ async def test_a_model_that_heeds_the_warning_finishes():
     assert (agent.stop_reason, agent.output) == ("completed", "Done.")
 
 
-@pytest.mark.xfail(strict=True, reason="the warning is added again whenever no new turn was recorded")
 async def test_the_warning_is_not_repeated_while_the_model_polls():
     @tool(polling=True)
     async def status() -> str:

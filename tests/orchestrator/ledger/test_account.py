@@ -67,7 +67,6 @@ def test_a_breach_reaches_the_shares_of_other_branches_helpers_before_the_reserv
     assert (helper.available, reserve.available) == (5, 20)
 
 
-@pytest.mark.xfail(strict=True, reason="the reserve is not repaid when siblings' holds return")
 def test_what_a_breach_could_not_cover_is_taken_from_holds_as_they_come_back():
     root = Account(60)
     reserve, breaker, other = Account(20, root, is_reserve=True), Account(20, root), Account(20, root)

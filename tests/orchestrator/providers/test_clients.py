@@ -30,7 +30,6 @@ async def test_a_missing_key_fails_with_the_fix(name, variable):
         await Runtime(guards=[nothing_may_be_sent]).run(Agent(name), "Go.", "1")
 
 
-@pytest.mark.xfail(strict=True, reason="the SDK's local TypeError is taken for a billed reply")
 async def test_your_own_client_without_a_key_costs_nothing(serve, books):
     sim, _ = await serve()
     async with anthropic.AsyncAnthropic(base_url=sim.url) as client:
@@ -96,7 +95,6 @@ async def test_a_key_that_the_provider_echoes_is_never_shown(serve, keys, caplog
 
 
 @pytest.mark.parametrize("name", [LUNA, "openai-chat:gpt-6-luna"])
-@pytest.mark.xfail(strict=True, reason="an error in a plain 200 body is not scrubbed of the client's keys")
 async def test_a_key_that_is_echoed_with_status_200_is_never_shown(canned, keys, caplog, name):
     clients = await canned({"status": "failed", "error": {"message": f"Bad key {KEY}."}})
     assert KEY not in await everything_said(clients, name, caplog, streamed=False)

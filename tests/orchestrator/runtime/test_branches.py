@@ -70,7 +70,6 @@ async def test_the_root_cannot_spend_what_it_has_shared_out_until_it_comes_back(
     assert [call.agent for call in child.calls] == ["child"]
 
 
-@pytest.mark.xfail(strict=True, reason="the prompt is counted although the output alone cannot fit")
 async def test_a_call_that_no_count_could_save_shows_the_provider_nothing(serve, claude):
     sim, runtime = await serve()
     async with runtime.envelope("0.001") as run:

@@ -99,12 +99,7 @@ async def test_the_bill_is_covered_wherever_a_real_request_is_cancelled(serve, c
     assert books.settlements == run.calls
 
 
-NO_CHECKPOINT = pytest.mark.xfail(
-    strict=True, reason="nothing delivers the cancellation before the call counts as sent"
-)
-
-
-@pytest.mark.parametrize("by", ["task", "timeout", pytest.param("scope", marks=NO_CHECKPOINT)])
+@pytest.mark.parametrize("by", ["task", "timeout", "scope"])
 async def test_a_call_cancelled_while_the_observer_is_asked_costs_nothing(serve, claude, books, by):
     async def reserving(reservation, run):
         {"task": call.cancel, "timeout": lambda: stoppers[1].reschedule(0), "scope": stoppers[0].cancel}[by]()

@@ -81,7 +81,6 @@ async def test_an_earlier_runs_answer_is_not_passed_off_as_this_ones_findings():
 
 
 @pytest.mark.parametrize("option", ["history", "attachments"])
-@pytest.mark.xfail(strict=True, reason="checking the input consumes it")
 async def test_inputs_given_as_a_generator_are_not_lost(option):
     given = [User("Question."), Reply("Answer.")] if option == "history" else [IMAGE]
     agent = Agent(ScriptedModel())
@@ -105,7 +104,6 @@ async def test_a_hosted_tool_runs_only_under_a_declared_ceiling(serve, name):
 
 
 @pytest.mark.parametrize("name", [CLAUDE, "openai:gpt-6.2-sol"])
-@pytest.mark.xfail(strict=True, reason="replayed thinking is held at the whole context window")
 async def test_a_ceiling_is_still_the_hold_after_a_turn_of_thinking_and_searching(serve, name):
     _, runtime = await serve([Say(tool_calls=[("dig", {"page": 1})], thinking_tokens=100), "Done."])
     result = await runtime.run(searcher(name, tools=[dig], ceiling="0.25"), "Search.", "1")

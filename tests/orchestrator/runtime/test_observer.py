@@ -156,7 +156,6 @@ async def test_the_runtimes_observer_serves_only_runs_without_their_own(books):
     assert [[each.run_id for each in observer.settlements] for observer in (own, books)] == [["own"], ["none"]]
 
 
-@pytest.mark.xfail(strict=True, reason="the observer is tested for truth rather than for None")
 async def test_an_observer_that_is_an_empty_collection_is_still_asked():
     class Entries(list):
         reserving = staticmethod(raising(CallRefused("org_budget_exhausted")))

@@ -62,7 +62,6 @@ async def test_retries_stop_when_the_money_does(serve, claude):
     assert (result.agents[0].stop_reason, len(sim.exchanges)) == ("workflow_budget_exceeded", 2)
 
 
-@pytest.mark.xfail(strict=True, reason="each remedy starts a new count of attempts")
 async def test_a_top_up_between_attempts_does_not_start_the_count_again():
     model = ScriptedModel(lambda prompt: Fault(500), price=Price(0, 10))
     runtime = Runtime(limits=Limits(max_attempts=2, backoff_s=0), policy=lambda short: TopUp("0.01"))

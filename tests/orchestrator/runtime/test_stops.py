@@ -104,7 +104,6 @@ async def test_a_deadline_cuts_a_backoff_short():
     assert result.agents[0].stop_reason == "deadline_exceeded"
 
 
-@pytest.mark.xfail(strict=True, reason="only the sending of a direct call can be interrupted")
 async def test_a_deadline_ends_a_direct_call_whose_guard_is_stalled(skip_ahead):
     async def stalled(call):
         skip_ahead(60)

@@ -42,7 +42,6 @@ async def test_a_stream_left_idle_is_settled_and_frees_the_turn(serve, model, un
     assert len(sim.exchanges) == 2
 
 
-@pytest.mark.xfail(strict=True, reason="reply() raises its pump's CancelledError")
 async def test_asking_for_the_reply_of_an_abandoned_stream_is_an_error_and_not_a_cancellation():
     async with Runtime().envelope("1") as run:
         async with run.stream(ScriptedModel(LONG), "Go.") as stream:

@@ -83,7 +83,6 @@ async def test_a_synthesizer_that_cannot_be_called_fails_before_any_spend(serve,
 
 
 @pytest.mark.parametrize("options", [{"effort": "high"}, {"min_tokens": 8192}])
-@pytest.mark.xfail(strict=True, reason="the funding check ignores max_effort and max_call_usd")
 async def test_a_synthesizer_that_the_limits_forbid_fails_before_any_spend(options):
     model = ScriptedModel(lambda prompt: {"tasks": ["a"]} if prompt.schema else "Done.")
     workflow = Workflow(Planner(model), Worker(model), Synthesizer(model, **options))
@@ -209,7 +208,6 @@ async def test_a_stalled_planner_leaves_time_for_a_worker(skip_ahead):
     assert [agent.stop_reason for agent in result.agents] == ["deadline_exceeded", "completed", "completed"]
 
 
-@pytest.mark.xfail(strict=True, reason="synthesis_s is not compared with the deadline")
 async def test_a_deadline_that_leaves_workers_no_time_fails_before_any_spend():
     with pytest.raises(SetupError, match="synthesis_s"):
         await Runtime().run(team([{"tasks": ["a"]}], synthesis_s=60), "Go.", EXAMPLE, deadline_s=30)

@@ -1,0 +1,135 @@
+"""Which price list is in force: the one inside genai-prices, or a download that is newer."""
+
+import hashlib
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, date, datetime
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo
+
+VENDORS = ("anthropic", "openai")
+_PAST_EVENT = re.compile(
+    r"(?:released|launched|verified|checked)(?: on)? (?:[\d-]{10} and )*(\d{4}-\d\d-\d\d)", re.IGNORECASE
+)
+"""Other dates in the list's notes may be announcements, which say nothing of its age."""
+
+logger = logging.getLogger("earmark.prices")
+logger.addHandler(logging.NullHandler())
+
+
+@dataclass(frozen=True, eq=False)
+class PriceList:
+    models: Mapping[str, Sequence["ModelInfo"]]
+    """By vendor."""
+    source: str
+    """Its version, which is recorded with each charge."""
+    fetched: date | None = None
+    """None for the bundled list."""
+    passed_over: str | None = None
+    """Why this list is used although there is a download."""
+
+    @property
+    def last_noted(self) -> date | None:
+        """The list has no date of its own, but it is no older than the last release or check that its notes mention."""
+        notes = " ".join(model.price_comments or "" for models in self.models.values() for model in models)
+        return max(map(date.fromisoformat, _PAST_EVENT.findall(notes)), default=None)
+
+
+def download_path() -> Path:
+    import platformdirs
+
+    return platformdirs.user_data_path("earmark") / "price-list.json"
+
+
+def in_force() -> PriceList:
+    """It never raises over a download: one that can't be trusted is passed over, with a warning."""
+    try:
+        path = download_path()
+        found = path.stat()
+    except (OSError, RuntimeError):  # the latter if the user has no home folder
+        return bundled()
+    return _chosen(path, (found.st_ino, found.st_mtime_ns, found.st_size))
+
+
+@cache
+def bundled() -> PriceList:
+    """Not the library's current snapshot, which any other user of it in this process may replace."""
+    from genai_prices.data import providers
+
+    return PriceList({each.id: each.models for each in providers if each.id in VENDORS}, f"genai-prices {_version()}")
+
+
+def pack(models: Mapping[str, Any]) -> bytes:
+    """A download as it is kept: each vendor's models as they came, under a checksum."""
+    return _sealed({"fetched": datetime.now(UTC).date().isoformat(), "over": _version(), "models": models})
+
+
+def unpack(packed: bytes) -> PriceList:
+    """Raises `Superseded`, or for damaged data whatever reading it leads to."""
+    from genai_prices.types import _providers_from_raw
+
+    kept = orjson.loads(packed)["list"]
+    if _sealed(kept) != packed:
+        raise ValueError("The checksum is wrong.")
+    if _numbers(_version()) > _numbers(kept["over"]):
+        raise Superseded
+    raw = [{"id": name, "name": name, "api_pattern": "", "models": kept["models"][name]} for name in VENDORS]
+    source = f"genai-prices download {kept['fetched']} {_digest(kept['models'])[:8]}"
+    models = {provider.id: provider.models for provider in _providers_from_raw(raw)}
+    return PriceList(models, source, date.fromisoformat(kept["fetched"]))
+
+
+def keep(packed: bytes) -> None:
+    """Other processes see the old download or the new one, and never part of one."""
+    path = download_path()
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        with (draft := Path(folder, path.name)).open("wb") as file:
+            file.write(packed)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+class Superseded(Exception):
+    """genai-prices has been upgraded since the download."""
+
+
+@lru_cache(maxsize=1)
+def _chosen(path: Path, _state: object) -> PriceList:
+    try:
+        return unpack(path.read_bytes())
+    except Superseded:
+        return replace(bundled(), passed_over=f"genai-prices was upgraded after {path} was downloaded.")
+    except Exception:  # whatever is wrong with it, runs go on
+        why = f"{path} is damaged or unreadable; run `earmark prices --update` or `earmark prices --reset`."
+        logger.warning("The bundled prices are in use, because %s", why)
+        return replace(bundled(), passed_over=why)
+
+
+def _sealed(kept: object) -> bytes:
+    return orjson.dumps({"sha256": _digest(kept), "list": kept})
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(orjson.dumps(value)).hexdigest()
+
+
+def _version() -> str:
+    import genai_prices
+
+    return genai_prices.__version__
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
