@@ -1,9 +1,9 @@
 """A run's agents as a tree, each with its spend against its share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any
+from typing import Any, Self
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
@@ -12,15 +12,16 @@ from rich.text import Text
 from earmark.agents.result import COMPLETED
 from earmark.guards.amounts import dollars
 from earmark.orchestrator import events
+from earmark.orchestrator.budget.money import optional_usd, to_usd
 from earmark.orchestrator.cli.terminal import one_line
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
 from earmark.orchestrator.runtime.result import Result
 
 _BAR_CELLS = 14
 _MAX_ROWS = 60
-_COLUMNS = {"agent": 0, "": 80, "spent": 0, "share": 0, "calls": 60, "state": 42, "task": 100}
+_COLUMNS = {"agent": 0, "": 80, "spent": 0, "share": 0, "calls": 60, "state": 46, "task": 100}
 """The terminal width from which each is shown."""
-_WIDTHS = {"": _BAR_CELLS + 2, "spent": 11, "share": 10, "calls": 7, "state": 2, "task": 2}
+_WIDTHS = {"": _BAR_CELLS + 2, "spent": 11, "share": 11, "calls": 7, "state": 2, "task": 2}
 
 
 @dataclass(slots=True, eq=False)
@@ -49,14 +50,12 @@ class Tree:
         self._nodes = {ROOT: _Node(ROOT, state="")}
 
     def __call__(self, event: events.Event) -> None:
-        if isinstance(event, events.Spawned):
-            parent = self._nodes[event.parent]
-            parent.children.append(_Node(one_line(event.agent.rpartition("/")[2]), parent, event.share, event.spent))
-            self._nodes[event.agent] = parent.children[-1]
-        node = self._nodes[event.agent]
+        node = self._node(event.agent)
         match event:
             case events.RunStarted():
                 node.share, node.spent = event.budget, event.spent
+            case events.Spawned():
+                node.share, node.spent = event.share, event.spent
             case events.AgentStarted():
                 node.state = "started"
                 node.task = one_line(event.task[:200]) if node.name not in ("planner", "synthesizer") else ""
@@ -79,13 +78,35 @@ class Tree:
             case events.RunEnded():
                 node.state, node.is_open = event.status, False
 
+    @classmethod
+    def of_totals(
+        cls, budget: Decimal | None, branches: Iterable[tuple[str, int | None, int, int, str | None]]
+    ) -> Self:
+        """From a store's rows: each branch's path, share, own spend, own calls and stop reason."""
+        tree = cls()
+        tree._nodes[ROOT].share = budget
+        for path, share, spent, calls, reason in branches:
+            node = tree._node(path)
+            node.share, node.state, node.is_open = optional_usd(share), reason or "working", reason is None
+            for each in node.lineage():
+                each.spent += to_usd(spent)
+                each.calls += calls
+        return tree
+
+    def _node(self, path: str) -> _Node:
+        if path not in self._nodes:
+            parent = self._node(parent_of(path))
+            parent.children.append(_Node(one_line(path.rpartition("/")[2]), parent))
+            self._nodes[path] = parent.children[-1]
+        return self._nodes[path]
+
     def complete(self, result: Result[Any]) -> None:
-        """Add what a resumed run did before, which no event has told."""
+        """Add what was done before a resume, or in other processes, which no event has told."""
+        root = self._nodes[ROOT]
+        root.share, root.spent, root.state, root.is_open = result.budget, result.spent, result.status, False
         for agent in result.agents:
-            if agent.path not in self._nodes and parent_of(agent.path) in self._nodes:
-                self(events.Spawned(run_id="", agent=agent.path, parent=parent_of(agent.path), role="", share=None))
-            if node := self._nodes.get(agent.path):
-                node.share, node.spent, node.state, node.is_open = agent.share, agent.spent, agent.stop_reason, False
+            node = self._node(agent.path)
+            node.share, node.spent, node.state, node.is_open = agent.share, agent.spent, agent.stop_reason, False
         for node in self._nodes.values():
             node.calls = 0
         for call in result.calls:

@@ -1,7 +1,6 @@
 """Following a run from a terminal: the live tree, approvals, and Ctrl-C."""
 
 import asyncio
-import signal
 import sys
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from earmark.agents import Approval, Approve, Deny
 from earmark.agents.text import as_text
 from earmark.orchestrator import Envelope, Result, Runtime
 from earmark.orchestrator.cli.receipt import EXIT_CODES, INTERRUPTED
-from earmark.orchestrator.cli.terminal import console, plain
+from earmark.orchestrator.cli.terminal import console, on_interrupt, plain
 from earmark.orchestrator.cli.tree import Tree
 
 _FRAME_S = 0.1
@@ -25,33 +24,31 @@ class Watched(NamedTuple):
 
 
 async def watch(runtime: Runtime, work: Any, task: str, envelope: Envelope, **options: Any) -> Watched:
-    tree, loop, interrupted = Tree(), asyncio.get_running_loop(), asyncio.Event()
+    tree, interrupted = Tree(), asyncio.Event()
     live = Live(tree, console=console(stderr=True), transient=True, auto_refresh=False)
-    approver = _Approver(live) if sys.stdin.isatty() else None
+    approver = TerminalApprover(live) if sys.stdin.isatty() else None
     stream = runtime.stream(work, task, envelope, text=False, listeners=[tree], approver=approver, **options)
     async with stream as run:
 
-        def interrupt(*_: object) -> None:
+        def interrupt() -> None:
             interrupted.set()
-            loop.call_soon_threadsafe(run.cancel)
+            run.cancel()
 
-        handlers = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
         ending = asyncio.create_task(run.result())
         try:
             if live.console.is_terminal:
                 live.start()
-            while not (await asyncio.wait([ending], timeout=_FRAME_S))[0]:
-                if live.is_started:
-                    live.refresh()
+            with on_interrupt(interrupt):
+                while not (await asyncio.wait([ending], timeout=_FRAME_S))[0]:
+                    if live.is_started:
+                        live.refresh()
         finally:
             live.stop()
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
         tree.complete(result := ending.result())
     return Watched(result, tree, INTERRUPTED if interrupted.is_set() else EXIT_CODES[result.status])
 
 
-class _Approver:
+class TerminalApprover:
     def __init__(self, live: Live) -> None:
         self._live, self._one_at_a_time = live, asyncio.Lock()
 

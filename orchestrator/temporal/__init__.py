@@ -1,1 +1,13 @@
 """One run's roles, spread over many processes by Temporal."""
+
+from importlib.util import find_spec
+
+from earmark.agents.errors import SetupError
+
+if find_spec("temporalio") is None:
+    raise SetupError("Running on Temporal needs the temporal extra: pip install 'earmark[temporal]'.")
+
+from earmark.orchestrator.temporal.cluster import Cluster
+from earmark.orchestrator.temporal.handle import RunHandle
+
+__all__ = ["Cluster", "RunHandle"]

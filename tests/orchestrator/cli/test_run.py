@@ -281,7 +281,7 @@ def test_control_characters_from_the_model_stay_inert(earmark, provider, flags):
 def test_narrow_window_keeps_the_amounts_whole(earmark, provider, monkeypatch):
     provider(team(lambda prompt: Fault(400)))
     monkeypatch.setenv("COLUMNS", "44")
-    assert re.search(r"^run +\$0\.\d{4} ", earmark(*RUN).stdout, re.M)
+    assert re.search(r"^run +\$0\.\d{4,6} ", earmark(*RUN).stdout, re.M)
 
 
 def test_answer_is_printed_where_stdout_is_not_utf8(provider):
@@ -309,5 +309,5 @@ def test_interrupt_settles_and_prints_the_findings(provider, folder, number):
         finally:
             process.kill()
     assert (process.returncode, errors, len(simulator.exchanges)) == (130, "", 3)
-    assert re.search(r"Findings.*The price is \$9,000\..*assumed", printed, re.S)
+    assert re.search(r"Findings.*The price is \$9,000\..*Assumed", printed, re.S)
     assert simulator.bill <= Decimal(re.search(r"^Spent +\$([\d.]+)", printed, re.M)[1])

@@ -1,0 +1,237 @@
+"""What a worker process does for Temporal. A refusal is part of an activity's result; only a fault is retried."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from typing import Any, TypeVar
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from earmark.agents.errors import RunNotPermitted, SetupError
+from earmark.agents.result import Adaptation
+from earmark.agents.saving import from_saved
+from earmark.agents.shield import to_completion
+from earmark.guards import Limits, Refusal
+from earmark.orchestrator import events
+from earmark.orchestrator.budget.money import Pico
+from earmark.orchestrator.ledger.rows import ROOT, parent_of
+from earmark.orchestrator.runtime import fingerprint, records
+from earmark.orchestrator.runtime.branch import Branch
+from earmark.orchestrator.runtime.journal import Journal
+from earmark.orchestrator.runtime.recovery import WAITING
+from earmark.orchestrator.runtime.runtime import Runtime
+from earmark.orchestrator.runtime.scope import CANCELLED
+from earmark.orchestrator.store import journal as stored
+from earmark.orchestrator.store import runs
+from earmark.orchestrator.store.database import Database
+from earmark.orchestrator.store.store import Store
+from earmark.orchestrator.temporal import rules
+from earmark.orchestrator.temporal.asks import Asks
+from earmark.orchestrator.temporal.payloads import Assignment, Ending, Order, Report, Start, pack, unpack
+from earmark.orchestrator.workflow import Workflow
+from earmark.orchestrator.workflow.roles import Roles
+from earmark.orchestrator.workflow.team import Goal, check_funding
+
+P = TypeVar("P")
+
+_CHANGED = Refusal("workflow_changed", "A worker has another version of the workflow than the run was submitted with.")
+_TRIES_WITHOUT_STORE = 10
+_MOVED = Refusal("cancelled", "Its worker process is shutting down.")
+
+
+def _activity(name: str, kind: type[P], work: Callable[[P], Awaitable[object]]) -> Callable[..., Any]:
+    @activity.defn(name=f"earmark.{name}")
+    async def run(packed: dict[str, Any]) -> dict[str, Any] | None:
+        try:
+            result = await work(unpack(kind, packed))
+        except Exception as error:  # its message may quote a prompt, and would be kept in Temporal's history
+            fault = type(error).__name__
+        else:
+            return None if result is None else pack(result)
+        raise ApplicationError(f"The activity raised {fault}.", type=fault)
+
+    return run
+
+
+class Activities:
+    def __init__(self, runtime: Runtime, store: Store, workflow: Workflow[Any], deps: Any) -> None:
+        self._runtime, self._store, self._team, self._deps = runtime, store, workflow.team, deps
+        self.roles = [_activity("perform", Assignment, self._perform)]
+        self.bookkeeping = [
+            _activity("prepare", Order, self._prepare),
+            _activity("renew", Order, self._renew),
+            _activity("evict", Assignment, self._evict),
+            _activity("conclude", Ending, self._conclude),
+        ]
+
+    async def _prepare(self, order: Order) -> Start:
+        await self._renew(order)
+        journal, goal = await self._whole(order)
+        root = self._root(order, journal, order.cap)
+        try:
+            self._check_unchanged(order, goal)
+            funding = await check_funding(self._team, goal, root, order.opened())
+        except (RunNotPermitted, SetupError) as error:
+            await journal.release(runs.Summary("aborted"))
+            return Start(refusal=(getattr(error, "reason", "setup_error"), str(error)))
+        earlier = [each for path, each in journal.branches.items() if parent_of(path) == ROOT]
+        return Start(funding, None, root.chain.limits.max_children, root.account.spent, earlier)
+
+    async def _renew(self, order: Order) -> None:
+        await self._apply(order, partial(rules.keep_held, lease=self._store.lease, order=order))
+
+    async def _perform(self, assignment: Assignment) -> Report:
+        beating = asyncio.create_task(_beat(assignment.order.heartbeat_s / 4))
+        try:
+            if (journal := await self._take(assignment)) is None:
+                return Report(runs.LOST.code)
+            try:
+                return await self._act(assignment, journal)
+            finally:
+                await to_completion(self._let_go(assignment.order, journal))
+        finally:
+            beating.cancel()
+
+    async def _act(self, assignment: Assignment, journal: Journal) -> Report:
+        order, board, claim = assignment.order, assignment.board, journal.claim
+        paths = [*board.plans, *(job.path for job in board.jobs if job.path)]
+        saved, past = await self._apply(order, lambda db, _: (rules.goal(db, claim), rules.others(db, claim, paths)))
+        goal = Goal.of(list(map(from_saved, saved)))
+        root = self._root(order, journal, assignment.share, assignment.extra)
+        try:
+            self._check_unchanged(order, goal)
+        except RunNotPermitted as changed:
+            return Report(changed.reason, root.account.spent)
+        root.shared.whole_cap = assignment.cap
+        asks, roles = (
+            Asks(root.shared, journal, assignment),
+            Roles(self._team, goal, self._results(Journal(self._store, claim, past))),
+        )
+        root.emit(events.RunStarted, tenant=root.tenant, feature=root.feature, budget=root.share, spent=root.spent)
+        branch = _branch(root, journal, assignment)
+        branch.sponsor = asks if assignment.role == "worker" else None
+        try:
+            report = await _until_stopped(branch, _play(roles, branch, assignment))
+        finally:
+            root.emit(events.RunEnded, status="closed", spent=root.spent, assumed=root.assumed)
+        if report.reason in (runs.LOST.code, "store_unavailable") and activity.info().attempt < _TRIES_WITHOUT_STORE:
+            raise ConnectionError
+        ask = asks.close()
+        report.spent, report.ask = branch.account.spent, ask if report.reason == WAITING else None
+        return report
+
+    async def _evict(self, assignment: Assignment) -> Report:
+        """Take a branch from an activity that never reported, and say what it has cost."""
+        if (journal := await self._take(assignment)) is None:
+            return Report(runs.LOST.code, assignment.share)
+        await self._let_go(assignment.order, journal)
+        return Report("evicted", sum(row.charge for row in journal.rows))
+
+    async def _conclude(self, ending: Ending) -> None:
+        order = ending.order
+        await self._renew(order)
+        journal, goal = await self._whole(order)
+        root = self._root(order, journal, order.cap)
+        root.ending, run = Refusal(*ending.why) if ending.why else None, root.shared
+        run.results, run.ran_out = self._results(journal), set(ending.ran_out)
+        if not root.ending and not run.results.get("synthesizer"):
+            root.ending = Refusal("agent_error", "No worker process was able to run the synthesizer.")
+        result = Roles(self._team, goal, run.results).conclude(root, ending.board)
+        records.save_result(journal, result)
+        run.is_finished = records.is_finished(result)
+        summary = records.summarize(root, result.status)
+        await self._apply(order, partial(runs.release, claim=journal.claim, summary=summary))
+
+    async def _take(self, assignment: Assignment) -> Journal | None:
+        """Attempts are ordered by the server's clock, so one that wakes up late can't take the branch back."""
+        order, epoch = assignment.order, int(activity.info().current_attempt_scheduled_time.timestamp() * 1e6)
+        claim = order.application.claim._replace(token=secrets.token_hex(12), branch=assignment.path)
+        past = await self._apply(
+            order, partial(rules.take, lease=self._store.lease, order=order, claim=claim, epoch=epoch)
+        )
+        return None if past is None else Journal(self._store, claim, past)
+
+    async def _let_go(self, order: Order, journal: Journal) -> None:
+        """Writes land in order, so once this has, the coordinator may rely on all that the branch wrote."""
+        await self._apply(order, partial(runs.release, claim=journal.claim, summary=None))
+
+    async def _whole(self, order: Order) -> tuple[Journal, Goal]:
+        claim = order.application.claim
+        saved, past = await self._apply(
+            order, lambda db, _: (rules.goal(db, claim), stored.load(db, claim.run, claim.tenant))
+        )
+        return Journal(self._store, claim, past), Goal.of(list(map(from_saved, saved)))
+
+    async def _apply(self, order: Order, rule: Callable[[Database, float], P]) -> P:
+        claim = order.application.claim
+        return await self._store.apply(rule, claim.tenant, claim.run)
+
+    def _root(self, order: Order, journal: Journal, cap: Pico | None, extra: Pico = 0) -> Branch:
+        claim, feature = order.application[:2]
+        names: Any = {"run_id": claim.run, "tenant": claim.tenant or None, "feature": feature or None}
+        run = self._runtime.new_run(cap, names | {"deps": self._deps, "limits": Limits(**order.limits)})
+        records.resume(run, journal, cap, extra)
+        return Branch(run, run.account, run.chain(run.limits))
+
+    def _results(self, journal: Journal) -> dict[str, Any]:
+        """With plans and the answer read as their types."""
+        readers = {"planner": self._team.planner, "synthesizer": self._team.synthesizer}
+        return {
+            path: records.restore_agent(journal, path, readers.get(earlier.role) if parent_of(path) == ROOT else None)
+            for path, earlier in journal.branches.items()
+        }
+
+    def _check_unchanged(self, order: Order, goal: Goal) -> None:
+        if fingerprint.of_run(self._team.members, [*goal.history, goal.request]) != order.application.fingerprint:
+            raise RunNotPermitted(_CHANGED)
+
+
+def _branch(root: Branch, journal: Journal, assignment: Assignment) -> Branch:
+    earlier, share = journal.branches.get(assignment.path), assignment.share
+    if earlier and share is not None:
+        share = max(share, earlier.spent)
+    branch = root.attach(assignment.path, share, assignment.role, assignment.key, earlier, assignment.opened)
+    news = [Adaptation(branch.path, *each) for each in assignment.adapted]
+    if activity.info().attempt == 1 or branch.adaptations[-len(news) :] != news:
+        branch.adaptations += news
+    if assignment.deadline is not None:
+        branch.deadline = asyncio.get_running_loop().time() + assignment.deadline - time.time()
+    return branch
+
+
+async def _play(roles: Roles, branch: Branch, assignment: Assignment) -> Report:
+    if assignment.role == "planner":
+        planned = await roles.plan(branch, assignment.board, assignment.number)
+        return Report(planned.reason, jobs=planned.jobs)
+    if assignment.role == "worker":
+        return Report(await roles.work(branch, assignment.number, assignment.board))
+    return Report(await roles.synthesize(branch, assignment.board))
+
+
+async def _until_stopped(branch: Branch, role: Coroutine[Any, Any, Report]) -> Report:
+    """A cancelled role still reports. One whose process is shutting down finishes its call, and moves to another."""
+    work, shutdown = asyncio.create_task(role), asyncio.create_task(activity.wait_for_worker_shutdown())
+    try:
+        await asyncio.wait([work, shutdown], return_when=asyncio.FIRST_COMPLETED)
+        if not work.done():
+            branch.ending = branch.ending or _MOVED
+            await asyncio.wait([work])
+    except asyncio.CancelledError:
+        branch.end(CANCELLED)
+        await to_completion(asyncio.wait([work]))
+        if not ((details := activity.cancellation_details()) and details.cancel_requested):
+            raise
+    finally:
+        shutdown.cancel()
+    if branch.ending is _MOVED:
+        raise InterruptedError
+    return work.result()
+
+
+async def _beat(every_s: float) -> None:
+    while True:
+        activity.heartbeat()
+        await asyncio.sleep(min(every_s, 1))

@@ -1,0 +1,194 @@
+"""The Temporal workflow. It runs the same `Stages` as one process does, with activities for an executor."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, cast
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError
+
+from earmark.guards import Chain, Limits
+from earmark.orchestrator.budget.money import Pico, shown
+from earmark.orchestrator.ledger import Account
+from earmark.orchestrator.providers.routes import Routes
+from earmark.orchestrator.runtime.recovery import Recovery
+from earmark.orchestrator.runtime.run import Run
+from earmark.orchestrator.runtime.scope import CANCELLED, Scope
+from earmark.orchestrator.temporal import payloads
+from earmark.orchestrator.temporal.payloads import Ask, Assignment, Ending, Order, Report, Start, pack, unpack
+from earmark.orchestrator.workflow.board import Board, Planned
+from earmark.orchestrator.workflow.stages import Stages
+
+NAME = "earmark.run"
+_BOOKKEEPING = timedelta(minutes=5)
+_PERSISTENT = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=timedelta(seconds=30))
+_ROLE_RETRIES = RetryPolicy(
+    initial_interval=timedelta(seconds=0.2), maximum_interval=timedelta(seconds=30), maximum_attempts=20
+)
+
+
+@workflow.defn(name=NAME, sandboxed=False)
+class Coordinator:
+    def __init__(self) -> None:
+        self._root: Scope | None = None
+        self._is_cancelled = False
+        self._decisions = 0
+        self._added: dict[str, Pico] = {}
+        self._unclaimed = self._short_of_money = 0
+
+    @workflow.signal
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if self._root:
+            self._root.end(CANCELLED)
+
+    @workflow.signal
+    def decided(self) -> None:
+        self._decisions += 1
+
+    @workflow.signal
+    def top_up(self, once: str, amount: Pico) -> None:
+        """The store has already held it against the tenant."""
+        if once not in self._added:
+            self._added[once] = amount
+            self._unclaimed += amount
+            if self._root:
+                self._root.account.add_funds(amount)
+
+    @workflow.run
+    async def run(self, packed: dict[str, Any]) -> list[str] | None:
+        """Returns the code and the message of a refusal, if the run could not start."""
+        self._order = unpack(Order, packed)
+        work = asyncio.create_task(self._conduct())
+        while not work.done():
+            try:
+                await workflow.wait_condition(work.done, timeout=payloads.HOLD_S / 3)
+            except TimeoutError:
+                self._renewal = self._control("earmark.renew", packed)
+            except asyncio.CancelledError:  # Temporal's own cancellation, too, ends with what was found
+                self.cancel()
+        return work.result()
+
+    async def _conduct(self) -> list[str] | None:
+        order = self._order
+        start = unpack(Start, await self._control("earmark.prepare", pack(order)))
+        if start.funding is None:
+            return list(start.refusal or ())
+        root = self._root = self._books(start)
+        board = await Stages(root, order.opened(), start.funding, self).run()
+        why = (root.ending.code, root.ending.message) if root.ending else None
+        await self._control("earmark.conclude", pack(Ending(order, board, why, sorted(root.shared.ran_out))))
+        return None
+
+    def _books(self, start: Start) -> Scope:
+        """The run's tree of shares. It makes no call, so it needs no routes."""
+        order, limits = self._order, Limits(max_children=start.max_children)
+        cap = None if order.cap is None else order.cap + sum(self._added.values())
+        run = Run(
+            id=order.application.claim.run,
+            tenant=None,
+            feature=None,
+            account=Account(cap, None, start.spent),
+            limits=limits,
+            routes=cast(Routes, None),
+            listeners=[],
+            watched=False,
+            recovery=Recovery(start.earlier, order.extra),
+            results=dict.fromkeys(earlier.path for earlier in start.earlier),
+        )
+        root = Scope(run, run.account, Chain(limits))
+        if order.deadline_s is not None:
+            root.deadline = workflow.info().workflow_start_time.timestamp() + order.deadline_s
+        if self._is_cancelled:
+            root.end(CANCELLED)
+        return root
+
+    async def plan(self, branch: Scope, board: Board, most: int) -> Planned:
+        report = await self._perform(branch, board, most)
+        return Planned(report.reason, report.jobs)
+
+    async def work(self, branch: Scope, number: int, inputs: Board) -> str:
+        return (await self._perform(branch, inputs, number)).reason
+
+    async def synthesize(self, branch: Scope, board: Board) -> str:
+        return (await self._perform(branch, board, 0)).reason
+
+    async def _perform(self, branch: Scope, board: Board, number: int) -> Report:
+        opened = branch.earlier.opened if branch.earlier else workflow.time() + number * (branch.role == "worker") / 1e6
+        assignment = Assignment(self._order, cast(Any, branch.role), branch.path, branch.key, opened, board, number)
+        assignment.deadline = branch.deadline
+        assignment.rebalances = bool(branch.sponsor and branch.sponsor.rebalances)
+        told, report = len(branch.adaptations), None
+        while report is None or report.ask:
+            if branch.ending or (report and branch.is_late):
+                report = Report(branch.interruption().code)
+                break
+            assignment.share, assignment.cap = branch.account.cap, branch.shared.account.cap
+            assignment.adapted, told = [each[1:] for each in branch.adaptations[told:]], len(branch.adaptations)
+            decisions = self._decisions
+            report = await self._launch(branch, assignment)
+            if report.ask:
+                assignment.extra = await self._answer(branch, report.ask, assignment, decisions)
+        await branch.close(report.reason)
+        return report
+
+    async def _launch(self, branch: Scope, assignment: Assignment) -> Report:
+        handle = workflow.start_activity(
+            "earmark.perform",
+            pack(assignment),
+            task_queue=self._order.queue,
+            start_to_close_timeout=timedelta(days=7),
+            heartbeat_timeout=timedelta(seconds=self._order.heartbeat_s),
+            retry_policy=_ROLE_RETRIES,
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+            summary=branch.path,
+        )
+        await workflow.wait_condition(lambda: handle.done() or branch.ending is not None)
+        handle.cancel()
+        try:
+            report = unpack(Report, await handle)
+        except (ActivityError, asyncio.CancelledError):
+            report = Report("agent_error")
+        if branch.ending and report.reason in ("agent_error", CANCELLED.code):
+            report.reason = branch.ending.code
+        if report.spent is None:  # whatever it may have spent must not be given to anyone else
+            report.spent = unpack(Report, await self._control("earmark.evict", pack(assignment))).spent
+        branch.account.charge((report.spent or 0) - branch.account.spent)
+        return report
+
+    async def _answer(self, branch: Scope, ask: Ask, assignment: Assignment, decisions: int) -> Pico:
+        """Returns how much new money the branch has for whichever of its agents was short."""
+        sponsor, root = branch.sponsor, branch.shared.account
+        if ask.kind == "top_up":
+            branch.account.add_funds(ask.amount)
+            branch.adapted("topped_up", f"the application added {shown(ask.amount)} to the budget")
+            return ask.amount
+        if ask.kind == "approval":
+            await _until(branch, lambda: self._decisions != decisions)
+        elif ask.kind == "money":
+            self._short_of_money += 1
+            await _until(branch, lambda: min(self._unclaimed, root.available or 0) > 0)
+            amount = 0 if branch.ending else min(self._unclaimed, root.available or 0) // self._short_of_money
+            self._short_of_money -= 1
+            self._unclaimed -= amount
+            branch.account.top_up(amount)
+            return amount
+        elif sponsor:
+            asking = asyncio.create_task(getattr(sponsor, ask.kind)(branch, ask.amount))
+            await _until(branch, asking.done)
+            if asking.cancel() or not asking.result():
+                assignment.declined.append(ask.occasion)
+        return 0
+
+    def _control(self, name: str, packed: dict[str, Any]) -> "asyncio.Task[Any]":
+        return workflow.start_activity(name, packed, start_to_close_timeout=_BOOKKEEPING, retry_policy=_PERSISTENT)
+
+
+async def _until(branch: Scope, condition: Callable[[], bool]) -> None:
+    """Or until the branch is ended, or its deadline passes."""
+    timeout_s = None if branch.deadline is None else max(0.001, branch.deadline - workflow.time())
+    with suppress(TimeoutError):
+        await workflow.wait_condition(lambda: condition() or branch.ending is not None, timeout=timeout_s)

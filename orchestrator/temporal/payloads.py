@@ -1,0 +1,119 @@
+"""All that enters Temporal's history: names, figures and reason codes. Text stays in the store."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+from pydantic import TypeAdapter
+
+from earmark.orchestrator.budget.envelope import Envelope
+from earmark.orchestrator.budget.money import Pico
+from earmark.orchestrator.runtime.recovery import Earlier
+from earmark.orchestrator.store.runs import Application
+from earmark.orchestrator.workflow.board import Board, Funding, Job
+
+T = TypeVar("T")
+
+HOLD_S = 3_600
+"""How long a run's envelope stays held against its tenant after Temporal last showed a sign of it."""
+GOAL, NEEDS = "goal", "needs"
+"""Keys in the store: what the run was asked, and what a branch is waiting for."""
+
+
+@dataclass(slots=True)
+class Order:
+    """A run, as it was submitted."""
+
+    application: Application
+    queue: str
+    envelope: dict[str, Any]
+    limits: dict[str, Any]
+    deadline_s: float | None
+    heartbeat_s: float
+    cap: Pico | None
+    extra: Pico
+
+    def opened(self) -> Envelope:
+        return Envelope.uncapped(workers=self.envelope["workers"]) if self.cap is None else Envelope(**self.envelope)
+
+    @property
+    def holder(self) -> str:
+        return holder_of(self.application)
+
+
+def holder_of(application: Application) -> str:
+    return f"temporal {application.claim.token}"
+
+
+def control_queue(queue: str) -> str:
+    """Bookkeeping has a queue of its own, so that it never waits for a slot behind agents."""
+    return f"{queue}-control"
+
+
+@dataclass(slots=True)
+class Start:
+    funding: Funding | None = None
+    refusal: tuple[str, str] | None = None
+    max_children: int = 1
+    spent: Pico = 0
+    earlier: list[Earlier] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Assignment:
+    order: Order
+    role: Literal["planner", "worker", "synthesizer"]
+    path: str
+    key: str
+    opened: float
+    board: Board
+    number: int = 0
+    """A worker's task, or how many tasks a planner may plan."""
+    share: Pico | None = None
+    """The whole share, spent or not. A retry is given the same figure, and so only what is left of it."""
+    cap: Pico | None = None
+    deadline: float | None = None
+    rebalances: bool = False
+    extra: Pico = 0
+    declined: list[str] = field(default_factory=list)
+    adapted: list[tuple[str, str]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Ask:
+    """Something that only the coordinator can give. The activity ends to ask, so that it takes up no slot meanwhile."""
+
+    kind: Literal["rebalance", "skip_optional", "top_up", "money", "approval"]
+    amount: Pico = 0
+    occasion: str = ""
+
+
+@dataclass(slots=True)
+class Report:
+    reason: str
+    spent: Pico | None = None
+    """By the branch, over all its attempts. None if it could not be found out."""
+    jobs: list[Job] = field(default_factory=list)
+    ask: Ask | None = None
+
+
+@dataclass(slots=True)
+class Ending:
+    order: Order
+    board: Board
+    why: tuple[str, str] | None
+    ran_out: list[str]
+
+
+def pack(value: object) -> dict[str, Any]:
+    """As plain JSON, so that it needs nothing of the data converter that a client was made with."""
+    packed: dict[str, Any] = _adapter(type(value)).dump_python(value, mode="json")
+    return packed
+
+
+def unpack(kind: type[T], packed: dict[str, Any]) -> T:
+    value: T = _adapter(kind).validate_python(packed)
+    return value
+
+
+_adapter: Any = cache(TypeAdapter)

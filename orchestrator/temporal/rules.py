@@ -1,0 +1,79 @@
+"""What Temporal's activities and handles ask of the store. Each function runs in one transaction."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from earmark.orchestrator.budget.money import Pico
+from earmark.orchestrator.ledger.rows import ROOT
+from earmark.orchestrator.store import journal, leases, runs
+from earmark.orchestrator.store.database import Database
+from earmark.orchestrator.store.journal import Past
+from earmark.orchestrator.store.leases import Lease
+from earmark.orchestrator.store.runs import Claim
+from earmark.orchestrator.temporal.payloads import GOAL, HOLD_S, NEEDS, Order
+
+
+def keep_held(db: Database, now: float, lease: Lease, order: Order) -> bool:
+    """Renew the run's hold on its tenant. If Temporal was away so long that it lapsed, hold it again if that can be."""
+    claim = order.application.claim
+    leases.grant(db, order.holder, now + HOLD_S)
+    if runs.is_current(db, claim):
+        return True
+    lapsed = "SELECT 1 FROM runs WHERE run = ? AND tenant = ? AND status = 'interrupted'"
+    if runs.ousted(db, {claim.token}, even_if_lapsed=False) or not db.one(lapsed, claim.run, claim.tenant):
+        return False
+    admission = runs.admit(db, now, lease, order.application, order.holder)
+    if admission.waits:
+        runs.release(db, now, claim, None)
+    return not admission.refusal
+
+
+def take(db: Database, now: float, lease: Lease, order: Order, claim: Claim, epoch: int) -> Past | None:
+    """One branch with its past, unless the run is lost or a later attempt has the branch."""
+    if keep_held(db, now, lease, order) and runs.take_branch(db, now, lease, claim, epoch):
+        return journal.load(db, claim.run, claim.tenant, claim.branch)
+    return None
+
+
+def others(db: Database, claim: Claim, paths: Sequence[str]) -> Past:
+    """The results of other agents, without their steps or their calls."""
+    where = "WHERE path IN (*) AND run = ? AND tenant = ?"
+    columns = ", ".join(journal.BranchRecord._fields)
+    records = db.among(f"SELECT {columns} FROM branches {where}", paths, claim.run, claim.tenant)
+    ends = db.among(
+        f"SELECT path, key, data FROM journal {where} AND key = ?", paths, claim.run, claim.tenant, journal.END
+    )
+    return Past([journal.BranchRecord(*record) for record in records], (), ends)
+
+
+def recorded(db: Database, run: str, tenant: str, key: str) -> Any:
+    found = db.one(
+        "SELECT data FROM journal WHERE run = ? AND tenant = ? AND path = ? AND key = ?", run, tenant, ROOT, key
+    )
+    return found and orjson.loads(found[0])
+
+
+def goal(db: Database, claim: Claim) -> Any:
+    return recorded(db, claim.run, claim.tenant, GOAL)
+
+
+def decision_key(approval_id: str) -> str:
+    return f"decision {approval_id}"
+
+
+def needs(db: Database, run: str, tenant: str) -> list[dict[str, Any]]:
+    """What the run's branches are waiting for, less the approvals that have been decided."""
+    found = db.run(
+        "SELECT data FROM journal WHERE run = ? AND tenant = ? AND key = ? ORDER BY path", run, tenant, NEEDS
+    )
+    every = [need for (data,) in found for need in orjson.loads(data)]
+    return [need for need in every if "id" not in need or not recorded(db, run, tenant, decision_key(need["id"]))]
+
+
+def standing(db: Database, run: str, tenant: str) -> tuple[Claim, Pico | None] | None:
+    """The claim under which the run was last admitted, and its cap."""
+    sql = "SELECT token, cap FROM claims JOIN runs USING (run, tenant) WHERE run = ? AND tenant = ? AND branch = ?"
+    found = db.one(sql, run, tenant, runs.WHOLE)
+    return found and (Claim(run, tenant, found[0]), found[1])

@@ -1,0 +1,271 @@
+import asyncio
+import re
+import secrets
+from decimal import Decimal
+
+import pytest
+from pydantic import BaseModel
+from temporalio.client import Client
+
+from earmark.agents import Approve, Context, Deny, Planner, Synthesizer, Wait, Worker, tool
+from earmark.guards import Refusal
+from earmark.orchestrator import Envelope, RunNotPermitted, Runtime, SetupError, Workflow
+from earmark.orchestrator.policy import Shortfall, SkipOptional, TopUp
+from earmark.orchestrator.temporal import Cluster
+from earmark.orchestrator.testing import Fault, Say, use
+
+MODEL = "anthropic:claude-sonnet-4-6"
+EXAMPLE = Envelope("2.50", planner="0.40", reserve="0.30", workers=4)
+
+
+async def dig(topic: str, page: int) -> str:
+    """Find one more fact."""
+    return f"FACT-{topic}-{page}"
+
+
+def team(tools=(dig,), *, prompt_tokens=100, synthesizer=None, **options):
+    worker = Worker(MODEL, instructions="dig " * prompt_tokens, tools=tools, max_tokens=1200)
+    return Workflow(Planner(MODEL, graph=True), worker, synthesizer or Synthesizer(MODEL, max_tokens=1200), **options)
+
+
+def digging(tasks, *, steps=2, later=()):
+    def script(prompt):
+        if prompt.task.startswith("Plan this"):
+            reviewing = "Found so far" in prompt.task
+            return {"tasks": list(later) if reviewing else tasks}
+        if prompt.task.startswith("Task:"):
+            return "Answer from " + " ".join(sorted(set(re.findall(r"FACT-[\w-]+", prompt.task))))
+        topic = prompt.task.rpartition(" ")[2]
+        done = Say("Found " + " ".join(re.findall(r"FACT-[\w-]+", prompt.text)))
+        say = use("dig", topic=topic, page=prompt.step) if prompt.tools and prompt.step < steps else done
+        say.output_tokens, say.thinking_tokens = 1200, 100
+        return say
+
+    return script
+
+
+def named():
+    return {"run_id": f"run_{secrets.token_hex(6)}"}
+
+
+async def waiting(handle):
+    async with asyncio.timeout(30):
+        while not (needs := await handle.waiting()):
+            await asyncio.sleep(0.05)
+    return needs
+
+
+def outline(result):
+    agents = [(a.path, a.stop_reason, a.steps, a.spent, a.text) for a in result.agents]
+    return result.status, result.output, result.spent, agents, result.unfunded, result.notes
+
+
+GRAPH = ["a", {"task": "b", "weight": 2}, {"task": "c", "after": [1, 2]}]
+CASES = {
+    "a graph, and a review": (digging(GRAPH, later=["d"]), team(rounds=2), Envelope("5")),
+    "workers that run out": (digging(list("abcdefgh"), steps=99), team(prompt_tokens=20_000), EXAMPLE),
+    "rebalancing": (
+        digging(["a"], steps=12),
+        team(prompt_tokens=20_000),
+        Envelope("2.50", workers=4, rebalance=True),
+    ),
+    "a plan that fails": (digging("not a list"), team(), EXAMPLE),
+    "no cap": (digging(["a", "b"]), team(), Envelope.uncapped()),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+async def test_a_run_gives_the_same_answer_and_spend_as_in_one_process(spread, serve, case):
+    script, workflow, envelope = CASES[case]
+    _, local = await serve(script)
+    sim, _, cluster = await spread(script, workflow, slots=2)
+
+    here, there = await local.run(workflow, "Dig.", envelope), await cluster.run("Dig.", envelope, **named())
+
+    assert outline(there) == outline(here)
+    assert there.output.startswith("Answer from FACT-")
+    assert there.spent == sim.bill
+    assert not sim.rejections
+
+
+async def test_the_answer_has_its_type_and_tools_get_the_workers_deps(spread):
+    class Verdict(BaseModel):
+        facts: list[str]
+
+    async def look(topic: str, page: int, context: Context[str]) -> str:
+        return f"FACT-{context.deps}-{context.tenant}"
+
+    inner = digging(["a"], steps=1)
+
+    def script(prompt):
+        return {"facts": re.findall(r"FACT-[\w-]+", prompt.task)} if prompt.task.startswith("Task:") else inner(prompt)
+
+    workflow = team([tool(name="dig")(look)], synthesizer=Synthesizer(MODEL, output_type=Verdict))
+    _, runtime, cluster = await spread(script, workflow, deps="shared")
+    await runtime.store.set_tenant("acme", budget="10")
+
+    result = await cluster.run("Dig.", "2.50", tenant="acme", **named())
+
+    assert result.output == Verdict(facts=["FACT-shared-acme"])
+    tenant = await runtime.store.tenant("acme")
+    assert (tenant.spent, tenant.held) == (result.spent, 0)
+
+
+async def test_history_holds_no_text_and_refusals_are_not_retried(spread, temporal):
+    def no_b(call):
+        return Refusal("not_b", f"It said {call.prompt}") if "task: SECRET-b" in call.prompt else None
+
+    _, _, cluster = await spread(digging(["SECRET-a", "SECRET-b"]), team(), guards=[no_b])
+
+    result = await cluster.run("SECRET task", EXAMPLE, **named())
+
+    assert [agent.stop_reason for agent in result.agents] == ["completed", "completed", "not_b", "completed"]
+    history = await (await Client.connect(temporal)).get_workflow_handle(f"earmark//{result.run_id}").fetch_history()
+    kept = b"".join(event.SerializeToString() for event in history.events)
+    assert b"not_b" in kept
+    assert not re.search(b"SECRET|FACT|dig dig", kept)
+    assert max(event.activity_task_started_event_attributes.attempt for event in history.events) == 1
+
+
+async def test_cancelling_ends_the_calls_in_flight_and_the_run_can_be_resumed(spread, until):
+    inner, stalls = digging(["a", "b"]), True
+    sim, runtime, cluster = await spread(lambda p: Fault("hang") if stalls and p.step == 1 else inner(p), team())
+    await runtime.store.set_tenant("acme", budget="10")
+    names = {"tenant": "acme", **named()}
+    handle = await cluster.submit("Dig.", EXAMPLE, **names)
+    await until(lambda: len(sim.exchanges) == 5)
+    with pytest.raises(RunNotPermitted, match="under way elsewhere"):
+        await cluster.submit("Dig.", EXAMPLE, **names)
+
+    await cluster.attach(handle.run_id, tenant="acme").cancel()
+    cut = await handle.result()
+
+    assert cut.status == "findings_only"
+    assert "FACT-a-0" in cut.output
+    assert [agent.stop_reason for agent in cut.agents] == ["completed", "cancelled", "cancelled"]
+    assert sim.bill <= cut.spent
+    assert (await runtime.store.tenant("acme")).held == 0
+
+    stalls = False
+    resumed = await cluster.run("Dig.", EXAMPLE, **names)
+
+    assert resumed.output == "Answer from FACT-a-0 FACT-a-1 FACT-b-0 FACT-b-1"
+    assert len(sim.exchanges) == 10
+    assert [agent.share for agent in resumed.agents[1:3]] == [Decimal("0.45")] * 2
+    assert outline(await cluster.run("Dig.", EXAMPLE, **names)) == outline(resumed)
+    assert len(sim.exchanges) == 10
+
+
+async def test_approvals_reach_a_running_workflow_and_waiting_takes_no_slot(spread):
+    @tool(name="dig", approval=True)
+    async def guarded(topic: str, page: int) -> str:
+        return await dig(topic, page)
+
+    sim, _, cluster = await spread(digging(["a", "b"], steps=1), team([guarded]), slots=1)
+    handle = await cluster.submit("Dig.", EXAMPLE, **named())
+    while len(needs := await waiting(handle)) < 2:
+        await asyncio.sleep(0.05)
+    assert [(need.agent, need.arguments["topic"]) for need in needs] == [("worker-1", "a"), ("worker-2", "b")]
+    with pytest.raises(SetupError, match="No tool call"):
+        await handle.decide("worker-9#1.0", Approve())
+
+    await handle.decide(needs[0].id, Approve({"page": 7}))
+    await handle.decide(needs[1].id, Deny("Not that one."))
+    result = await handle.result()
+
+    assert result.output == "Answer from FACT-a-7"
+    assert len(sim.exchanges) == 6
+    assert await handle.waiting() == []
+
+
+async def test_a_top_up_reaches_a_worker_that_waits_for_money(spread):
+    sim, runtime, cluster = await spread(digging(["a"], steps=6), team(prompt_tokens=20_000), policy=lambda _: Wait())
+    await runtime.store.set_tenant("acme", budget="3")
+    handle = await cluster.submit("Dig.", EXAMPLE, tenant="acme", **named())
+    [need] = await waiting(handle)
+    assert isinstance(need, Shortfall)
+    with pytest.raises(RunNotPermitted, match="acme has"):
+        await handle.top_up("5")
+
+    await handle.top_up("0.40")
+    result = await handle.result()
+
+    assert (result.status, result.budget, result.agents[1].share) == ("complete", Decimal("2.90"), Decimal("0.85"))
+    assert result.spent == sim.bill
+
+
+async def test_a_policy_can_top_up_and_skip_optional_tasks(spread):
+    answers = iter([TopUp("0.10"), SkipOptional()])
+    inner = digging(["a", {"task": "b", "optional": True}], steps=6)
+    sim, _, cluster = await spread(
+        lambda prompt: Fault("hang") if prompt.task.endswith(" b") else inner(prompt),
+        team(prompt_tokens=20_000),
+        policy=lambda _: next(answers, SkipOptional()),
+    )
+
+    result = await cluster.run("Dig.", EXAMPLE, **named())
+
+    assert (result.status, result.budget) == ("complete", Decimal("2.60"))
+    assert {"topped_up", "skipped_optional"} <= {adaptation.kind for adaptation in result.adaptations}
+    assert sim.bill <= result.spent <= result.budget
+
+
+async def test_a_deadline_still_leaves_time_for_synthesis(spread):
+    inner = digging(["a"])
+    _, _, cluster = await spread(lambda p: Fault("hang") if p.step == 1 else inner(p), team(synthesis_s=60))
+    result = await cluster.run("Dig.", EXAMPLE, deadline_s=68, **named())
+    assert (result.agents[1].stop_reason, result.output) == ("deadline_exceeded", "Answer from FACT-a-0")
+
+
+async def test_a_run_that_cannot_work_is_refused_with_nothing_spent_or_held(spread):
+    sim, runtime, cluster = await spread(digging(["a"]), team())
+    await runtime.store.set_tenant("acme", budget="10")
+    with pytest.raises(RunNotPermitted, match="Synthesis needs"):
+        await cluster.run("Dig.", "0.01", tenant="acme", **named())
+    with pytest.raises(RunNotPermitted, match="acme has"):
+        await cluster.run("Dig.", "11", tenant="acme", **named())
+    assert (sim.bill, (await runtime.store.tenant("acme")).held) == (0, 0)
+
+
+async def test_workers_with_another_workflow_say_so(spread, temporal, queue):
+    sim, runtime, _ = await spread(digging(["a"]), team())
+    async with Cluster(temporal, runtime, team(prompt_tokens=5), queue=queue) as other:
+        with pytest.raises(RunNotPermitted, match="another version"):
+            await other.run("Dig.", EXAMPLE, **named())
+    assert sim.bill == 0
+
+
+async def test_a_run_waits_for_its_first_worker(spread):
+    _, _, cluster = await spread(digging(["a"]), team(), slots=0)
+    handle = await cluster.submit("Dig.", EXAMPLE, **named())
+    assert not await cluster.has_workers()
+    async with cluster.worker():
+        assert (await handle.result()).status == "complete"
+        assert await cluster.has_workers()
+
+
+async def test_a_worker_that_shuts_down_finishes_its_call_and_the_agent_moves_on(spread, until):
+    inner, answer = digging(["a"]), asyncio.Event()
+
+    async def script(prompt):
+        if prompt.step == 1:
+            await answer.wait()
+        return inner(prompt)
+
+    sim, _, cluster = await spread(script, team(), slots=0)
+    async with cluster.worker():
+        handle = await cluster.submit("Dig.", EXAMPLE, **named())
+        await until(lambda: len(sim.exchanges) == 3)
+        asyncio.get_running_loop().call_later(1, answer.set)
+    async with cluster.worker():
+        result = await handle.result()
+
+    assert (result.status, result.spent, len(sim.exchanges)) == ("complete", sim.bill, 5)
+
+
+async def test_bad_set_ups_are_named(temporal, tmp_path):
+    with pytest.raises(SetupError, match="give the Runtime a store"):
+        Cluster(temporal, Runtime(), team())
+    with pytest.raises(SetupError, match="can't be reached"):
+        async with Cluster("127.0.0.1:9", Runtime(store=tmp_path / "runs.db"), team()):
+            pass
