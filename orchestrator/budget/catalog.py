@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from earmark.orchestrator.budget.money import scaled, to_pico
+from earmark.orchestrator.budget.pricelist import PriceList, in_force
 from earmark.orchestrator.budget.prices import WEB_SEARCH, Rates, Tariff, per_token
 
 if TYPE_CHECKING:
@@ -17,39 +18,49 @@ _VERSIONED = re.compile(r"-(?:\d{8}|\d{4}-\d\d-\d\d|latest)$")
 _OTHER_UNITS = re.compile("search|audio|realtime|transcribe|tts|image|live|whisper|embedding|moderation|^ft:")
 """Models that also bill for something other than text tokens. `search` covers deep research too."""
 _KEYS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
+_UNDERSTOOD = {*_KEYS, "web_searches_kcount", "storage_searches_kcount"}
+"""A newer list may bill for something else, which a hold would leave out. File search needs a declared ceiling."""
 
 
 class Unlisted(LookupError):
     """The list has no price that can be relied on."""
 
 
-@lru_cache(maxsize=1024)
 def look_up(vendor: str, model: str, day: date) -> Tariff:
-    import genai_prices
+    return _look_up(in_force(), vendor, model.lower(), day)
 
-    models = _models(vendor)
-    name = model.lower()
+
+@lru_cache(maxsize=1024)
+def _look_up(listing: PriceList, vendor: str, name: str, day: date) -> Tariff:
+    models = listing.models[vendor]
     found = next((each for each in models if each.is_match(name)), None)
     if found is None or not {name, _VERSIONED.sub("", name)} & {found.id, *_aliases(found.match)}:
         close = difflib.get_close_matches(name[:100], [each.id for each in models], n=1, cutoff=0.75)
         raise Unlisted(f"is not in the price list (the closest is {close[0]})" if close else "is not in the price list")
+    return tariff_of(found, day, listing.source)
+
+
+def tariff_of(model: "ModelInfo", day: date, source: str) -> Tariff:
     when = datetime.combine(day, time(), UTC)
-    standard = found.get_prices(when)
-    if _OTHER_UNITS.search(found.id) or None in (_price(standard, "input_mtok"), _price(standard, "output_mtok")):
-        raise Unlisted("is billed for more than its text tokens")
-    tiers = {None: _bands(standard)} | {
-        tier: _bands(found.get_prices(when, variant.when))
-        for variant in found.price_variants or ()
+    prices = {None: model.get_prices(when)} | {
+        tier: model.get_prices(when, variant.when)
+        for variant in model.price_variants or ()
         if variant.constraint is None or variant.constraint.active(when)
         if len(variant.when) == 1 and (tier := variant.when.get("service_tier") or variant.when.get("speed"))
     }
-    return Tariff(tiers, f"genai-prices {genai_prices.__version__}", found.context_window)
+    units = {tier: {key for key, price in vars(each).items() if price is not None} for tier, each in prices.items()}
+    if _OTHER_UNITS.search(model.id) or not set(_KEYS[:2]) <= units[None] <= _UNDERSTOOD:
+        raise Unlisted("is billed for more than its text tokens")
+    if not all(hasattr(constraint, "start_date") for constraint in constraints(model)):
+        raise Unlisted("has a price that changes during the day")
+    tiers = {tier: _bands(each) for tier, each in prices.items() if units[tier] <= _UNDERSTOOD}
+    return Tariff(tiers, source, model.context_window)
 
 
-def _models(vendor: str) -> list["ModelInfo"]:
-    from genai_prices.data_snapshot import get_snapshot
-
-    return next(provider.models for provider in get_snapshot().providers if provider.id == vendor)
+def constraints(model: "ModelInfo") -> list[Any]:
+    """When each of its prices applies."""
+    conditional: list[Any] = [*(model.prices if isinstance(model.prices, list) else ()), *(model.price_variants or ())]
+    return [each.constraint for each in conditional if each.constraint]
 
 
 def _aliases(rule: Any) -> Iterator[str]:

@@ -1,0 +1,153 @@
+"""What a model costs, and how far the price list can be trusted. None of it needs a key or a network."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
+from earmark.agents.errors import SetupError
+from earmark.orchestrator.budget import pricelist
+from earmark.orchestrator.budget.money import to_usd
+from earmark.orchestrator.budget.prices import Price, Tariff
+from earmark.orchestrator.providers.names import split_name
+from earmark.orchestrator.providers.route import Route
+from earmark.orchestrator.providers.routes import Routes
+from earmark.orchestrator.providers.transport import Answer, Sink
+from earmark.orchestrator.wire import APIS
+from earmark.orchestrator.wire.request import Request
+
+STALE_DAYS = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Band:
+    """Dollars per million tokens, for one service tier and one range of prompt sizes."""
+
+    tier: str
+    above: int
+    """A prompt of more tokens than this is billed at these rates, whole and with its output."""
+    input: Decimal
+    output: Decimal
+    cache_read: Decimal
+    cache_write: Decimal
+    long_cache_write: Decimal
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelPrice:
+    model: str
+    bands: list[Band]
+    """The standard tier's base rates come first."""
+    web_search: Decimal
+    """For each search."""
+    context_window: int | None
+    source: str
+    """As it is recorded with each charge."""
+    is_override: bool
+
+    @classmethod
+    def of(cls, model: str, tariff: Tariff) -> "ModelPrice":
+        bands = [
+            Band(tier or "standard", above, *(to_usd(rate * 1_000_000) for rate in rates[:-1]))
+            for tier, listed in tariff.tiers.items()
+            if tier != "default"  # OpenAI's name for the standard tier
+            for above, rates in reversed(listed)
+        ]
+        return cls(
+            model=model,
+            bands=bands,
+            web_search=to_usd(tariff.rates(None, 0).web_search),
+            context_window=tariff.context_window,
+            source=tariff.source,
+            is_override=tariff.source == "override",
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ListStatus:
+    source: str
+    is_download: bool
+    as_of: date | None
+    """The day of the download. For the bundled list, the last day that its notes vouch for."""
+    age_days: int | None
+    is_stale: bool
+    warnings: list[str]
+
+
+def list_status(today: date | None = None) -> ListStatus:
+    listing = pricelist.in_force()
+    as_of = listing.fetched or listing.last_noted
+    age = None if as_of is None else max(0, ((today or datetime.now(UTC).date()) - as_of).days)
+    warnings = [f"The bundled prices are in use, because {listing.passed_over}"] if listing.passed_over else []
+    if is_stale := age is None or age > STALE_DAYS:
+        warnings.append(
+            f"The price list is {'of unknown age' if age is None else f'{age:,} days old'}, and a price that has "
+            "risen since would be held too low; run `earmark prices --update`."
+        )
+    return ListStatus(
+        source=listing.source,
+        is_download=listing.fetched is not None,
+        as_of=as_of,
+        age_days=age,
+        is_stale=is_stale,
+        warnings=warnings,
+    )
+
+
+def price_of(model: str, prices: Mapping[str, Price] | None = None) -> ModelPrice:
+    """The rates that a runtime with these `prices` would charge today. Raises `SetupError` if it would refuse."""
+    route = priced(offline_routes(prices or {})[model])
+    return ModelPrice.of(route.name, route.tariff)
+
+
+def priced(route: Route) -> Route:
+    if route.unpriced:
+        fact = route.unpriced.message.rpartition(";")[0]
+        raise SetupError(f"{fact}; fix the name, run `earmark prices --update`, or add it to your own prices.")
+    return route
+
+
+def find_prices(text: str, prices: Mapping[str, Price] | None = None) -> list[ModelPrice]:
+    """The model of that name, with or without its prefix, or else all the priced ones whose names hold `text`."""
+    text, prices = text.strip(), prices or {}
+    if text.partition(":")[0].strip().lower() in APIS and ":" in text.rstrip(":"):
+        return [price_of(text, prices)]
+    routes = offline_routes(prices)
+    own = [":".join(split_name(name)) for name in prices]
+    listed = [f"{vendor}:{model.id}" for vendor, models in pricelist.in_force().models.items() for model in models]
+    exact = [name for name in own if name.partition(":")[2].lower() == text.lower()]
+    exact += [f"{vendor}:{text}" for vendor in pricelist.VENDORS if text]
+    for names in (exact, [name for name in own + listed if text.lower() in name.lower()]):
+        if found := [routes[name] for name in dict.fromkeys(names) if not routes[name].unpriced]:
+            return [ModelPrice.of(route.name, route.tariff) for route in found]
+    return [price_of(f"{'anthropic' if 'claude' in text.lower() else 'openai'}:{text}", prices)]
+
+
+def offline_routes(prices: Mapping[str, Price], *, at_vendor: bool = True) -> Routes:
+    """A runtime's routes, which price and bound as usual, and lead nowhere."""
+    return Routes(_Nowhere(at_vendor), prices, {})
+
+
+@dataclass
+class _Nowhere:
+    at_vendor: bool
+
+    def transport(self, vendor: str, *names: str) -> "_Unplugged":
+        # Chat Completions is how other servers are reached. A listed model follows its vendor's rules in any case.
+        return _Unplugged(f"api.{vendor}.com" if self.at_vendor and "openai-chat" not in names else "")
+
+    async def close(self) -> None: ...
+
+
+@dataclass
+class _Unplugged:
+    host: str
+    """It decides whose billing rules apply."""
+    is_gateway: bool = False
+    can_count: bool = True
+
+    async def count(self, request: Request) -> int:
+        return request.likely
+
+    async def send(self, request: Request, limit: int, sink: Sink | None) -> Answer:
+        raise SetupError("This route is for pricing, and sends nothing.")
