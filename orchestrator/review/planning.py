@@ -1,0 +1,199 @@
+"""What an envelope buys, before a run. The split and the holds are the runtime's own, worked out offline."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import NamedTuple
+
+from earmark.agents import Planner, Synthesizer, Worker
+from earmark.agents.agent import Agent
+from earmark.agents.errors import RunNotPermitted, SetupError
+from earmark.agents.messages import Usage, User
+from earmark.guards import Limits
+from earmark.guards.amounts import Amount
+from earmark.orchestrator.budget.envelope import Envelope, Needs
+from earmark.orchestrator.budget.money import Pico, shown, to_usd
+from earmark.orchestrator.budget.prices import Price
+from earmark.orchestrator.ledger import Account
+from earmark.orchestrator.providers.route import Route
+from earmark.orchestrator.review.pricing import offline_routes, priced
+from earmark.orchestrator.runtime.branch import Branch
+from earmark.orchestrator.runtime.draft import Draft, with_margin
+from earmark.orchestrator.runtime.run import Run
+from earmark.orchestrator.wire.api import Variant
+from earmark.orchestrator.wire.request import Request
+from earmark.orchestrator.workflow import Workflow
+from earmark.orchestrator.workflow.team import Goal, Team, check_funding
+
+_UNNAMED = "openai:unnamed"
+_TASK = Goal((), User("A task of a sentence or two. " * 7))
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    usd: Decimal
+    calls: int | None
+    """How many calls of the planned size it admits, one after another. None if they are free."""
+    cached_calls: int | None
+    """The same if each call after the first reads its prompt from the cache, but for one reply's length."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Forecast:
+    budget: Decimal
+    model: str | None
+    prices: str
+    """Where the rates came from."""
+    context: int
+    reply: int
+    cost: Decimal
+    """Of one call that misses the cache."""
+    cached_cost: Decimal
+    hold: Decimal
+    """What a share must have left for that call to be sent."""
+    planner: Share | None
+    """None if the run would skip planning, and give the whole task to one worker."""
+    workers: int
+    worker: Share
+    reserve: Share
+    synthesis_fits: bool
+    """Whether the reserve alone covers a call of the planned size."""
+    problems: list[str]
+
+    @property
+    def fits(self) -> bool:
+        return not self.problems
+
+
+class _Call(NamedTuple):
+    hold: Pico
+    cost: Pico
+
+    def spend(self, money: Pico, most: int | None = None) -> tuple[int, Pico]:
+        """How many are admitted one after another, and what they leave."""
+        count = 0 if money < self.hold else (money - self.hold) // max(1, self.cost) + 1
+        count = count if most is None else min(count, most)
+        return count, money - count * self.cost
+
+
+class _Calls(NamedTuple):
+    plain: _Call
+    writing: _Call
+    reading: _Call
+
+    def bought_by(self, share: Pico) -> Share:
+        if not self.plain.hold:
+            return Share(to_usd(share), None, None)
+        first, left = self.writing.spend(share, most=1)
+        later, left = self.reading.spend(left) if first else (0, left)
+        last, _ = self.plain.spend(left)  # the runtime gives up caching when only the lower hold fits
+        return Share(to_usd(share), self.plain.spend(share)[0], first + later + last)
+
+
+async def forecast(
+    envelope: Envelope | Amount,
+    model: str | Price,
+    *,
+    context: int,
+    reply: int,
+    max_tokens: int | None = None,
+    min_calls: int = 1,
+    prices: Mapping[str, Price] | None = None,
+) -> Forecast:
+    """Split `envelope` as a workflow with a short task would, and count the calls that each share buys.
+
+    Args:
+        model: A model's name, or only a price, which has none of a vendor's surcharges.
+        context, reply: The tokens that go into each call, and that come out of it, thinking included.
+        max_tokens: The agents' output limit; by default `reply`.
+        min_calls: How many calls each worker must be able to make, without caching, for the plan to fit.
+    """
+    envelope = envelope if isinstance(envelope, Envelope) else Envelope(envelope)
+    max_tokens = reply if max_tokens is None else max_tokens
+    if (cap := envelope.cap) is None:
+        raise SetupError("A run with no cap has no split to plan; give it a budget.")
+    if not all(type(count) is int and count > 0 for count in (context, reply, max_tokens, min_calls)):
+        raise SetupError("context, reply, max_tokens and min_calls must be whole numbers above zero.")
+    if max_tokens < reply:
+        raise SetupError(f"A reply of {reply:,} tokens would be cut off at the output limit of {max_tokens:,}.")
+    root, route = _unstarted(model, prices or {})
+    team = _team(route.name, max_tokens)
+    needs, problems = await _needs(team, root, envelope)
+    split, calls = envelope.split(needs), _calls(root, route, team.synthesizer, context, reply)
+    is_planned = bool(split.planner or not needs.planner)
+    workers, share = (split.workers, split.share) if is_planned else (1, cap - split.reserve)
+    plain, synthesis_fits = calls.plain, split.reserve >= calls.plain.hold
+    if not problems:
+        if 0 < split.planner < needs.planner:
+            problems.append(
+                f"Planning needs up to {shown(needs.planner)} and has {shown(split.planner)}; give it a larger share."
+            )
+        if share < (enough := plain.hold + (min_calls - 1) * plain.cost):
+            wanted = "one call" if min_calls == 1 else f"{min_calls:,} calls"
+            remedy = "use fewer workers, or raise the budget" if workers > 1 else "raise the budget"
+            problems.append(f"A worker needs {shown(enough)} for {wanted} and gets {shown(share)}; {remedy}.")
+        if not synthesis_fits:
+            problems.append(
+                f"Synthesis needs up to {shown(plain.hold)} and the reserve is {shown(split.reserve)}, so the "
+                "findings would be clipped unless workers return money; raise the reserve."
+            )
+    if (window := route.tariff.context_window) and context + reply > window:
+        problems.append(f"A call of {context + reply:,} tokens is beyond the model's window of {window:,}.")
+    return Forecast(
+        budget=to_usd(cap),
+        model=None if isinstance(model, Price) else route.name,
+        prices=route.tariff.source,
+        context=context,
+        reply=reply,
+        cost=to_usd(plain.cost),
+        cached_cost=to_usd(calls.reading.cost),
+        hold=to_usd(plain.hold),
+        planner=calls.bought_by(split.planner) if is_planned else None,
+        workers=workers,
+        worker=calls.bought_by(share),
+        reserve=calls.bought_by(split.reserve),
+        synthesis_fits=synthesis_fits,
+        problems=problems,
+    )
+
+
+def _unstarted(model: str | Price, prices: Mapping[str, Price]) -> tuple[Branch, Route]:
+    if isinstance(model, Price):
+        routes, model = offline_routes({_UNNAMED: model}, at_vendor=False), _UNNAMED
+    else:
+        routes = offline_routes(prices)
+    account, limits = Account(None), Limits()
+    run = Run(
+        id="plan", tenant=None, feature=None, account=account, limits=limits, routes=routes, listeners=[], watched=False
+    )
+    return Branch(run, account, run.chain(limits)), priced(routes[model])
+
+
+def _team(model: str, max_tokens: int) -> Team:
+    def look_up(query: str) -> str:
+        """Stands in for the tools of a worker, which is funded to read what they return."""
+        return query
+
+    worker: Worker[str] = Worker(model, max_tokens=max_tokens, tools=[look_up])
+    return Workflow(Planner(model, max_tokens=max_tokens), worker, Synthesizer[str](model, max_tokens=max_tokens)).team
+
+
+async def _needs(team: Team, root: Branch, envelope: Envelope) -> tuple[Needs, list[str]]:
+    try:
+        return (await check_funding(team, _TASK, root, envelope)).needs, []
+    except RunNotPermitted as refused:
+        funding = await check_funding(team, _TASK, root, Envelope.uncapped())
+        return funding.needs, [f"The run would be refused. {refused.refusal}"]
+
+
+def _calls(root: Branch, route: Route, agent: Agent[str], context: int, reply: int) -> _Calls:
+    settings = agent.settings(root)
+
+    def call(*, cache: bool, read: int = 0) -> _Call:
+        request = Request(route.head(settings, Variant(cache=cache)))
+        request.anchor(with_margin(context), context)
+        draft = Draft(root, route, request, settings.max_tokens, settings.min_tokens, None)
+        usage = Usage(context, reply, read, context - read if request.terms.cache else 0)
+        return _Call(draft.price().at(max(draft.floor, reply)).hold, route.rates(usage).cost(usage))
+
+    return _Calls(call(cache=False), call(cache=True), call(cache=True, read=max(0, context - reply)))
