@@ -1,0 +1,61 @@
+"""Deciding, in the store, which process sends an alert. These rules may be repeated, as the store requires."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from decimal import Decimal
+from typing import NamedTuple
+
+from earmark.guards.amounts import EXACT
+from earmark.orchestrator.budget.money import optional_usd, to_usd
+from earmark.orchestrator.review.alerts_message import Alert
+from earmark.orchestrator.store import tenants
+from earmark.orchestrator.store.calls import DAY_S
+from earmark.orchestrator.store.database import Database
+
+KEPT_S = 32 * DAY_S
+"""Longer than any period but a lifetime."""
+
+
+class Claimed(NamedTuple):
+    key: str
+    alert: Alert
+
+
+def claim(
+    db: Database, now: float, *, alert: Alert, stamp: float, fractions: Sequence[Decimal], repeat_s: float
+) -> list[Claimed]:
+    """The alerts that `alert` gives rise to, and that nobody has sent. A budget alert is only a tenant to look at.
+
+    `stamp` is about now, and unique to the asker, so that a repeat knows the rows that it wrote from anyone else's.
+    """
+    if alert.kind != "budget" and alert.reason != "tenant_budget_exceeded":
+        key = _key(alert.kind, alert.tenant, alert.reason or alert.model)
+        db.run("DELETE FROM alerts WHERE key = ? AND at < ? AND at <> ?", key, now - repeat_s, stamp)
+        return _won(db, now, stamp, [Claimed(key, alert)])
+    tenant = tenants.standing(db, alert.tenant or "", now)
+    alert = replace(alert, spent=to_usd(tenant.spent), budget=optional_usd(tenant.budget), period=tenant.period)
+    crossing = (tenant.period, tenants.first_day(tenant.period, now), tenant.name, tenant.budget)
+    if alert.kind == "refusal":
+        return _won(db, now, stamp, [Claimed(_key(*crossing, "refused"), alert)])
+    if tenant.budget is None or not tenant.spent:
+        return []
+    reached = [fraction for fraction in fractions if tenant.spent >= EXACT.multiply(fraction, tenant.budget)]
+    return _won(db, now, stamp, [Claimed(_key(*crossing, f"{at:f}"), replace(alert, fraction=at)) for at in reached])
+
+
+def release(db: Database, _now: float, *, stamp: float, key: str | None) -> None:
+    """Nobody was told, so whoever next sees the same thing may try again. Without a key, all that `stamp` won."""
+    db.run("DELETE FROM alerts WHERE at = ? AND key = COALESCE(?, key)", stamp, key)
+
+
+def _won(db: Database, now: float, stamp: float, wanted: list[Claimed]) -> list[Claimed]:
+    db.insert("alerts (key, at)", [(key, stamp) for key, _ in wanted])
+    ours = db.among("SELECT key FROM alerts WHERE key IN (*) AND at = ?", [key for key, _ in wanted], stamp)
+    if ours:
+        db.run("DELETE FROM alerts WHERE at < ? AND key NOT LIKE ?", now - KEPT_S, "lifetime %")
+    return [claimed for claimed in wanted if (claimed.key,) in ours]
+
+
+def _key(kind: str, *parts: object) -> str:
+    return f"{kind} {json.dumps(parts)}"

@@ -1,0 +1,59 @@
+"""What an alert says."""
+
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Literal
+
+from earmark.guards.amounts import dollars
+from earmark.orchestrator.budget.figures import percentage
+
+_SPANS = {"day": "today", "month": "this month", "lifetime": "in all"}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Alert:
+    kind: Literal["budget", "refusal", "breach"]
+    tenant: str | None
+    at: float
+
+    fraction: Decimal | None = None
+    """The part of the budget that was reached."""
+    spent: Decimal | None = None
+    budget: Decimal | None = None
+    period: str | None = None
+    """These three are set when the alert is about the tenant's budget, as a refusal may be too."""
+
+    run_id: str | None = None
+    agent: str | None = None
+    feature: str | None = None
+    reason: str | None = None
+    """A refusal's code."""
+    message: str | None = field(default=None, repr=False)
+    """A refusal's sentence. A guard may quote the prompt in it, so it is not part of `text`."""
+
+    model: str | None = None
+    hold: Decimal | None = None
+    charge: Decimal | None = None
+
+    @property
+    def text(self) -> str:
+        """Names, codes and figures, and nothing that a user or a model wrote."""
+        if self.kind == "budget":
+            return f"{self.tenant} has reached {percentage(self.fraction or Decimal(0))} of its budget: {self._spend}."
+        names = {"tenant": self.tenant, "feature": self.feature, "run": self.run_id, "agent": self.agent}
+        where = ", ".join(f"{what} {name}" for what, name in names.items() if name)
+        if self.kind == "refusal":
+            standing = "" if self.budget is None else f" The tenant has {self._spend}."
+            return f"Work was refused as {self.reason} ({where}).{standing}"
+        return (
+            f"A call to {self.model} cost {_usd(self.charge)}, above its hold of {_usd(self.hold)} ({where}). "
+            "Check the model's price, and that its server honours output limits."
+        )
+
+    @property
+    def _spend(self) -> str:
+        return f"{_usd(self.spent)} spent of {_usd(self.budget)} {_SPANS[self.period or 'lifetime']}"
+
+
+def _usd(amount: Decimal | None) -> str:
+    return dollars(amount or Decimal(0))
