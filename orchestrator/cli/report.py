@@ -1,0 +1,155 @@
+"""`earmark report`"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from earmark.agents.errors import SetupError
+from earmark.orchestrator import review
+from earmark.orchestrator.cli.options import json_option, store_option
+from earmark.orchestrator.cli.runs import (
+    label_simulated,
+    print_heading,
+    print_rows,
+    print_runs,
+    start_of,
+    whose_options,
+)
+from earmark.orchestrator.cli.terminal import console, explained, many, money, one_line, print_json, print_table, when
+from earmark.orchestrator.review import Cost, Report, RunSummary, words
+from earmark.orchestrator.review.doubts import Doubt
+from earmark.orchestrator.review.export import as_csv, as_json
+
+_LINES_PER_LISTED_RUN = 4
+
+
+@click.command()
+@click.option("--since", default="7d", show_default=True, metavar="WHEN", help="Like 12h, 7d, 2027-01-31 or all.")
+@whose_options
+@click.option("-n", "--limit", type=click.IntRange(1, 10**6), default=5, metavar="N", help="The length of each list.")
+@store_option
+@json_option
+@click.option("--csv", "csv_output", is_flag=True, help="Print one row for each tenant and feature.")
+def command(since: str, limit: int, store: str, json_output: bool, csv_output: bool, **whose: Any) -> None:
+    """Review a period: what it cost, which envelopes were too small or too large, and what to try instead."""
+    with explained():
+        if json_output and csv_output:
+            raise SetupError("Choose --json or --csv, not both.")
+        report = asyncio.run(review.report(store, since=start_of(since), limit=limit, **whose))
+    if json_output:
+        print_json(as_json(report))
+    elif csv_output:
+        click.echo(as_csv(report), nl=False)
+    elif report.is_empty:
+        click.echo(words.nothing_in(report))
+    else:
+        label_simulated(report.simulated)
+        _print_totals(report)
+        _print_costs(report, limit * _LINES_PER_LISTED_RUN)
+        _print_envelopes(report)
+        _print_doubts(report)
+        _print_suggestions(report)
+
+
+def _print_totals(report: Report) -> None:
+    total, until = report.total, when(report.until.timestamp())
+    period = f"{when(report.since.timestamp() or 1)} to {until} UTC" if report.since else f"all time, to {until} UTC"
+    parts = f" ({money(total.measured)} measured, {money(total.assumed)} assumed)" * bool(total.assumed)
+    each = f", at {money(total.cost_per_success)} each" * bool(total.successes)
+    rows = [
+        ("Period", period),
+        ("Tenant", total.tenant),
+        ("Feature", total.feature),
+        ("Spent", f"{money(total.spent)} over {many(total.calls, 'call')}{parts}"),
+        ("Runs", f"{total.runs:,}, of which {total.successes:,} succeeded{each}"),
+    ]
+    print_table(None, [row for row in rows if row[1]])
+
+
+def _print_costs(report: Report, most: int) -> None:
+    print_heading("Cost per successful run")
+    if len(report.tenants) > 1 and len(report.features) > 1:
+        print_rows([{"feature": line.feature or "(none)", **_figures(line)} for line in report.features[:most]])
+        _say("")
+    print_rows([{"tenant": line.tenant, "feature": line.feature, **_figures(line)} for line in report.lines[:most]])
+    if len(report.lines) > most:
+        _say(f"and {len(report.lines) - most:,} more; --csv has them all.", "dim")
+    if report.budgets:
+        print_heading("Tenants nearest their budgets")
+    print_rows(
+        [
+            {"tenant": tenant.name, "period": words.PERIODS[tenant.period]}
+            | {name: money(getattr(tenant, name)) for name in ("spent", "held", "budget")}
+            | {"used": words.percent(tenant.spent, tenant.budget)}
+            for tenant in report.budgets
+        ]
+    )
+
+
+def _figures(line: Cost) -> dict[str, str]:
+    return {
+        "spent": money(line.spent),
+        "runs": f"{line.runs:,}",
+        "succeeded": f"{line.successes:,}",
+        "per success": money(line.cost_per_success),
+        "per run": money(line.cost_per_run),
+        "ran out": f"{line.ran_out:,}",
+        "under 1/4": f"{line.underused:,}",
+    }
+
+
+def _print_envelopes(report: Report) -> None:
+    short, idle = report.ran_out, report.underused
+    print_heading("Hit their envelope")
+    _say(f"{words.shortage(short)}." if short.runs else "None.")
+    for role, shortage in short.roles.items():
+        _say(f"  {one_line(role)}: {words.shortage(shortage)}")
+    _print_latest(short.latest, short.runs, "ran-out")
+    print_heading("Used under a quarter")
+    used = f"{many(idle.runs, 'run')} spent {words.cents(idle.spent)} of {words.cents(idle.budget)}."
+    _say(used if idle.runs else "None.")
+    _print_latest(idle.latest, idle.runs, "underused")
+
+
+def _print_latest(latest: Sequence[RunSummary], count: int, kind: str) -> None:
+    print_runs(latest)
+    if count > len(latest):
+        _say(f"and {count - len(latest):,} more; `earmark runs --only {kind}` lists them.", "dim")
+
+
+def _print_doubts(report: Report) -> None:
+    _print_doubt("Assumed spend", report.assumed, words.ASSUMED)
+    _print_doubt("Breaches", report.breaches, words.BREACH)
+    _print_doubt("Stale holds", report.stale, words.STALE)
+
+
+def _print_doubt(title: str, doubt: Doubt, meaning: str) -> None:
+    print_heading(title)
+    _say(f"{money(doubt.amount)} in {many(doubt.calls, 'call')}, {meaning}" if doubt.calls else "None.")
+    for name, cause in doubt.causes.items():
+        _say(f"  {one_line(name)}: {money(cause.amount)} in {many(cause.calls, 'call')}")
+    print_rows(
+        [
+            {"run": call.run_id, "started": when(call.started.timestamp()), "tenant": call.tenant, "agent": call.agent}
+            | {"hold": money(call.hold), "charge": money(call.charge), "outcome": words.ending(call)}
+            for call in doubt.latest
+        ]
+    )
+
+
+def _print_suggestions(report: Report) -> None:
+    print_heading("Suggested splits")
+    _say(words.HOW_SPLIT if report.suggestions else words.NO_SPLIT, "dim")
+    for split in report.suggestions:
+        now = "" if split.current is None else f", in place of {words.cents(split.current)}"
+        unknown = f"; {split.ran_out:,} ran out, and may need more" * bool(split.ran_out)
+        _say(f"{one_line(split.feature or 'Runs without a feature')}: {words.cents(split.budget)}{now}", "bold")
+        _say(f"  {words.as_code(split)}", "cyan")
+        covered = f"It would have covered {split.covered:,} of {many(split.runs, 'run')}{unknown}."
+        _say(f"  A worker gets {words.cents(split.share)}. {covered}")
+
+
+def _say(text: str, style: str = "") -> None:
+    console().print(text, style=style)

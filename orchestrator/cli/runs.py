@@ -1,0 +1,87 @@
+"""`earmark runs`"""
+
+import asyncio
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+import click
+from rich.text import Text
+
+from earmark.orchestrator import review
+from earmark.orchestrator.cli.options import F, json_option, moment, store_option
+from earmark.orchestrator.cli.terminal import console, explained, money, one_line, print_json, print_table, when
+from earmark.orchestrator.review import RunSummary, words
+from earmark.orchestrator.review.export import as_json
+from earmark.orchestrator.review.listing import KINDS
+
+
+def whose_options(command: F) -> F:
+    command = click.option("--feature", metavar="NAME", help="Only this feature.")(command)
+    return click.option("--tenant", metavar="NAME", help="Only this tenant; '' is the work that has none.")(command)
+
+
+def start_of(since: str) -> datetime | None:
+    return None if since.strip().lower() == "all" else moment(since, "--since")
+
+
+@click.command()
+@click.option("--since", default="all", metavar="WHEN", help="Like 12h, 7d or 2027-01-31. By default all time.")
+@whose_options
+@click.option("--only", type=click.Choice([kind.replace("_", "-") for kind in KINDS], case_sensitive=False))
+@click.option("--dearest", is_flag=True, help="Order by spend, and not by time.")
+@click.option("-n", "--limit", type=click.IntRange(1, 10**9), default=20, show_default=True, metavar="N")
+@store_option
+@json_option
+def command(
+    since: str, only: str | None, dearest: bool, limit: int, store: str, json_output: bool, **whose: Any
+) -> None:
+    """List the latest runs, each with its spend against its envelope. Times are UTC."""
+    with explained():
+        filters: dict[str, Any] = {"since": start_of(since), "only": only and only.replace("-", "_"), **whose}
+        found = asyncio.run(review.runs(store, order="dearest" if dearest else "newest", limit=limit + 1, **filters))
+    if json_output:
+        print_json(as_json(found[:limit]))
+    elif not found:
+        is_filtered = any(value is not None for value in filters.values())
+        click.echo("No run matches; leave out a filter, or look further back." if is_filtered else words.NO_RUNS)
+    else:
+        label_simulated(any(run.simulated for run in found))
+        print_runs(found[:limit])
+        more = " There are more; raise --limit to see them." * (len(found) > limit)
+        console().print(f"\n`earmark show RUN` opens one.{more}", style="dim")
+
+
+def label_simulated(is_simulated: bool) -> None:
+    if is_simulated:
+        console().print(words.SIMULATED + "\n", style="bold yellow")
+
+
+def print_heading(title: str) -> None:
+    console().print()
+    console().rule(Text(one_line(title)), align="left", style="dim")
+
+
+def print_runs(runs: Sequence[RunSummary]) -> None:
+    rows = [
+        {
+            "run": run.run_id,
+            "started": when(run.started.timestamp()),
+            "tenant": run.tenant,
+            "feature": run.feature,
+            "status": run.status,
+            "spent": money(run.spent),
+            "budget": "" if run.budget is None else words.cents(run.budget),
+            "used": words.percent(run.spent, run.budget),
+            "notes": ", ".join(words.remarks(run)),
+        }
+        for run in runs
+    ]
+    print_rows(rows)
+
+
+def print_rows(rows: Sequence[dict[str, Any]]) -> None:
+    """A table, without the columns that no row has anything in."""
+    if rows:
+        headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+        print_table(headings, [[row[heading] or "" for heading in headings] for row in rows])

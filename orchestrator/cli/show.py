@@ -1,0 +1,160 @@
+"""`earmark show`"""
+
+import asyncio
+import sys
+from collections.abc import Iterator, Sequence
+
+import click
+from rich.table import Table
+from rich.text import Text
+
+from earmark.agents.errors import SetupError
+from earmark.orchestrator import review
+from earmark.orchestrator.cli.options import json_option, store_option
+from earmark.orchestrator.cli.runs import label_simulated, print_heading, print_rows
+from earmark.orchestrator.cli.terminal import console, explained, money, one_line, plain, print_json, print_table, when
+from earmark.orchestrator.review import BranchSummary, RunDetail, words
+from earmark.orchestrator.review.export import as_json
+from earmark.orchestrator.review.transcripts import Content
+
+_BAR_CELLS = 14
+_WIDTH_FOR_BARS = 100
+_COLOURS = {"good": "green", "bad": "red", "warn": "yellow"}
+
+
+@click.command()
+@click.argument("run_id", metavar="RUN")
+@click.option("--tenant", metavar="NAME", help="Whose run, if several have this id; '' is the run that has none.")
+@click.option("--prompts", is_flag=True, help="Include the answer, the prompts and all that the models wrote.")
+@store_option
+@json_option
+@click.option(
+    "--html",
+    is_flag=False,
+    flag_value="",
+    metavar="[FILE]",
+    help="Write one self-contained page: to FILE, else to a pipe, else to a file named after the run.",
+)
+def command(run_id: str, tenant: str | None, prompts: bool, store: str, json_output: bool, html: str | None) -> None:
+    """Show one run: its agents against their shares, and every attempt. The start of an id is enough."""
+    with explained():
+        if json_output and html is not None:
+            raise SetupError("Choose --json or --html, not both.")
+        detail = asyncio.run(review.show(store, run_id, tenant=tenant, prompts=prompts))
+        if html is not None:
+            _write_page(detail, html)
+        elif json_output:
+            print_json(as_json(detail))
+        else:
+            _print_run(detail)
+
+
+def _write_page(detail: RunDetail, path: str) -> None:
+    from earmark.orchestrator.dashboard.pages import standalone
+
+    page = standalone(detail).encode()
+    if path == "-" or not (path or sys.stdout.isatty()):
+        click.echo(page, nl=False)
+        return
+    stem = "".join(each if each.isalnum() else "_" for each in detail.run.run_id)[:60]
+    with click.open_file(path or f"{stem}.html", "wb" if path else "xb") as file:  # a name of ours replaces nothing
+        file.write(page)
+    click.echo(plain(f"Wrote {file.name}, {'with' if detail.content else 'without'} prompts."), err=True)
+
+
+def _print_run(detail: RunDetail) -> None:
+    run, out = detail.run, console()
+    label_simulated(run.simulated)
+    took = f", took {words.duration(run.ended - run.started)}" if run.ended else ""
+    rows = [
+        ("Run", ", ".join([run.run_id, run.status, *words.remarks(run)])),
+        ("Tenant", run.tenant),
+        ("Feature", run.feature),
+        ("Started", f"{when(run.started.timestamp())} UTC{took}"),
+        ("Spent", money(run.spent) + (f" of {money(run.budget)}" if run.budget is not None else ", with no cap")),
+    ]
+    print_table(None, [row for row in rows if row[1]])
+    out.print()
+    out.print(_tree(detail, out.width))
+    if changes := [change for branch in detail.branches for change in branch.adaptations]:
+        print_heading("Adaptations")
+        print_table(None, [(change.agent, change.kind, change.detail) for change in changes])
+    if detail.attempts:
+        print_heading("Attempts")
+        _print_attempts(detail)
+    if detail.content and detail.pruned:
+        out.print(f"\n{words.PRUNED}")
+    elif detail.content:
+        _print_content(detail.content)
+
+
+def _tree(detail: RunDetail, width: int) -> Table:
+    table, has_bars = Table(box=None, pad_edge=False, header_style="dim"), width >= _WIDTH_FOR_BARS
+    table.add_column("agent", overflow="fold")
+    for heading in [""] * has_bars + ["share", "measured", "assumed", "calls"]:
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("state", overflow="fold")
+    for lead, branch in zip(_leads(detail.branches), detail.branches, strict=True):
+        state = words.state(branch, detail.run)
+        table.add_row(
+            Text(lead + one_line(branch.name), "" if branch.depth else "bold"),
+            *[_bar(branch)] * has_bars,
+            *(money(branch.share), money(branch.measured), money(branch.assumed or None), f"{branch.calls:,}"),
+            Text(one_line(state), _COLOURS.get(words.tone(state), "")),
+        )
+    return table
+
+
+def _leads(branches: Sequence[BranchSummary]) -> Iterator[str]:
+    indents: list[str] = []
+    for branch in branches:
+        indents[branch.depth :] = ["  " if branch.is_last else "│ "]
+        yield "".join(indents[1:-1]) + ("└ " if branch.is_last else "├ ") if branch.depth else ""
+
+
+def _bar(branch: BranchSummary) -> Text:
+    """Measured, assumed, held, then free."""
+    bar = Text()
+    if share := branch.share:
+        parts = ((branch.measured, "█", "cyan"), (branch.assumed, "█", "yellow"), (branch.held, "▒", "yellow"))
+        for amount, cell, colour in parts:
+            cells = max(bool(amount), round(_BAR_CELLS * amount / share))
+            bar.append(cell * min(cells, _BAR_CELLS - len(bar)), colour)
+        bar.append("·" * (_BAR_CELLS - len(bar)), "dim")
+    return bar
+
+
+def _print_attempts(detail: RunDetail) -> None:
+    models = {call.model for call in detail.attempts}
+    if len(models) == 1:
+        console().print(f"All to {one_line(*models)}.", style="dim")
+    print_rows(
+        [
+            {
+                "at": words.duration(call.started - detail.run.started),
+                "took": call.ended and words.duration(call.ended - call.started),
+                "agent": call.agent,
+                "model": len(models) > 1 and call.model,
+                "in": call.usage and f"{call.usage.input_tokens:,}",
+                "out": call.usage and f"{call.usage.output_tokens:,}",
+                "hold": money(call.hold),
+                "charge": money(call.charge),
+                "outcome": words.ending(call),
+            }
+            for call in detail.attempts
+        ]
+    )
+
+
+def _print_content(content: Content) -> None:
+    out = console()
+    for transcript in content.transcripts:
+        print_heading(transcript.agent)
+        for speaker, text in [
+            *transcript.lines,
+            *[("stopped", transcript.stop_message)] * bool(transcript.stop_message),
+        ]:
+            out.print(Text.assemble((f"{speaker}: ", "dim"), plain(text)), soft_wrap=True)
+    if content.answer or content.notes:
+        print_heading("Answer")
+        out.print(plain("\n".join([content.answer, *content.notes]).strip()), soft_wrap=True)

@@ -1,0 +1,130 @@
+"""Serving the pages, to this machine only."""
+
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Self
+
+from aiohttp import web
+
+from earmark.agents.errors import SetupError
+from earmark.orchestrator import review
+from earmark.orchestrator.dashboard import pages
+from earmark.orchestrator.dashboard.query import Query
+from earmark.orchestrator.review import directory
+from earmark.orchestrator.review.selection import NotFound, Source
+from earmark.orchestrator.store.database import StoreError, StoreUnavailable
+from earmark.orchestrator.store.store import Store
+
+_LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", re.I)
+"""Another site can point its own name at this address, and its scripts could then read the pages."""
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+_RUNS_PER_PAGE = 50
+_MOST_ATTEMPTS = 500
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class Dashboard:
+    """It serves at `url` for as long as it is entered with `async with`.
+
+    Args:
+        prompts: Whether a run's page has its answer and transcripts.
+    """
+
+    def __init__(self, store: Source, *, port: int = 0, prompts: bool = False) -> None:
+        self._store = store if isinstance(store, Store) else Store(store)
+        self._port, self._prompts = port, prompts
+
+    async def __aenter__(self) -> Self:
+        await directory.look_up(self._store)  # a mistyped path is told now, and not on the page
+        app = web.Application(middlewares=[_local_only, _explained])
+        app.router.add_get("/", partial(self._report, "overview", 6))
+        app.router.add_get("/review", partial(self._report, "review", 6))
+        app.router.add_get("/tenants", partial(self._report, "tenants", 50))
+        app.router.add_get("/runs", self._runs)
+        app.router.add_get("/run", self._run)
+        app.router.add_get("/style.css", partial(_fixed, pages.stylesheet(), "text/css"))
+        app.router.add_get("/live.js", partial(_fixed, pages.asset("live.js"), "text/javascript"))
+        app.router.add_get("/mark.svg", partial(_fixed, pages.asset("mark.svg"), "image/svg+xml"))
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        await self._runner.setup()
+        try:
+            await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
+        except OSError:
+            await self._runner.cleanup()
+            raise SetupError(f"The dashboard can't listen on port {self._port}; choose another, or 0.") from None
+        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._runner.cleanup()
+
+    async def _report(self, template: str, limit: int, request: web.Request) -> web.Response:
+        query = Query.parse(request.query)
+        report = await review.report(self._store, limit=limit, **query.selection)
+        return await self._filtered(template, request, query, report=report)
+
+    async def _runs(self, request: web.Request) -> web.Response:
+        query = Query.parse(request.query)
+        options: dict[str, Any] = {"only": query.only or None, "order": query.order, **query.selection}
+        skipped = (query.page - 1) * _RUNS_PER_PAGE
+        runs = await review.runs(self._store, limit=_RUNS_PER_PAGE + 1, offset=skipped, **options)
+        more = len(runs) > _RUNS_PER_PAGE
+        return await self._filtered("runs", request, query, runs=runs[:_RUNS_PER_PAGE], has_more=more)
+
+    async def _filtered(self, template: str, request: web.Request, query: Query, **values: Any) -> web.Response:
+        known = await directory.look_up(self._store)
+        return _page(template, path=request.path, query=query, known=known, simulated=known.simulated, **values)
+
+    async def _run(self, request: web.Request) -> web.Response:
+        run_id, tenant = request.query.get("id", ""), request.query.get("tenant")
+        detail = await review.show(self._store, run_id, tenant=tenant, prompts=self._prompts, limit=_MOST_ATTEMPTS)
+        branches = pages.most_telling(detail.branches)
+        return _page("run", path="/runs", detail=detail, branches=branches, simulated=detail.run.simulated)
+
+
+@web.middleware
+async def _local_only(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if _LOCAL_HOST.fullmatch(request.headers.get("Host", "")):
+        response = await handler(request)
+    else:
+        response = web.Response(status=403, text="The dashboard answers only to localhost and 127.0.0.1.")
+    response.headers.update(_HEADERS)
+    return response
+
+
+@web.middleware
+async def _explained(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except NotFound as error:
+        return _page("problem", 404, title="Not found", message=error)
+    except (StoreError, StoreUnavailable) as error:
+        return _page("problem", 503, title="The store is away", message=error)
+    except SetupError as error:
+        return _page("problem", 400, title="That address can't be read", message=error)
+    except web.HTTPNotFound:
+        return _page("problem", 404, title="Not found", message="There is no page at this address.")
+    except web.HTTPMethodNotAllowed:
+        refusal = _page("problem", 405, title="Read-only", message="The dashboard changes nothing.")
+        refusal.headers["Allow"] = "GET, HEAD"
+        return refusal
+
+
+def _page(template: str, status: int = 200, **values: Any) -> web.Response:
+    html = pages.render(template, **{"path": "", "query": Query(), "simulated": False, **values})
+    return web.Response(status=status, text=html, content_type="text/html")
+
+
+async def _fixed(text: str, content_type: str, _: web.Request) -> web.Response:
+    return web.Response(text=text, content_type=content_type)

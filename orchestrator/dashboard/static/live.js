@@ -1,0 +1,56 @@
+// Every page works without this. It keeps a live page fresh, in place, so that focus, scroll and selection stay put.
+const main = document.querySelector("main");
+const toggle = document.querySelector("#live");
+
+function morph(old, fresh) {
+  if (old.nodeName !== fresh.nodeName || old.id !== fresh.id) return old.replaceWith(fresh);
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return;
+  }
+  if (old.hasAttribute("data-keep") || old.isEqualNode(fresh)) return;
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    if (name === "open") continue;
+    if (fresh.hasAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
+    else old.removeAttribute(name);
+  }
+  const [had, has] = [[...old.childNodes], [...fresh.childNodes]];
+  has.forEach((child, index) => (had[index] ? morph(had[index], child) : old.append(child)));
+  had.slice(has.length).forEach((child) => child.remove());
+}
+
+const isPaused = () => toggle.dataset.state === "Paused";
+
+function show(state) {
+  toggle.dataset.state = toggle.textContent = state;
+  toggle.title = state === "Paused" ? "Resume updates" : "Pause updates";
+}
+
+async function refresh() {
+  const response = await fetch(location.href, { signal: AbortSignal.timeout(10_000) });
+  if (!response.ok) throw new Error(response.statusText);
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  if (!isPaused()) morph(main, page.querySelector("main"));
+}
+
+async function follow() {
+  toggle.hidden = false;
+  toggle.addEventListener("click", () => show(isPaused() ? "Live" : "Paused"));
+  show("Live");
+  while (main.dataset.live) {
+    await new Promise((resolve) => setTimeout(resolve, Number(main.dataset.live)));
+    if (isPaused() || document.hidden) continue;
+    const state = await refresh().then(() => "Live", () => "Reconnecting");
+    if (!isPaused()) show(state);
+  }
+  toggle.hidden = true;
+}
+
+if (main.dataset.live) follow();
+
+for (const input of document.querySelectorAll("input[list]")) {
+  input.addEventListener("input", (event) => {
+    const wasPicked = !event.inputType || event.inputType === "insertReplacementText";
+    if (wasPicked) input.form.requestSubmit();
+  });
+}

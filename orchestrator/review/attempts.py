@@ -1,0 +1,61 @@
+"""Single attempts, in flight or ended."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+
+from earmark.agents.messages import Usage
+from earmark.orchestrator.budget.money import to_usd
+from earmark.orchestrator.ledger import Basis, Row
+from earmark.orchestrator.review.selection import moment
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attempt:
+    call_id: str
+    run_id: str | None
+    """None for a gateway's call that named no run."""
+    tenant: str | None
+    feature: str | None
+    agent: str
+    provider: str
+    model: str
+    attempt: int
+    """How many times this call had failed before."""
+    hold: Decimal
+    declared: bool
+    """Whether the hold was the caller's own ceiling, rather than proven."""
+    charge: Decimal | None
+    """None until it is settled, like `basis` and `ended`."""
+    basis: Basis | None
+    breach: bool
+    outcome: str
+    """As on a settlement; or `in_flight`, or `stale` if it is still held by a process that has fallen silent."""
+    error: str | None
+    usage: Usage | None
+    started: datetime
+    ended: datetime | None
+
+
+def attempt(row: Row, *, is_stale: bool = False) -> Attempt:
+    run, tenant, feature, agent = row.identity
+    return Attempt(
+        call_id=row.call_id,
+        run_id=run or None,
+        tenant=tenant,
+        feature=feature,
+        agent=agent,
+        provider=row.provider,
+        model=row.model,
+        attempt=row.attempt,
+        hold=to_usd(row.hold),
+        declared=row.declared,
+        charge=to_usd(row.charge) if row.basis else None,
+        basis=row.basis,
+        breach=row.charge > row.hold,
+        outcome=row.outcome if row.basis else "stale" if is_stale else "in_flight",
+        error=row.error,
+        usage=row.usage,
+        started=moment(row.at),
+        ended=moment(row.ended) if row.basis else None,
+    )

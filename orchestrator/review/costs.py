@@ -1,0 +1,106 @@
+"""What a successful run costs, by tenant and feature."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import NamedTuple
+
+from earmark.orchestrator.budget.money import Pico, scaled, to_usd
+from earmark.orchestrator.review import listing
+from earmark.orchestrator.review.selection import Selection
+from earmark.orchestrator.review.spending import Spend, Totals
+from earmark.orchestrator.review.sums import halves, joined
+
+Line = tuple[str, str]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Cost(Spend):
+    """Spend counts the calls made in the period. The rest counts the runs that started in it."""
+
+    tenant: str | None
+    feature: str | None
+    runs: int
+    successes: int
+    """Runs that were marked useful, or that have no mark and ended `complete` or `closed`."""
+    ran_out: int
+    underused: int
+    workflows: int
+    """Runs of a workflow that reached synthesis, from which a split can be drawn."""
+    cost_per_run: Decimal | None
+    """Over the runs that made a call and are no longer under way."""
+    cost_per_success: Decimal | None
+    """What those runs cost, failures included, divided by the successes."""
+
+
+class Costs(NamedTuple):
+    total: Cost
+    tenants: list[Cost]
+    features: list[Cost]
+    lines: list[Cost]
+
+
+class _Tally(NamedTuple):
+    runs: int = 0
+    successes: int = 0
+    ran_out: int = 0
+    underused: int = 0
+    workflows: int = 0
+    paid_for: int = 0
+    their_cost: Pico = 0
+
+
+def costs(selection: Selection, spend: dict[Line, Totals]) -> Costs:
+    tallies = _tallies(selection)
+    lines = {line: (*spend.get(line, Totals()), *tallies.get(line, _Tally())) for line in spend.keys() | tallies.keys()}
+
+    def grouped(by: Callable[[Line], Line]) -> list[Cost]:
+        groups = defaultdict(list)
+        for line, figures in lines.items():
+            groups[by(line)].append(figures)
+        return _dearest_first({line: tuple(map(sum, zip(*parts, strict=True))) for line, parts in groups.items()})
+
+    whole = (selection.tenant or "", selection.feature or "")
+    return Costs(
+        next(iter(grouped(lambda _: whole)), _cost(whole, ())),
+        grouped(lambda line: (line[0], whole[1])),
+        grouped(lambda line: (whole[0], line[1])),
+        _dearest_first(lines),
+    )
+
+
+def _tallies(selection: Selection) -> dict[Line, _Tally]:
+    is_over = f"{listing.status(selection)} NOT IN {listing.UNDER_WAY}"
+    succeeded = f"{is_over} AND (useful = 1 OR (useful IS NULL AND calls > 0 AND status IN ('complete', 'closed')))"
+    tests = (succeeded, *(listing.condition(selection, kind) for kind in ("ran_out", "underused")), listing.IS_WORKFLOW)
+    counts = ", ".join(f"count(*) FILTER (WHERE {test})" for test in (*tests, f"calls > 0 AND {is_over}"))
+    cost = halves(f"CASE WHEN {is_over} THEN spent ELSE 0 END")
+    found = selection.ask(
+        f"SELECT tenant, feature, count(*), {counts}, {cost} FROM runs", "started", then="GROUP BY 1, 2"
+    )
+    return {(tenant, feature): _Tally._make([*each, joined(high, low)]) for tenant, feature, *each, high, low in found}
+
+
+def _dearest_first(lines: Mapping[Line, tuple[int, ...]]) -> list[Cost]:
+    return [_cost(line, lines[line]) for line in sorted(lines, key=lambda line: (-lines[line][0], line))]
+
+
+def _cost(line: Line, figures: tuple[int, ...]) -> Cost:
+    tally = _Tally(*figures[4:])
+    return Cost(
+        **Totals(*figures[:4]).figures(),
+        tenant=line[0] or None,
+        feature=line[1] or None,
+        runs=tally.runs,
+        successes=tally.successes,
+        ran_out=tally.ran_out,
+        underused=tally.underused,
+        workflows=tally.workflows,
+        cost_per_run=_each(tally.their_cost, tally.paid_for),
+        cost_per_success=_each(tally.their_cost, tally.successes),
+    )
+
+
+def _each(amount: Pico, count: int) -> Decimal | None:
+    return to_usd(scaled(amount, 1, count)) if count else None

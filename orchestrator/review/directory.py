@@ -1,0 +1,25 @@
+"""The names in a store, for a reader to choose from."""
+
+from typing import NamedTuple
+
+from earmark.orchestrator.review.selection import Selection, Source, read
+from earmark.orchestrator.review.simulated import is_simulated
+
+_MOST = 500
+
+
+class Directory(NamedTuple):
+    tenants: list[str]
+    features: list[str]
+    has_runs: bool
+    simulated: bool
+
+
+async def look_up(store: Source) -> Directory:
+    return await read(store, _directory)
+
+
+def _directory(selection: Selection) -> Directory:
+    db, sql = selection.db, f"SELECT DISTINCT {{0}} FROM spend WHERE {{0}} <> '' ORDER BY 1 LIMIT {_MOST}"
+    tenants, features = ([name for (name,) in db.run(sql.format(column))] for column in ("tenant", "feature"))
+    return Directory(tenants, features, bool(db.one("SELECT 1 FROM runs LIMIT 1")), is_simulated(db))

@@ -1,0 +1,130 @@
+"""Runs, one line each, and the kinds of run that a review looks for."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, Literal, TypeAlias, get_args
+
+from earmark.agents.errors import SetupError
+from earmark.orchestrator.budget.money import optional_usd, to_usd
+from earmark.orchestrator.review.selection import Selection, Since, Source, check_count, moment, read
+from earmark.orchestrator.review.simulated import IS_SIMULATED_RUN
+from earmark.orchestrator.store.calls import DAY_S
+
+Only: TypeAlias = Literal["live", "ran_out", "underused", "unanswered", "assumed", "breached"]
+Order: TypeAlias = Literal["newest", "dearest"]
+KINDS: tuple[Only, ...] = get_args(Only)
+ORDERS = {"newest": "started DESC, run, tenant", "dearest": "spent DESC, started DESC, run, tenant"}
+
+UNDER_WAY = ("running", "queued", "waiting")
+ANSWERED = ("complete", "partial")
+UNANSWERED = ("findings_only", "failed", "aborted", "interrupted", "refused")
+IS_WORKFLOW = "worker_spent IS NOT NULL AND lease IS NULL AND status IN ('complete', 'partial', 'findings_only')"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunSummary:
+    run_id: str
+    tenant: str | None
+    feature: str | None
+    status: str
+    """A result's, or `running`, `queued`, `refused`, `interrupted`, `aborted`, `closed` or a gateway's `open`."""
+    budget: Decimal | None
+    spent: Decimal
+    measured: Decimal
+    assumed: Decimal
+    calls: int
+    """Attempts that have ended, billed or not."""
+    breaches: int
+    ran_out: tuple[str, ...]
+    """The roles that were short of money. A gateway knows only `run` and `agent`."""
+    answered: bool | None
+    """None while it is under way, and where Earmark doesn't see answers: your own control flow, or a gateway."""
+    useful: bool | None
+    """As `Store.mark` recorded it."""
+    started: datetime
+    ended: datetime | None
+    simulated: bool
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it may spend more without being started again."""
+        return self.status in (*UNDER_WAY, "open")
+
+
+async def runs(
+    store: Source,
+    *,
+    since: Since = None,
+    tenant: str | None = None,
+    feature: str | None = None,
+    only: Only | None = None,
+    order: Order = "newest",
+    limit: int = 20,
+    offset: int = 0,
+) -> list[RunSummary]:
+    """The runs that started since a moment, or within a span back from now."""
+    if only not in (None, *KINDS):
+        raise SetupError(f"only is one of {', '.join(KINDS)}, not {only!r:.40}.")
+    if order not in ORDERS:
+        raise SetupError(f"order is {' or '.join(ORDERS)}, not {order!r:.40}.")
+    check_count(limit, "limit")
+    check_count(offset, "offset")
+    return await read(store, lambda selection: listed(selection, only, limit, order, offset), since, tenant, feature)
+
+
+def listed(
+    selection: Selection, only: Only | None, limit: int, order: Order = "newest", offset: int = 0
+) -> list[RunSummary]:
+    conditions = [condition(selection, only)] if only else []
+    then = f"ORDER BY {ORDERS[order]} LIMIT {limit} OFFSET {offset}"
+    return [summary(found) for found in selection.ask(select(selection), "started", *conditions, then=then)]
+
+
+def status(selection: Selection) -> str:
+    """A run whose process is gone reads as the next sweep will leave it."""
+    return f"CASE WHEN {selection.orphaned} THEN 'interrupted' ELSE status END"
+
+
+def condition(selection: Selection, only: Only) -> str:
+    # A gateway's run never ends, so it is taken to be over after a day.
+    is_over = f"(status IN {(*ANSWERED, 'closed')} OR (status = 'open' AND started < {selection.now - DAY_S!r}))"
+    return {
+        "live": f"{status(selection)} IN {UNDER_WAY}",
+        "ran_out": "ran_out <> ''",
+        "underused": f"spent < (cap + 3) / 4 AND calls > 0 AND ran_out = '' AND {is_over}",
+        "unanswered": f"{status(selection)} IN {UNANSWERED}",
+        "assumed": "assumed > 0",
+        "breached": "breaches > 0",
+    }[only]
+
+
+def was_answered(state: str) -> bool | None:
+    return True if state in ANSWERED else False if state in UNANSWERED else None
+
+
+def select(selection: Selection) -> str:
+    figures = "cap, spent, assumed, calls, breaches, ran_out, useful, started, updated"
+    return f"SELECT run, tenant, feature, {status(selection)}, {figures}, {IS_SIMULATED_RUN} FROM runs"
+
+
+def summary(found: Any) -> RunSummary:
+    run, tenant, feature, state, cap, spent, assumed, calls, breaches, ran_out, useful, started, updated, fake = found
+    return RunSummary(
+        run_id=run,
+        tenant=tenant or None,
+        feature=feature or None,
+        status=state,
+        budget=optional_usd(cap),
+        spent=to_usd(spent),
+        measured=to_usd(spent - assumed),
+        assumed=to_usd(assumed),
+        calls=calls,
+        breaches=breaches,
+        ran_out=tuple(ran_out.split(",")) if ran_out else (),
+        answered=was_answered(state),
+        useful=None if useful is None else bool(useful),
+        started=moment(started),
+        ended=None if state in (*UNDER_WAY, "open") else moment(max(started, updated)),
+        simulated=bool(fake),
+    )

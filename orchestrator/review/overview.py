@@ -1,0 +1,86 @@
+"""The review of a period."""
+
+from dataclasses import dataclass
+from datetime import date, datetime, timedelta
+
+from earmark.orchestrator.review import budgets, doubts, envelopes, splits
+from earmark.orchestrator.review.costs import Cost, costs
+from earmark.orchestrator.review.doubts import Doubt
+from earmark.orchestrator.review.envelopes import RanOut, Underused
+from earmark.orchestrator.review.selection import Selection, Since, Source, check_count, moment, read
+from earmark.orchestrator.review.simulated import is_simulated
+from earmark.orchestrator.review.spending import Spend, spending
+from earmark.orchestrator.review.splits import Suggestion
+from earmark.orchestrator.store.calls import DAY_S
+from earmark.orchestrator.store.tenants import Tenant
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    since: datetime | None
+    until: datetime
+    simulated: bool
+    """Whether `earmark demo --week` filled the store."""
+    last_active: date | None
+    """The last UTC day with a call of this tenant and feature, in the period or before it."""
+    total: Cost
+    days: dict[date, Spend]
+    """The UTC days with at least one call. The first counts only from `since`."""
+    tenants: list[Cost]
+    """The dearest first, like `features` and `lines`."""
+    features: list[Cost]
+    lines: list[Cost]
+    """One for each tenant and feature."""
+    budgets: list[Tenant]
+    """The tenants that have spent the largest part of their budgets, each in its own current period."""
+    ran_out: RanOut
+    underused: Underused
+    """Runs that went well on less than a quarter of their envelopes."""
+    assumed: Doubt
+    """Its causes are error codes."""
+    breaches: Doubt
+    """Its causes are models, and its amounts are what was charged above the holds."""
+    stale: Doubt
+    """Holds whose process has fallen silent, of any age. Its causes are models."""
+    suggestions: list[Suggestion]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.total.calls or self.total.runs or self.stale.calls)
+
+
+async def report(
+    store: Source,
+    *,
+    since: Since = timedelta(days=7),
+    tenant: str | None = None,
+    feature: str | None = None,
+    limit: int = 10,
+) -> Report:
+    """Review everything since a moment, or within a span back from now; `since=None` is all time.
+
+    `limit` is the length of each `latest`, of `budgets` and of `suggestions`. No count or total depends on it.
+    """
+    check_count(limit, "limit")
+    return await read(store, lambda selection: _report(selection, limit), since, tenant, feature)
+
+
+def _report(selection: Selection, limit: int) -> Report:
+    days, lines = spending(selection)
+    cost = costs(selection, lines)
+    ((last_day,),) = selection.ask("SELECT MAX(day) FROM spend", None)
+    return Report(
+        since=None if selection.since is None else moment(selection.since),
+        until=moment(selection.now),
+        simulated=is_simulated(selection.db),
+        last_active=None if last_day is None else moment(last_day * DAY_S).date(),
+        days=days,
+        **cost._asdict(),
+        budgets=budgets.fullest(selection, limit),
+        ran_out=envelopes.ran_out(selection, limit),
+        underused=envelopes.underused(selection, limit),
+        assumed=doubts.assumed(selection, limit),
+        breaches=doubts.breaches(selection, limit),
+        stale=doubts.stale(selection, limit),
+        suggestions=splits.suggest(selection, cost.features, limit),
+    )

@@ -1,0 +1,104 @@
+"""The part of a store that a question is about."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from earmark.agents.errors import SetupError
+from earmark.orchestrator.ledger.rows import check_name
+from earmark.orchestrator.store.database import Database
+from earmark.orchestrator.store.store import Store
+
+T = TypeVar("T")
+
+Source: TypeAlias = Store | str | Path
+Since: TypeAlias = datetime | timedelta | None
+
+
+class NotFound(SetupError):
+    """The store has no such run, tenant or feature."""
+
+
+class Selection(NamedTuple):
+    db: Database
+    now: float
+    since: float | None = None
+    tenant: str | None = None
+    """None is every tenant, and an empty name is the work that has none. The same goes for `feature`."""
+    feature: str | None = None
+
+    def where(self, time: str | None, *conditions: str, table: str = "") -> tuple[str, list[Any]]:
+        """A WHERE clause and its values. `time` is the column that `since` applies to."""
+        given = {f"{table}tenant = ?": self.tenant, f"{table}feature = ?": self.feature}
+        tests = {test: value for test, value in given.items() if value is not None}
+        since = [f"{time} >= {self.since!r}"] if time and self.since is not None else []
+        return "WHERE " + (" AND ".join([*conditions, *since, *tests]) or "1 = 1"), list(tests.values())
+
+    def ask(self, select: str, time: str | None, *conditions: str, then: str = "") -> list[Any]:
+        where, values = self.where(time, *conditions)
+        return self.db.run(f"{select} {where} {then}", *values)
+
+    @property
+    def orphaned(self) -> str:
+        """The condition that a run's or a hold's process has fallen silent."""
+        return f"(lease IS NOT NULL AND lease NOT IN (SELECT id FROM leases WHERE expires >= {self.now!r}))"
+
+
+async def read(
+    store: Source,
+    question: Callable[[Selection], T],
+    since: Since = None,
+    tenant: str | None = None,
+    feature: str | None = None,
+) -> T:
+    """Answer from one moment of the store."""
+    if not isinstance(since, datetime | timedelta | None):
+        raise SetupError(f"since is a datetime or a timedelta, like timedelta(days=7), not {since!r:.40}.")
+    for name, what in ((tenant, "A tenant's name"), (feature, "A feature")):
+        if name not in (None, ""):
+            check_name(name, what)
+
+    def ask(db: Database, now: float) -> T:
+        _check_known(db, "tenant", tenant, ("spend", "runs", "(SELECT name AS tenant FROM tenants) AS named"))
+        _check_known(db, "feature", feature, ("spend", "runs"))
+        return question(Selection(db, float(now), _start(since, now), tenant, feature))
+
+    return await (store if isinstance(store, Store) else Store(store)).read(ask)
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def check_count(count: object, name: str) -> None:
+    if type(count) is not int or not 0 <= count < 2**62:
+        raise SetupError(f"{name} must be a whole number of zero or more, not {count!r:.40}.")
+
+
+def _start(since: Since, now: float) -> float | None:
+    if since is None:
+        return None
+    if isinstance(since, timedelta):
+        start = now - since.total_seconds()
+    else:
+        start = (since if since.tzinfo else since.replace(tzinfo=UTC)).timestamp()
+    if start > now:
+        raise SetupError(f"That period starts in the future; it is now {moment(now):%Y-%m-%d %H:%M} UTC.")
+    return max(0.0, start)
+
+
+def _check_known(db: Database, column: str, name: str | None, tables: tuple[str, ...]) -> None:
+    """A mistyped name must not pass for a quiet week."""
+    if not name or any(db.one(f"SELECT 1 FROM {table} WHERE {column} = ? LIMIT 1", name) for table in tables):
+        return
+    every = " UNION ".join(f"SELECT {column} FROM {table}" for table in tables)
+    known = sorted(each for (each,) in db.run(every) if each)
+    if close := get_close_matches(name, known, 1):
+        hint = f"did you mean {close[0]!r}?"
+    elif known:
+        hint = f"it has {', '.join(known[:5])}{f' and {len(known) - 5:,} more' if len(known) > 5 else ''}."
+    else:
+        hint = f"none of its runs names a {column}."
+    raise NotFound(f"There is no {column} {name!r} in this store; {hint}")

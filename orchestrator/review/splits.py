@@ -1,0 +1,98 @@
+"""A split for each feature's workflow, from what its roles really used."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from earmark.orchestrator.budget.envelope import Envelope
+from earmark.orchestrator.budget.money import Pico, optional_usd, scaled, to_pico, to_usd
+from earmark.orchestrator.review.costs import Cost
+from earmark.orchestrator.review.listing import IS_WORKFLOW
+from earmark.orchestrator.review.selection import Selection
+
+MIN_RUNS, MAX_RUNS = 5, 2_000
+PERCENTILE = 95
+_RUNS_FOR_HOLDS = 40
+_ROLES = ("planner", "worker", "synthesizer")
+_CENT = to_pico("0.01")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Suggestion:
+    """Each part is what its role spent at the 95th percentile, plus room for one hold, without which no call starts."""
+
+    feature: str | None
+    budget: Decimal
+    planner: Decimal
+    reserve: Decimal
+    workers: int
+    share: Decimal
+    """One worker's."""
+    runs: int
+    """How many workflow runs it was drawn from: those of the period, or the latest 2,000."""
+    covered: int
+    """Those in which every role would have fitted."""
+    ran_out: int
+    """Those that ran out. Nobody knows what they needed, so they never count as covered."""
+    current: Decimal | None
+    """The budget of the latest of them."""
+
+    @property
+    def envelope(self) -> Envelope:
+        return Envelope(self.budget, planner=self.planner, reserve=self.reserve, workers=self.workers)
+
+
+def suggest(selection: Selection, features: Sequence[Cost], limit: int) -> list[Suggestion]:
+    """For the features with the most workflow runs."""
+    busiest = sorted(features, key=lambda line: -line.workflows)[:limit]
+    return [
+        _suggestion(selection._replace(feature=line.feature or "")) for line in busiest if line.workflows >= MIN_RUNS
+    ]
+
+
+def _suggestion(selection: Selection) -> Suggestion:
+    where, values = selection.where("started", IS_WORKFLOW)
+    latest = f"FROM runs {where} ORDER BY started DESC LIMIT"
+    figures = "planner_spent, worker_spent, synthesis_spent, workers, ran_out, cap"
+    runs = selection.db.run(f"SELECT {figures} {latest} {MAX_RUNS}", *values)
+    holds = _holds(selection, f"SELECT run, tenant {latest} {_RUNS_FOR_HOLDS}", values)
+    *usual, workers = (_percentile([run[column] for run in runs]) for column in range(4))
+    planner, share, reserve = parts = [_rounded_up(spent + hold) for spent, hold in zip(usual, holds, strict=True)]
+    for_plan, for_work, for_answer = (part - hold for part, hold in zip(parts, holds, strict=True))
+    return Suggestion(
+        feature=selection.feature or None,
+        budget=to_usd(planner + reserve + workers * share),
+        planner=to_usd(planner),
+        reserve=to_usd(reserve),
+        workers=workers,
+        share=to_usd(share),
+        runs=len(runs),
+        covered=sum(
+            plan <= for_plan and work <= for_work and answer <= for_answer and count <= workers and not short
+            for plan, work, answer, count, short, _ in runs
+        ),
+        ran_out=sum(1 for run in runs if run[4]),
+        current=optional_usd(runs[0][5]),
+    )
+
+
+def _holds(selection: Selection, runs: str, values: list[Any]) -> list[Pico]:
+    """Each role's largest hold in a run, at the same percentile of the given runs."""
+    sql = f"""
+        SELECT role, MAX(hold) FROM ({runs}) AS those CROSS JOIN calls CROSS JOIN branches
+        WHERE calls.run = those.run AND calls.tenant = those.tenant
+          AND branches.run = those.run AND branches.tenant = those.tenant AND path = agent
+        GROUP BY those.run, those.tenant, role
+    """
+    found = selection.db.run(sql, *values)
+    return [_percentile([hold for whose, hold in found if whose == role]) for role in _ROLES]
+
+
+def _percentile(figures: list[int]) -> int:
+    return sorted(figures)[scaled(len(figures), PERCENTILE, 100) - 1] if figures else 0
+
+
+def _rounded_up(amount: Pico) -> Pico:
+    step = _CENT if amount >= 5 * _CENT else _CENT // 10
+    return scaled(amount, 1, step) * step

@@ -1,0 +1,14 @@
+"""Adding money up in SQL. SQLite's own sum of picodollars overflows at about nine million dollars."""
+
+from earmark.orchestrator.budget.money import Pico
+
+_CUT = 2**24
+
+
+def halves(amount: str) -> str:
+    """Two columns of a query, which `joined` makes one sum of."""
+    return f"COALESCE(SUM(({amount}) / {_CUT}), 0), COALESCE(SUM(({amount}) % {_CUT}), 0)"
+
+
+def joined(high: int, low: int) -> Pico:
+    return high * _CUT + low
