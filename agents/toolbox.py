@@ -14,6 +14,7 @@ from earmark.agents.errors import SetupError
 from earmark.agents.events import ToolFinished, ToolStarted
 from earmark.agents.messages import ToolCall, ToolResult, ToolResults
 from earmark.agents.text import as_text, clip, explain
+from earmark.agents.timeouts import Timeout
 from earmark.agents.tools import Tool, as_tool
 from earmark.guards import Action, Progress
 
@@ -138,9 +139,11 @@ async def _approved(tool: Tool, arguments: dict[str, Any], use: _Use) -> Mapping
 
 async def _timed(tool: Tool, arguments: dict[str, Any], context: Context[Any]) -> object:
     try:
-        async with asyncio.timeout(tool.timeout_s) as deadline:
+        with Timeout() as timeout:
+            if tool.timeout_s is not None:
+                timeout.after(tool.timeout_s)
             return await tool.run(arguments, context)
     except TimeoutError:
-        if deadline.expired():
+        if timeout.expired:
             raise _Failed(f"{tool.name} did not finish in {tool.timeout_s:g} seconds.") from None
         raise

@@ -70,7 +70,7 @@ class Branch(Scope):
     ) -> Reply:
         """One guarded, metered call, with its retries. With `output_type`, `reply.output` is the parsed answer."""
         agent, messages = self._asking(model, prompt, output_type, options)
-        async with nullcontext() if self.deadline is None else self.interruptible():
+        with nullcontext() if self.deadline is None else self.interruptible():
             if output_type is None:
                 return await Conversation(self, agent.settings(self), messages).reply()
             return await self._typed(agent, messages)

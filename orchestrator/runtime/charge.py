@@ -49,7 +49,7 @@ class Charge:
     async def announce(self) -> None:
         """Make the hold durable, and give the observer its veto."""
         if books := self._scope.shared.books:
-            async with self._scope.interruptible():
+            with self._scope.interruptible():
                 refusal = await books.hold(self.row)
             if refusal:
                 self._scope.ending = self._scope.ending or refusal
@@ -78,22 +78,21 @@ class Charge:
         """Do the paid work, unless the branch ends first. Waiting for the throttle is free, and is not timed."""
         scope = self._scope
         try:
-            async with scope.interruptible() as timer:
+            with scope.interruptible() as timer:
                 if throttle:
                     await throttle.enter()
                 try:
                     scope.check_open()
                     await checkpoint_if_cancelled()  # or an anyio cancellation would be met only once "sent"
                     if timeout_s is not None:
-                        limit = asyncio.get_running_loop().time() + timeout_s
-                        timer.reschedule(limit if scope.deadline is None else min(limit, scope.deadline))
+                        timer.after(timeout_s)
                     self._sent = True
                     return await work()
                 finally:
                     if throttle:
                         throttle.leave()
         except TimeoutError:
-            if not timer.expired():
+            if not timer.expired:
                 raise
         raise CallFailed("provider_timeout", f"{self.row.model} did not answer within {timeout_s:g} seconds.")
 

@@ -59,7 +59,7 @@ async def _retry(draft: Draft, first: CallFailed) -> Reply:
         return backoff(state) if asked is None else asked
 
     async def pause(seconds: float) -> None:
-        async with scope.interruptible():
+        with scope.interruptible():
             await asyncio.sleep(seconds)
 
     async def again() -> Reply:

@@ -51,6 +51,7 @@ class Run:
     watched: bool
     """Whether routine events are wanted. Refusals and breaches are told in any case."""
     streams_text: bool = False
+    chains: dict[Limits, Chain] = field(default_factory=dict)
     books: Books | None = None
     journal: Journal | None = None
     recovery: Recovery | None = None
@@ -69,12 +70,11 @@ class Run:
 
     def __post_init__(self) -> None:
         self._call_prefix = call_prefix()
-        self._chains: dict[Limits, Chain] = {}
         self.whole_cap = self.account.cap
 
     def chain(self, limits: Limits) -> Chain:
-        if (chain := self._chains.get(limits)) is None:
-            chain = self._chains[limits] = Chain(limits, self.guards)
+        if (chain := self.chains.get(limits)) is None:
+            chain = self.chains[limits] = Chain(limits, self.guards)
         return chain
 
     @property

@@ -41,7 +41,7 @@ async def perform(
     if scope.watched:
         scope.emit(events.AgentStarted, name=agent.name, task=label)
     try:
-        async with scope.interruptible():
+        with scope.interruptible():
             output = await agent.work(cast(protocols.Branch, scope), messages)
         reason, message = COMPLETED, ""
     except Stopped as stop:

@@ -16,7 +16,7 @@ from earmark.agents.errors import RunNotPermitted, SetupError
 from earmark.agents.messages import Attachment, Message
 from earmark.agents.result import OutputT
 from earmark.agents.shield import to_completion
-from earmark.guards import Guard, Limits, Refusal
+from earmark.guards import Chain, Guard, Limits, Refusal
 from earmark.guards.amounts import Amount
 from earmark.guards.limits import narrow
 from earmark.orchestrator import events
@@ -42,6 +42,8 @@ from earmark.orchestrator.runtime.runner import opening, perform
 from earmark.orchestrator.store.store import Store
 
 T = TypeVar("T")
+
+_MAX_CHAINS = 256
 
 
 class Conductor(Protocol[T]):
@@ -107,6 +109,7 @@ class Runtime:
         self._limits, self._logger = limits or Limits(), logger
         self._observer, self._policy, self._approver = observer, policy, approver
         self.store = store if store is None or isinstance(store, Store) else Store(store)
+        self._chains: dict[Limits, Chain] = {}
         self._users = 0
 
     async def __aenter__(self) -> Self:
@@ -243,6 +246,7 @@ class Runtime:
             limits=narrow(self._limits, options.get("limits")),
             routes=self._routes,
             guards=self._guards,
+            chains=self._chains if len(self._chains) < _MAX_CHAINS else {},
             observer=observer,
             policy=_first(options.get("policy"), self._policy),
             approver=_first(options.get("approver"), self._approver),

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Protocol, Self
 
@@ -12,6 +11,7 @@ from earmark.agents.events import Event
 from earmark.agents.result import Adaptation
 from earmark.agents.shield import to_completion
 from earmark.agents.text import encode
+from earmark.agents.timeouts import Timeout
 from earmark.guards import Chain, History, Limits, Refusal
 from earmark.guards.limits import narrow
 from earmark.guards.spending import out_of_money
@@ -63,7 +63,7 @@ class Scope:
         self.needs_two_attempts = False
         self.ending: Refusal | None = None
         """Why it takes no more calls."""
-        self.timers: set[asyncio.Timeout] = set()
+        self.timers: dict[Timeout, None] = {}
         """One for each piece of work under way here, through which it can be ended."""
         self._children: dict[Scope, None] = {}
         self._names: dict[str, int] = {}
@@ -228,8 +228,7 @@ class Scope:
         """Refuse new calls, here and below, and interrupt the work under way."""
         self.ending = self.ending or why
         for timer in self.timers:
-            with suppress(RuntimeError):  # it has already expired
-                timer.reschedule(0)
+            timer.at(0)
         for child in self._children:
             child.end(why)
 
@@ -238,7 +237,7 @@ class Scope:
         return self.ending or Refusal("deadline_exceeded", f"{self.path} ran out of time; raise the run's deadline.")
 
     def check_open(self) -> None:
-        if self.ending or self.is_late:
+        if self.ending or (self.deadline is not None and has_passed(self.deadline)):
             raise self.refuse(self.interruption())
 
     def interruptible(self) -> "Interruptible":
@@ -291,24 +290,28 @@ class Interrupted(Stopped):
     """The branch was ended, or its deadline passed, while this work was under way."""
 
 
-class Interruptible:
-    """A block that ends when its branch does. Its timer may be set earlier, and then raises TimeoutError."""
+class Interruptible(Timeout):
+    """A block that ends when its branch does. It may be given an earlier limit, and then raises TimeoutError."""
 
-    __slots__ = ("_scope", "_timer")
+    __slots__ = ("_scope",)
 
     def __init__(self, scope: Scope) -> None:
-        self._scope, self._timer = scope, asyncio.timeout_at(scope.deadline)
+        self._scope = scope
 
-    async def __aenter__(self) -> asyncio.Timeout:
-        self._scope.check_open()
-        self._scope.timers.add(self._timer)
-        return await self._timer.__aenter__()
-
-    async def __aexit__(self, *raised: Any) -> None:
+    def __enter__(self) -> Self:
         scope = self._scope
-        scope.timers.discard(self._timer)
+        scope.check_open()
+        Timeout.__enter__(self)
+        scope.timers[self] = None
+        if scope.deadline is not None:
+            self.at(scope.deadline)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        scope = self._scope
+        del scope.timers[self]
         try:
-            await self._timer.__aexit__(*raised)
+            Timeout.__exit__(self, kind)
         except TimeoutError:
             if not (scope.ending or scope.is_late):
                 raise

@@ -1,7 +1,20 @@
 """Fake models for tests: one in process, and one behind a loopback server that keeps its own bill."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from earmark.orchestrator.testing.script import Fault, Prompt, Say, use
 from earmark.orchestrator.testing.scripted import ScriptedModel
-from earmark.orchestrator.testing.simulator import Exchange, Rates, Simulator
+
+if TYPE_CHECKING:
+    from earmark.orchestrator.testing.simulator import Exchange, Rates, Simulator
+else:
+
+    def __getattr__(name: str) -> object:
+        """The simulator brings a web server with it, which a test of the in-process model need not load."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.simulator"), name)
+
 
 __all__ = ["Exchange", "Fault", "Prompt", "Rates", "Say", "ScriptedModel", "Simulator", "use"]
