@@ -25,7 +25,7 @@ def no_real_provider(monkeypatch, tmp_path_factory):
     """Without keys, proxies or any name but loopback, nothing here can reach a provider."""
     for name in list(os.environ):
         if name.upper().startswith(
-            ("ANTHROPIC_", "OPENAI_", "EARMARK_STORE", "EARMARK_GATEWAY", "EARMARK_PRICES")
+            ("ANTHROPIC_", "OPENAI_", "EARMARK_STORE", "EARMARK_GATEWAY", "EARMARK_PRICES", "EARMARK_ALERT")
         ) or name.upper().endswith("_PROXY"):
             monkeypatch.delenv(name)
     home = tmp_path_factory.mktemp("home")

@@ -50,6 +50,12 @@ def own_prices(path: str | None) -> dict[str, Price]:
     return load_prices(path or default_prices()) if path or default_prices().exists() else {}
 
 
+def written_price(text: str, **more: Any) -> Price:
+    if len(rates := text.split("/")) != 2:
+        raise SetupError("--price takes the input and output prices per million tokens, like --price 3/15.")
+    return Price(rates[0], rates[1], **more)
+
+
 def moment(text: str, option: str) -> datetime:
     """A span back from now, like 7d, or an ISO date. A time with no zone is UTC."""
     written = text.strip().lower()

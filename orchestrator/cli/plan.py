@@ -13,7 +13,7 @@ from earmark.guards.amounts import parse_usd
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.figures import parse_percent, parse_tokens, percentage
 from earmark.orchestrator.budget.prices import Price
-from earmark.orchestrator.cli.options import json_option, own_prices, prices_option
+from earmark.orchestrator.cli.options import json_option, own_prices, prices_option, written_price
 from earmark.orchestrator.cli.prices import warn
 from earmark.orchestrator.cli.terminal import console, explained, many, money, print_json, print_table
 from earmark.orchestrator.providers.names import split_name
@@ -97,9 +97,7 @@ def _model(given: dict[str, Any]) -> tuple[str | Price, dict[str, Price]]:
         if model is None:
             raise SetupError("Name a model, like --model anthropic:claude-sonnet-5-6, or a price, like --price 3/15.")
         return model, own_prices(given["prices"])
-    if len(rates := written.split("/")) != 2:
-        raise SetupError("--price takes the input and output prices per million tokens, like --price 3/15.")
-    price = Price(rates[0], rates[1], cache_read=given["cache_read"])
+    price = written_price(written, cache_read=given["cache_read"])
     return (price, {}) if model is None else (model, {":".join(split_name(model)): price})
 
 

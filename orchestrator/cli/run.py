@@ -9,11 +9,14 @@ import click
 from earmark.agents import Attachment
 from earmark.agents.errors import SetupError
 from earmark.orchestrator import Envelope, Store
+from earmark.orchestrator.cli.alerting import alert_listeners, alert_options, with_alerts
 from earmark.orchestrator.cli.options import json_option
+from earmark.orchestrator.cli.prices import warn
 from earmark.orchestrator.cli.receipt import as_json, print_result
 from earmark.orchestrator.cli.setup import make_runtime, make_work, setup_options
 from earmark.orchestrator.cli.terminal import explained, print_json
 from earmark.orchestrator.cli.watch import Watched, watch
+from earmark.orchestrator.review.pricing import list_status
 
 
 @click.command(epilog="Exit codes: 0 complete, 3 partial, 1 failed, 2 bad input (nothing spent), 130 interrupted.")
@@ -32,6 +35,7 @@ from earmark.orchestrator.cli.watch import Watched, watch
 @click.option("--run-id", metavar="ID", help="By default a random one. Give it again to resume the run.")
 @click.option("--temporal", metavar="ADDRESS", help="Have `earmark worker` processes run it, through this server.")
 @click.option("--queue", metavar="NAME", help="Temporal's task queue, if the workers were given one.")
+@alert_options
 def command(task: str, budget: str, json_output: bool, **given: Any) -> None:
     """Plan TASK, work on it in parallel and write an answer, within a budget. A TASK of - is read from stdin."""
     with explained():
@@ -53,7 +57,11 @@ def command(task: str, budget: str, json_output: bool, **given: Any) -> None:
 async def _run(task: str, envelope: Envelope, options: dict[str, Any], given: dict[str, Any]) -> Watched:
     work, store = make_work(given), Store(given["store"])
     if given["temporal"] is None:
-        return await watch(make_runtime(given, store), work, task, envelope, **options)
+        if sys.stderr.isatty():
+            warn(list_status().warnings)
+        alerts = alert_listeners(store, given["alert_webhook"], given["alert_at"])
+        runtime = make_runtime(given, store, listeners=alerts)
+        return await with_alerts(alerts, watch(runtime, work, task, envelope, **options))
     from earmark.orchestrator.cli.remote import watch_remote
 
     if given["guards"]:

@@ -9,9 +9,9 @@ from earmark.agents import Agent, Planner, Synthesizer, Worker
 from earmark.agents.errors import SetupError
 from earmark.agents.folder import Folder
 from earmark.guards.limits import EFFORTS
-from earmark.orchestrator import Price, Runtime, Store, Workflow
+from earmark.orchestrator import Runtime, Store, Workflow
 from earmark.orchestrator.cli.loading import load_object, load_work
-from earmark.orchestrator.cli.options import own_prices, prices_option, store_option
+from earmark.orchestrator.cli.options import own_prices, prices_option, store_option, written_price
 from earmark.orchestrator.providers.names import split_name
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -80,7 +80,5 @@ def make_runtime(given: dict[str, Any], store: Store, **options: Any) -> Runtime
     if window and not price:
         raise SetupError("--context-window goes with --price, as in --price 3/15 --context-window 8192.")
     if price:
-        if len(rates := price.split("/")) != 2:
-            raise SetupError("--price takes the input and output prices per million tokens, like --price 3/15.")
-        prices[f"{prefix}:{name}"] = Price(rates[0], rates[1], context_window=window)
+        prices[f"{prefix}:{name}"] = written_price(price, context_window=window)
     return Runtime(store=store, clients=clients, prices=prices, **options)

@@ -7,9 +7,13 @@ import click
 
 from earmark.agents.errors import SetupError
 from earmark.orchestrator import Runtime, Store
+from earmark.orchestrator.cli.alerting import alert_listeners, alert_options, with_alerts
 from earmark.orchestrator.cli.loading import load_object
+from earmark.orchestrator.cli.prices import warn
 from earmark.orchestrator.cli.setup import make_runtime, make_work, setup_options
 from earmark.orchestrator.cli.terminal import explained, on_interrupt
+from earmark.orchestrator.review.alerts import Alerts
+from earmark.orchestrator.review.pricing import list_status
 
 
 @click.command()
@@ -20,31 +24,35 @@ from earmark.orchestrator.cli.terminal import explained, on_interrupt
 @click.option("--slots", type=click.IntRange(1), default=64, show_default=True, metavar="N", help="Agents at once.")
 @click.option("--queue", metavar="NAME", help="By default it follows from the names of the workflow's roles.")
 @click.option("--lease", type=click.FloatRange(1), default=30, metavar="SECONDS", help="Until it is taken for dead.")
+@alert_options
 def command(**given: Any) -> None:
     """Run the planners, workers and synthesizers that Temporal hands out, until SIGTERM or Ctrl-C."""
     with explained():
-        asyncio.run(_work(given))
+        store = Store(given["store"], lease_s=given["lease"])
+        alerts = alert_listeners(store, given["alert_webhook"], given["alert_at"])
+        asyncio.run(with_alerts(alerts, _work(given, _runtime(given, store, alerts))))
 
 
-async def _work(given: dict[str, Any]) -> None:
+async def _work(given: dict[str, Any], runtime: Runtime) -> None:
     from earmark.orchestrator.temporal import Cluster
 
     workflow: Any = make_work(given)
-    store, stop = Store(given["store"], lease_s=given["lease"]), asyncio.Event()
+    stop = asyncio.Event()
     deps = given["deps"] and load_object(given["deps"], "--deps")
-    cluster = Cluster(given["temporal"], _runtime(given, store), workflow, queue=given["queue"])
+    cluster = Cluster(given["temporal"], runtime, workflow, queue=given["queue"])
     async with cluster, cluster.worker(slots=given["slots"], deps=deps):
         with on_interrupt(stop.set):
             click.echo(f"Working on the queue {cluster.queue}, with {given['slots']} slots.", err=True)
+            warn(list_status().warnings)
             await stop.wait()
         click.echo("Finishing the calls under way.", err=True)
 
 
-def _runtime(given: dict[str, Any], store: Store) -> Runtime:
+def _runtime(given: dict[str, Any], store: Store, alerts: list[Alerts]) -> Runtime:
     if not given["runtime"]:
-        return make_runtime(given, store)
-    if any(given[name] for name in ("guards", "base_url", "price", "prices")):
-        raise SetupError("--runtime makes the whole Runtime; give it the guards, clients and prices there.")
+        return make_runtime(given, store, listeners=alerts)
+    if alerts or any(given[name] for name in ("guards", "base_url", "price", "prices")):
+        raise SetupError("--runtime makes the whole Runtime; give it the guards, clients, prices and alerts there.")
     make = load_object(given["runtime"], "--runtime")
     if not (callable(make) and isinstance(runtime := make(store), Runtime) and runtime.store is store):
         raise SetupError(f"{given['runtime']} must be a function that takes a store and returns Runtime(store=store).")
