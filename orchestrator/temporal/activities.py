@@ -39,6 +39,8 @@ P = TypeVar("P")
 
 _CHANGED = Refusal("workflow_changed", "A worker has another version of the workflow than the run was submitted with.")
 _TRIES_WITHOUT_STORE = 10
+_MAX_TASKS = 10_000
+"""More would not fit in one of Temporal's payloads."""
 _MOVED = Refusal("cancelled", "Its worker process is shutting down.")
 
 
@@ -205,7 +207,7 @@ def _branch(root: Branch, journal: Journal, assignment: Assignment) -> Branch:
 async def _play(roles: Roles, branch: Branch, assignment: Assignment) -> Report:
     if assignment.role == "planner":
         planned = await roles.plan(branch, assignment.board, assignment.number)
-        return Report(planned.reason, jobs=planned.jobs)
+        return Report(planned.reason, jobs=planned.jobs if len(planned.jobs) <= _MAX_TASKS else [])
     if assignment.role == "worker":
         return Report(await roles.work(branch, assignment.number, assignment.board))
     return Report(await roles.synthesize(branch, assignment.board))

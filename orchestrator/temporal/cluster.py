@@ -91,6 +91,9 @@ class Cluster(Generic[OutputT]):
     @asynccontextmanager
     async def worker(self, *, slots: int = 64, deps: Any = None, drain_s: float = 120) -> AsyncIterator[None]:
         """Run up to `slots` agents at once. On leaving, calls in flight get `drain_s` to finish, and agents move on."""
+        routes = self._runtime.new_run(0, {}).routes
+        for role in self._workflow.members:  # a missing key shows now, and no heartbeat waits for an SDK to load
+            routes[role.model]
         activities = Activities(self._runtime, self._store, self._workflow, deps)
         agents = Worker(
             self._client,

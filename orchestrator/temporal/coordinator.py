@@ -23,6 +23,8 @@ from earmark.orchestrator.workflow.board import Board, Planned
 from earmark.orchestrator.workflow.stages import Stages
 
 NAME = "earmark.run"
+_MAX_AT_ONCE, _MAX_EVENTS = 1_000, 40_000
+"""Temporal allows 2,000 activities at once, and terminates a workflow at 51,200 events."""
 _BOOKKEEPING = timedelta(minutes=5)
 _PERSISTENT = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=timedelta(seconds=30))
 _ROLE_RETRIES = RetryPolicy(
@@ -85,7 +87,7 @@ class Coordinator:
 
     def _books(self, start: Start) -> Scope:
         """The run's tree of shares. It makes no call, so it needs no routes."""
-        order, limits = self._order, Limits(max_children=start.max_children)
+        order, limits = self._order, Limits(max_children=min(start.max_children, _MAX_AT_ONCE))
         cap = None if order.cap is None else order.cap + sum(self._added.values())
         run = Run(
             id=order.application.claim.run,
@@ -125,6 +127,9 @@ class Coordinator:
         while report is None or report.ask:
             if branch.ending or (report and branch.is_late):
                 report = Report(branch.interruption().code)
+                break
+            if branch.role != "synthesizer" and workflow.info().get_current_history_length() > _MAX_EVENTS:
+                report = Report("temporal_history_full")
                 break
             assignment.share, assignment.cap = branch.account.cap, branch.shared.account.cap
             assignment.adapted, told = [each[1:] for each in branch.adaptations[told:]], len(branch.adaptations)

@@ -11,7 +11,7 @@ from earmark.agents import Approve, Context, Deny, Planner, Synthesizer, Wait, W
 from earmark.guards import Refusal
 from earmark.orchestrator import Envelope, RunNotPermitted, Runtime, SetupError, Workflow
 from earmark.orchestrator.policy import Shortfall, SkipOptional, TopUp
-from earmark.orchestrator.temporal import Cluster
+from earmark.orchestrator.temporal import Cluster, coordinator
 from earmark.orchestrator.testing import Fault, Say, use
 
 MODEL = "anthropic:claude-sonnet-4-6"
@@ -233,6 +233,15 @@ async def test_workers_with_another_workflow_say_so(spread, temporal, queue):
         with pytest.raises(RunNotPermitted, match="another version"):
             await other.run("Dig.", EXAMPLE, **named())
     assert sim.bill == 0
+
+
+async def test_a_history_that_fills_up_still_ends_with_an_answer(spread, monkeypatch):
+    monkeypatch.setattr(coordinator, "_MAX_EVENTS", 20)
+    _, _, cluster = await spread(digging(list("abcd"), steps=1), team())
+    result = await cluster.run("Dig.", Envelope("2.50", workers=1), **named())
+    assert result.status == "partial"
+    assert result.output.startswith("Answer from FACT-a-0")
+    assert "FACT-d" not in result.output
 
 
 async def test_a_run_waits_for_its_first_worker(spread):

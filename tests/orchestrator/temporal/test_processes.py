@@ -98,6 +98,7 @@ async def test_a_run_survives_one_worker_killed_and_another_paused_past_its_leas
             async with asyncio.timeout(180):
                 while len(second_calls) < 64:
                     await asyncio.sleep(0.05)
+                before_the_kill = len(sim.exchanges)
                 workers[0].kill()
                 workers[1].send_signal(signal.SIGSTOP)
                 stalled.set()
@@ -114,8 +115,7 @@ async def test_a_run_survives_one_worker_killed_and_another_paused_past_its_leas
     assert tenant.held == 0
     assert sum(call.error == "lease_expired" for call in result.calls) >= 20
     assert all(agent.spent <= agent.share == Decimal("0.028125") for agent in result.agents if agent.role == "worker")
-    first_calls = Counter(each.prompt.task for each in sim.exchanges if each.prompt.step == 0)
-    assert set(first_calls.values()) == {1}
+    assert [each.prompt.task[:5] for each in sim.exchanges[before_the_kill:] if each.prompt.step == 0] == ["Task:"]
 
 
 async def test_earmark_run_submits_to_workers_that_stop_cleanly(machines):
