@@ -19,7 +19,7 @@ from earmark.orchestrator.wire.encoding import Json
 async def attempt(draft: Draft) -> Reply:
     """take the turn → bound and price → guards → hold → observer.reserving → send → settle → observer.settled"""
     scope, charge = draft.scope, None
-    turn = scope.turn and await scope.turn.take(draft.holder, scope.path)
+    turn = scope.turn and await scope.turn.take(draft.holder or draft, scope.path)
     try:
         quote = await draft.quote()
         route, request = draft.route, draft.request

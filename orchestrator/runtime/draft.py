@@ -25,6 +25,25 @@ def with_margin(count: int) -> int:
 class Draft:
     """It may lower its output limit, and changes nothing else."""
 
+    kind: Kind = "text"
+    sink: Sink | None = None
+    holder: object = None
+    """What stands for this call while it has the turn, if not the draft itself."""
+    record: Callable[[Reply], Sequence[Entry]] | None = None
+    """What a store is to keep of the reply, so that it is never bought twice."""
+    sparing = True
+    """Whether to leave money for a second attempt."""
+
+    row: Row | None = None
+    """The latest attempt."""
+    answer: Answer | None = None
+    failures = 0
+    spent = 0
+    """Over all its attempts."""
+    delivered = False
+    """A reader has had part of the reply, so it is too late to retry."""
+    _counted: object = None
+
     def __init__(
         self, scope: Scope, route: Route, request: Request, max_tokens: int, min_tokens: int, ceiling: Pico | None
     ) -> None:
@@ -32,23 +51,6 @@ class Draft:
         self.max_tokens, self.min_tokens, self.ceiling = max_tokens, min_tokens, ceiling
         self.transport: Sender = route.transport
         self.throttle: Throttle | None = route.throttle
-        self.kind: Kind = "text"
-        self.sink: Sink | None = None
-        self.answer: Answer | None = None
-        self.row: Row | None = None
-        """The latest attempt."""
-        self.holder: object = self
-        """What stands for this call while it has the turn."""
-        self.record: Callable[[Reply], Sequence[Entry]] | None = None
-        """What a store is to keep of the reply, so that it is never bought twice."""
-        self.failures = 0
-        self.spent = 0
-        """Over all its attempts."""
-        self.delivered = False
-        """A reader has had part of the reply, so it is too late to retry."""
-        self.sparing = True
-        """Whether to leave money for a second attempt."""
-        self._counted: object = None
 
     @property
     def floor(self) -> int:

@@ -1,7 +1,7 @@
 """Fitting a conversation's next call to the money and the context window, before it has to be refused."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Self
 
 from earmark.agents.messages import Usage
 from earmark.guards import Refusal
@@ -25,6 +25,8 @@ _SQUEEZES = 5
 class Short(Exception):
     """Raised out of the turn, so that the application or the sponsor can be asked before the defaults apply."""
 
+    KINDS = frozenset({"money", "context"})
+
     def __init__(self, of: Literal["money", "context"], needed: Pico) -> None:
         self.of, self.needed = of, needed
 
@@ -32,14 +34,24 @@ class Short(Exception):
 class Fit(Draft):
     """Beyond lowering the limit, it may make the call a write-up, give up caching, and clip tool results."""
 
-    def __init__(self, scope: Scope, transcript: Transcript, last: Usage | None) -> None:
-        settings = transcript.settings
+    may_ask: frozenset[str] = frozenset()
+    """The shortages that are raised as `Short`."""
+    ending: Refusal | None = None
+    """Set once this call is a write-up."""
+
+    def __init__(self, scope: Scope, transcript: Transcript) -> None:
+        settings, self.transcript = transcript.settings, transcript
         ceiling = None if settings.ceiling is None else to_pico(settings.ceiling)
-        super().__init__(scope, transcript.route, transcript.request, settings.max_tokens, settings.min_tokens, ceiling)
-        self.transcript, self._last = transcript, last
-        self.may_ask: set[str] = set()
-        self.ending: Refusal | None = None
-        """Set once this call is a write-up."""
+        Draft.__init__(
+            self, scope, transcript.route, transcript.request, settings.max_tokens, settings.min_tokens, ceiling
+        )
+        self.sparing = not (transcript.last and transcript.last.finish == "cut_off")
+
+    def following(self, earlier: "Fit") -> Self:
+        """The same step, drafted again after a remedy."""
+        self.spent, self.ending, self.may_ask = earlier.spent, earlier.ending, earlier.may_ask
+        self.failures = earlier.failures if earlier.route is self.route else 0
+        return self
 
     async def quote(self) -> Quote:
         quote, left, request, window = self.price(), self.spendable, self.request, self.route.tariff.context_window
@@ -91,7 +103,8 @@ class Fit(Draft):
         """What this call will probably cost, and the hold of a write-up after it."""
         if quote.declared:
             return 2 * quote.hold
-        last, likely = self._last or Usage(0, self.floor), self.request.likely
+        reply, likely = self.transcript.last, self.request.likely
+        last = (reply and reply.usage) or Usage(0, self.floor)
         caches = bool(last.cache_read_tokens or last.cache_write_tokens)
         read = min(likely, last.input_tokens) if caches else 0
         usage = Usage(likely, last.output_tokens, read, likely - read if caches else 0)

@@ -19,18 +19,25 @@ _WORTH_READING = 1_500
 class Transcript:
     """Messages and their encoded request, kept in step."""
 
-    __slots__ = ("_starts", "has_results", "request", "route", "settings", "shown", "variant")
+    __slots__ = ("_starts", "fallbacks", "has_results", "last", "request", "route", "settings", "shown", "variant")
 
     def __init__(self, route: Route, settings: Settings, messages: Iterable[Message]) -> None:
         self.route, self.settings, self.variant = route, settings, Variant(settings.cache)
         self.request = Request(route.head(settings, self.variant))
         self.shown: list[Message] = []
-        self.has_results = False
+        self.has_results, self.fallbacks = False, settings.fallbacks
+        self.last: Reply | None = None
+        """The latest reply of this model, from which its next is forecast."""
         self._starts: list[int] = []
         for item in route.api.opening(settings):
             self.request.add(item)
         for message in messages:
             self.add(message)
+
+    def remade(self, route: Route, messages: Iterable[Message]) -> "Transcript":
+        remade = Transcript(route, self.settings, messages)
+        remade.fallbacks = self.fallbacks
+        return remade
 
     def add(self, message: Message) -> None:
         """Thinking is left out: it is bound to the model and the exact history that it came from."""
@@ -46,7 +53,7 @@ class Transcript:
 
     def add_fresh(self, reply: Reply, input_bound: int, output_limit: int) -> None:
         """Add the reply that just came, thinking and all. Its usage bounds the request so far."""
-        request = self.request
+        request, self.last = self.request, reply
         anchored = not (request.terms.unbounded or request.terms.shifting)
         used, output = reply.usage[:2] if reply.usage else (input_bound, output_limit)
         likely = used if reply.usage else request.likely

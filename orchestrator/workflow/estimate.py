@@ -30,7 +30,7 @@ async def _measured(branch: Branch, agent: Agent[Any], messages: Sequence[Messag
     settings = agent.settings(branch)
     transcript = Transcript(branch.shared.routes[settings.model], settings, messages)
     transcript.vary(Variant(cache=False))
-    fit, request = Fit(branch, transcript, None), transcript.request
+    fit, request = Fit(branch, transcript), transcript.request
     caution = (request.bound - request.likely) * fit.price().per_input
     window = fit.route.tariff.context_window
     if request.is_opaque or (share is not None and 10 * caution > share) or (window and 2 * request.likely > window):
