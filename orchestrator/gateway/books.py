@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from earmark.guards import Refusal
+from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.gateway.callers import Caller
 from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.runtime.journal import unavailable
@@ -23,6 +24,13 @@ _SCOPES = {"tenant_budget_exceeded": 1, "workflow_budget_exceeded": 2, "agent_bu
 Line = tuple[str, ...]
 
 
+class TooLarge(Exception):
+    """The hold was not placed, and a smaller one may be. The call keeps its place in line."""
+
+    def __init__(self, room: Pico) -> None:
+        self.room = room
+
+
 class Lines:
     """Calls that only others' open holds are keeping back: one line for each ceiling."""
 
@@ -35,59 +43,74 @@ class Lines:
 
 
 class Books:
-    """The store, as one request sees it."""
+    """The store, as one request sees it. Call `leave_line` when the request is over."""
 
     def __init__(self, store: Store, lines: Lines, caller: Caller) -> None:
-        self._store, self._lines, self._caller = store, lines, caller
-        self.can_shrink = False
-        """The hold could be made smaller, so it is placed only if it leaves plenty, and never waited for."""
+        self.store, self._lines, self._caller = store, lines, caller
+        self._names = (caller.key.tenant, caller.run, caller.agent)
+        self.least, self.is_rough = 0, False
+        """As in `Ask`, for the next hold."""
         self.verdict: Verdict | None = None
         self._maybe_held: Row | None = None
+        self._line: Line | None = None
+        self._is_in_front = False
+        self._deadline = float("inf")
+
+    @property
+    def line_ahead(self) -> Line | None:
+        if not (waiting := self._lines.lengths):
+            return None
+        return next((self._names[:size] for size in _SCOPES.values() if self._names[:size] in waiting), None)
 
     async def hold(self, row: Row) -> Refusal | None:
-        names = (self._caller.key.tenant, self._caller.run, self._caller.agent)
-        line = next((names[:size] for size in _SCOPES.values() if names[:size] in self._lines.lengths), None)
+        if not self._line and (line := self.line_ahead):
+            await self._join(line)
         try:
-            if line is None or self.can_shrink:
-                verdict = await self._ask(row, looks_only=line is not None)
-                if self.can_shrink or not (verdict.refusal and verdict.waits):
-                    return verdict.refusal
-                line = names[: _SCOPES[verdict.refusal.code]]
-            return await self._wait(row, line)
+            while True:
+                settled = self._lines.settled.setdefault(self._names[0], asyncio.Event()) if self._line else None
+                self.verdict = verdict = await self._ask(row)
+                if not (verdict.refusal and verdict.waits):
+                    break
+                if settled is None:
+                    await self._join(self._names[: _SCOPES[verdict.refusal.code]])
+                    continue
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_ASK_AGAIN_S):
+                        await settled.wait()
         except StoreUnavailable as trouble:
             return unavailable(trouble)
+        if verdict.shrink_to is not None:
+            raise TooLarge(verdict.shrink_to)
+        self.leave_line()
+        return verdict.refusal
 
-    async def _wait(self, row: Row, line: Line) -> Refusal | None:
-        lines, deadline = self._lines, asyncio.get_running_loop().time() + self._lines.wait_s
-        lines.lengths[line] += 1
-        try:
-            async with lines.fronts[line]:  # whoever is in front has an earlier deadline, so this can't outlast ours
-                while True:
-                    is_last = asyncio.get_running_loop().time() >= deadline
-                    settled = lines.settled.setdefault(line[0], asyncio.Event())
-                    verdict = await self._ask(row, gives_up=is_last)
-                    if is_last or not verdict.waits:
-                        return verdict.refusal
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(_ASK_AGAIN_S):
-                            await settled.wait()
-        finally:
+    async def _join(self, line: Line) -> None:
+        """Whoever is in front has an earlier deadline, so getting there can't outlast ours."""
+        self._line, self._deadline = line, asyncio.get_running_loop().time() + self._lines.wait_s
+        self._lines.lengths[line] += 1
+        self._is_in_front = await self._lines.fronts[line].acquire()
+
+    def leave_line(self) -> None:
+        lines, line, self._line = self._lines, self._line, None
+        if line:
+            if self._is_in_front:
+                lines.fronts[line].release()
             lines.lengths[line] -= 1
             if not lines.lengths[line]:
                 del lines.lengths[line], lines.fronts[line]
 
-    async def _ask(self, row: Row, *, looks_only: bool = False, gives_up: bool = False) -> Verdict:
-        caller, self._maybe_held, row.at = self._caller, row, self._store.now()
-        ask = Ask(row, caller.key.id, caller.run_cap, self.can_shrink, looks_only, gives_up)
-        verdict: Verdict = await self._store.commit(Write(caller.key.tenant, caller.run, pooled=ask))
-        if verdict.refusal:
+    async def _ask(self, row: Row) -> Verdict:
+        caller, self._maybe_held, row.at = self._caller, row, self.store.now()
+        gives_up = bool(self._line) and asyncio.get_running_loop().time() >= self._deadline
+        ask = Ask(row, caller.key, caller.run_cap, self.least, self.is_rough, gives_up)
+        verdict: Verdict = await self.store.commit(Write(caller.key.tenant, caller.run, pooled=ask))
+        if not verdict.is_held:
             self._maybe_held = None
-        self.verdict = verdict
         return verdict
 
     def settle(self, row: Row, entries: Sequence[Entry]) -> None:
         if row is self._maybe_held:
-            row.ended = self._store.now()
-            self._store.put(Write(self._caller.key.tenant, self._caller.run, settlement=row))
+            row.ended = self.store.now()
+            self.store.put(Write(self._caller.key.tenant, self._caller.run, settlement=row))
             if settled := self._lines.settled.pop(self._caller.key.tenant, None):
                 settled.set()

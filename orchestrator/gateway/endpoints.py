@@ -13,16 +13,17 @@ from aiohttp import web
 from earmark.agents.errors import Stopped
 from earmark.guards import Chain
 from earmark.orchestrator.budget.money import optional_usd, to_usd
+from earmark.orchestrator.gateway import anchors
 from earmark.orchestrator.gateway.books import Books, Lines
 from earmark.orchestrator.gateway.callers import Caller
 from earmark.orchestrator.gateway.metrics import Metrics
 from earmark.orchestrator.gateway.passage import Passage
+from earmark.orchestrator.gateway.refusals import refusal
+from earmark.orchestrator.gateway.relay import query_of
 from earmark.orchestrator.gateway.upstream import Upstreams, public_path
 from earmark.orchestrator.ledger import Account
-from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.routes import Routes
-from earmark.orchestrator.providers.sdk import COUNT_TIMEOUT_S
 from earmark.orchestrator.runtime.foreign import BETA_HEADERS
 from earmark.orchestrator.runtime.margin import Margin
 from earmark.orchestrator.runtime.run import Listener, Run
@@ -62,21 +63,25 @@ class Endpoints:
         self._margins: Callable[[str, str], dict[str, Margin]] = lru_cache(4_096)(lambda tenant, run: {})
 
     async def call(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
-        route, parsed, _ = await self._parse(api, request)
+        route, parsed, _ = await self._parse(api, request, caller)
         scope = self._scope(caller)
         scope.shared.books = books = Books(self._store, self._lines, caller)
         passage = Passage(scope, route, parsed, caller, books)
         try:
-            return await passage.carry(request, self._upstreams.transport(api.vendor))
+            return await passage.carry(request)
+        except Stopped as stop:
+            response = refusal(api, stop, self._metrics)
+            response.headers.update(passage.figures())
+            return response
         finally:
             if passage.row:
                 self._metrics.charged(passage.row)
 
     async def count(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
         """It is free, but it shows the provider the prompt, so the guards see it first."""
-        route, parsed, body = await self._parse(api, request)
+        route, parsed, body = await self._parse(api, request, caller)
         await screen(self._scope(caller), "count", route.name, Quote(), parsed.request)
-        return await self._fetch(api, request, public_path(api.count_path), encode(body))
+        return await self._fetch(api, request, public_path(api.count_path) + query_of(request), encode(body))
 
     async def models(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
         paging = {name: request.query[name] for name in ("limit", "after_id", "before_id") if name in request.query}
@@ -106,22 +111,21 @@ class Endpoints:
         )
 
     async def _fetch(self, api: Api, request: web.BaseRequest, path: str, body: bytes | None) -> web.Response:
-        try:
-            async with asyncio.timeout(COUNT_TIMEOUT_S):
-                status, headers, content = await self._upstreams.transport(api.vendor).fetch(
-                    path, _forwarded(request), body
-                )
-        except TimeoutError:
-            raise CallFailed("provider_timeout", "The provider did not answer in time.") from None
+        status, headers, content = await self._upstreams.transport(api.vendor).fetch(path, _forwarded(request), body)
         return web.Response(status=status, body=content, headers=headers)
 
-    async def _parse(self, api: Api, request: web.BaseRequest) -> tuple[Route, Parsed, Json]:
+    async def _parse(self, api: Api, request: web.BaseRequest, caller: Caller) -> tuple[Route, Parsed, Json]:
         """What is sent on is encoded again from what was read here, so it is exactly what was priced."""
         body = _decoded(await _body(request))
         route = self._routes[f"{api.name}:{model_of(body)}"]
         if route.model != body["model"]:
             raise Malformed("The model's name has spaces around it.")
-        return route, self._memory.parse(api, body, listed=route.listed, headers=_forwarded(request)), body
+        headers, tenant = _forwarded(request), caller.key.tenant
+        parsed = self._memory.parse(api, body, listed=route.listed, headers=headers, owner=tenant)
+        if caller.run and caller.input_bound and caller.input_bound < parsed.request.bound:
+            await anchors.recall(self._store, caller, self._memory)
+            parsed = self._memory.parse(api, body, listed=route.listed, headers=headers, owner=tenant)
+        return route, parsed, body
 
     def _scope(self, caller: Caller) -> Scope:
         """A run of one call, with no cap of its own: the caps are in the store."""

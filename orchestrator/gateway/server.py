@@ -1,4 +1,4 @@
-"""The gateway's server: its lifetime, its routes, and how it says no."""
+"""The gateway's server: its lifetime and its routes."""
 
 import asyncio
 import time
@@ -18,29 +18,16 @@ from earmark.orchestrator.gateway.books import Lines
 from earmark.orchestrator.gateway.callers import Caller, Callers
 from earmark.orchestrator.gateway.endpoints import CALLS, COUNTS, MAX_BODY_BYTES, MODELS, REMAINING, Endpoints
 from earmark.orchestrator.gateway.metrics import Metrics
+from earmark.orchestrator.gateway.refusals import refusal
 from earmark.orchestrator.gateway.upstream import Upstreams
-from earmark.orchestrator.providers import labels
 from earmark.orchestrator.providers.routes import Routes
-from earmark.orchestrator.runtime.foreign import as_error
 from earmark.orchestrator.runtime.run import Listener
 from earmark.orchestrator.store.database import StoreUnavailable
 from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.api import Api
-from earmark.orchestrator.wire.encoding import encode
 from earmark.orchestrator.wire.raw import Malformed
 
-CIRCUIT_BREAKER = "circuit_breaker_triggered"
-_STATUSES = {
-    **dict.fromkeys(("malformed_request", "malformed_header", "unbounded_cost", "unknown_model_pricing"), 400),
-    **dict.fromkeys((f"{what}_budget_exceeded" for what in ("call", "agent", "workflow", "tenant")), 429),
-    **dict.fromkeys(("store_unavailable", "shutting_down"), 503),
-    "invalid_key": 401,
-    "unpriced_endpoint": 404,
-    "provider_not_served": 404,
-    "request_too_large": 413,
-}
-"""Any other refusal is a 403."""
 _HEALTH_S = 2
 
 Endpoint = Callable[[Api, web.BaseRequest, Caller], Awaitable[web.StreamResponse]]
@@ -135,11 +122,11 @@ class Gateway:
             caller = await self._callers.identify(request.headers)
             response = await self._endpoint(request.method, path)(api, request, caller)
         except (Malformed, SetupError) as error:
-            response = self._refuse(api, Stopped("malformed_request", str(error)))
+            response = refusal(api, Stopped("malformed_request", str(error)), self._metrics)
         except StoreUnavailable:
-            response = self._refuse(api, Stopped("store_unavailable", ""))
+            response = refusal(api, Stopped("store_unavailable", ""), self._metrics)
         except Stopped as stop:
-            response = self._refuse(api, stop)
+            response = refusal(api, stop, self._metrics)
         finally:
             self._handling.discard(task)
             if self._is_draining and not self._handling:
@@ -155,17 +142,6 @@ class Gateway:
             return self._endpoints.remaining if path == REMAINING else self._endpoints.models
         served = ", ".join(CALLS)
         raise Stopped("unpriced_endpoint", f"{method} {path!r:.80} has no price; this gateway takes POST {served}.")
-
-    def _refuse(self, api: Api, stop: Stopped) -> web.Response:
-        self._metrics.refusals.labels(stop.reason).inc()
-        if stop.reason == "store_unavailable":  # where the store is, and what ails it, is not the caller's business
-            stop = Stopped(stop.reason, "The gateway can't reach its store, so nothing was sent.")
-        status, headers, body = as_error(api, stop, _STATUSES.get(stop.reason, 403))
-        if status == 429:
-            headers[labels.REASON] = CIRCUIT_BREAKER
-        elif status == 503:
-            headers["x-should-retry"] = "true"
-        return web.Response(status=status, body=encode(body), headers=headers, content_type="application/json")
 
     async def _health(self) -> web.Response:
         state = "draining" if self._is_draining else "ok"

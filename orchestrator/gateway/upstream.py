@@ -3,20 +3,23 @@
 import asyncio
 import os
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 
 import aiohttp
+import httpx2
 import orjson
 from yarl import URL
 
 from earmark.agents.errors import SetupError, Stopped
+from earmark.orchestrator.gateway.relay import Fetched, Relay, query_of
 from earmark.orchestrator.providers.clients import check_url, is_vendor
-from earmark.orchestrator.providers.failures import scrubbed
+from earmark.orchestrator.providers.failures import CallFailed, error_in, rejected, reported, scrubbed
 from earmark.orchestrator.providers.sdk import COUNT_TIMEOUT_S, NO_COUNT_ENDPOINT
-from earmark.orchestrator.providers.streaming import BROKEN, lost
-from earmark.orchestrator.providers.transport import Answer, Sink
-from earmark.orchestrator.wire.api import MISSHAPEN
+from earmark.orchestrator.providers.streaming import BROKEN, framed, lost, read_stream
+from earmark.orchestrator.providers.transport import Answer, Chunk, Sink
+from earmark.orchestrator.runtime.charge import ABANDONED
+from earmark.orchestrator.wire.api import MISSHAPEN, Api, ProviderSaid
 from earmark.orchestrator.wire.request import Request
 
 VENDOR_URLS = {"anthropic": "https://api.anthropic.com", "openai": "https://api.openai.com"}
@@ -27,17 +30,14 @@ _RETURNED = re.compile(
     re.I,
 )
 """Others may name the provider account, or set its cookies."""
-
-
-class Fetched(NamedTuple):
-    status: int
-    headers: dict[str, str]
-    body: bytes
+_NOWHERE = httpx2.Request("POST", "http://upstream")
+_SHORTEST_SECRET = 12
+"""A shorter key is a placeholder like `none`, which a reply may hold by chance."""
 
 
 class Upstream:
-    def __init__(self, session: aiohttp.ClientSession, vendor: str, url: str, key: str | None) -> None:
-        self._session, self.key = session, key or ""
+    def __init__(self, session: aiohttp.ClientSession, vendor: str, url: str, key: str) -> None:
+        self._session, self._secrets = session, [key] if len(key) >= _SHORTEST_SECRET else []
         self._base = url.rstrip("/").removesuffix("/v1")
         self.host = URL(url).host or ""
         self.can_count, self.is_gateway = True, False
@@ -48,8 +48,49 @@ class Upstream:
             self._headers["authorization"] = f"Bearer {key}"
         self._urls: dict[str, URL] = {}
 
-    async def open(self, path: str, headers: Mapping[str, str], body: bytes | None) -> aiohttp.ClientResponse:
-        """`path` starts with /v1. Without a body it is a GET."""
+    async def send(self, request: Request, limit: int, sink: Sink | None) -> Answer:
+        assert isinstance(sink, Relay)
+        if sink.client.transport is None:
+            raise CallFailed(ABANDONED, "The client left before the call was sent.", billed=False)
+        head, body = request.head, request.body(limit, stream=sink.wants_stream)
+        path = public_path(head.api.path) + query_of(sink.client)
+        try:
+            async with await self._open(path, head.headers, body) as response:
+                if sink.wants_stream and response.status == 200 and response.content_type == "text/event-stream":
+                    return await self._pipe(response, head.api, sink)
+                sink.fetched = status, headers, body = await self._read(response)
+            if status == 200:
+                return Answer(orjson.loads(body))
+        except BROKEN as error:
+            raise lost(self.host, error) from None
+        except MISSHAPEN:
+            raise CallFailed("provider_error", f"{self.host} sent something that is not a {path} reply.") from None
+        detail = None
+        with suppress(orjson.JSONDecodeError):
+            detail = orjson.loads(body)
+        raise rejected(self.host, status, error_in(detail), headers, ())
+
+    async def _pipe(self, response: aiohttp.ClientResponse, api: Api, relay: Relay) -> Answer:
+        await relay.begin(self._returned(response), self._clean)
+        events = httpx2.Response(
+            200, headers={"content-type": "text/event-stream"}, stream=_Body(response), request=_NOWHERE
+        )
+        try:
+            return await read_stream(events, api.assembler(), relay)
+        except ProviderSaid as said:
+            await relay.write(self._clean_error(framed(Chunk("", *said.event))))
+            relay.said_error = True
+            raise reported(f"{self.host} broke off its reply", said.error, self._secrets) from None
+
+    async def fetch(self, path: str, headers: Mapping[str, str], body: bytes | None = None) -> Fetched:
+        """For what is free. `path` starts with /v1, and without a body it is a GET."""
+        try:
+            async with asyncio.timeout(COUNT_TIMEOUT_S), await self._open(path, headers, body) as response:
+                return await self._read(response)
+        except BROKEN as error:
+            raise lost(self.host, error) from None
+
+    async def _open(self, path: str, headers: Mapping[str, str], body: bytes | None) -> aiohttp.ClientResponse:
         if body is None or (url := self._urls.get(path)) is None:
             url = URL(self._base + path)
             self._urls |= {} if body is None else {path: url}
@@ -58,43 +99,41 @@ class Upstream:
             method, url, data=body, headers=self._headers | dict(headers), allow_redirects=False
         )
 
-    async def fetch(self, path: str, headers: Mapping[str, str], body: bytes | None = None) -> Fetched:
-        try:
-            async with await self.open(path, headers, body) as response:
-                return await self.read(response)
-        except BROKEN as error:
-            raise lost(self.host, error) from None
+    async def _read(self, response: aiohttp.ClientResponse) -> Fetched:
+        clean = self._clean if response.status == 200 else self._clean_error
+        return Fetched(response.status, self._returned(response), clean(await response.read()))
 
-    async def read(self, response: aiohttp.ClientResponse) -> Fetched:
-        body = await response.read()
-        return Fetched(response.status, self.returned(response), self.clean(body, is_error=response.status != 200))
-
-    def returned(self, response: aiohttp.ClientResponse) -> dict[str, str]:
+    def _returned(self, response: aiohttp.ClientResponse) -> dict[str, str]:
         return {
             name.lower(): value
             for name, value in response.headers.items()
-            if _RETURNED.fullmatch(name) and not (self.key and self.key in value)
+            if _RETURNED.fullmatch(name) and not (self._secrets and self._secrets[0] in value)
         }
 
-    def clean(self, body: bytes, *, is_error: bool = False) -> bytes:
-        """An error may quote part of the key, and not only the whole."""
-        if is_error:
-            return scrubbed(body.decode("latin-1"), [self.key] if self.key else []).encode("latin-1")
-        return body.replace(self.key.encode(), b"[key]") if len(self.key) > 15 else body
+    def _clean(self, body: bytes) -> bytes:
+        return body.replace(self._secrets[0].encode(), b"[key]") if self._secrets else body
 
-    async def send(self, request: Request, limit: int, sink: Sink | None) -> Answer:
-        raise NotImplementedError("A gateway sends each call through a Relay of its own.")
+    def _clean_error(self, body: bytes) -> bytes:
+        """An error may quote part of the key, and not only the whole."""
+        return scrubbed(body.decode("latin-1"), self._secrets).encode("latin-1")
 
     async def count(self, request: Request) -> int | None:
         api = request.head.api
         try:
-            async with asyncio.timeout(COUNT_TIMEOUT_S):
-                fetched = await self.fetch(public_path(api.count_path), request.head.headers, request.count_body())
+            fetched = await self.fetch(public_path(api.count_path), request.head.headers, request.count_body())
             self.can_count = fetched.status not in NO_COUNT_ENDPOINT
             tokens = orjson.loads(fetched.body)["input_tokens"]
-        except (Stopped, TimeoutError, *MISSHAPEN):
+        except (Stopped, *MISSHAPEN):
             return None
         return tokens if type(tokens) is int and tokens > 0 else None
+
+
+class _Body(httpx2.AsyncByteStream):
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self._response.content.iter_any()
 
 
 def public_path(path: str) -> str:
@@ -110,6 +149,8 @@ class Upstreams:
         for vendor, default in VENDOR_URLS.items():
             url = check_url(urls.get(vendor) or default)
             key = (keys.get(vendor) or os.environ.get(f"{vendor.upper()}_API_KEY", "")).strip()
+            if not (key.isascii() and key.isprintable()):
+                raise SetupError(f"The key for {vendor} holds characters that no key has; copy it again.")
             if key or not is_vendor(URL(url).host or ""):
                 self._settings[vendor] = url, key
         if not self._settings:

@@ -12,7 +12,7 @@ from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.leases import Lease
 
 _RUN = """
-SELECT cap, spent, feature, ran_out, (SELECT COALESCE(SUM(hold), 0) FROM holds WHERE run = ? AND tenant = ?)
+SELECT cap, asked, spent, feature, ran_out, (SELECT COALESCE(SUM(hold), 0) FROM holds WHERE run = ? AND tenant = ?)
 FROM runs WHERE run = ? AND tenant = ?
 """
 _AGENT = """
@@ -21,31 +21,32 @@ SELECT (SELECT COALESCE(SUM(spent), 0) FROM branches WHERE run = ? AND tenant = 
 """
 
 
-SHRINK = Refusal("hold_can_shrink")
-"""Not a refusal that a client sees: the gateway asks again with a tighter hold."""
-
-
 class Ask(NamedTuple):
     row: Row
-    key: str
-    run_cap: Pico | None = None
+    key: keys.Key
+    run_cap: Pico | None
     """What the client says that its run may spend. It can only lower the cap."""
-    can_shrink: bool = False
-    """The hold could be made smaller, so it is placed only if it takes at most half of the room."""
-    looks_only: bool = False
+    least: Pico
+    """The hold at the lowest output limit that the call will take."""
+    is_rough: bool = False
+    """A count would make the hold smaller, so it is placed only if it takes at most half of the room."""
     gives_up: bool = False
 
 
 class Verdict(NamedTuple):
-    refusal: Refusal | None
+    """With neither `refusal` nor `shrink_to`, the hold was placed."""
+
+    refusal: Refusal | None = None
     waits: bool = False
     """Only other calls' open holds are in the way."""
-    room: Pico | None = None
-    """The largest hold that would have fitted now."""
-    room_later: Pico | None = None
-    """The same, if all the open holds came to nothing."""
+    shrink_to: Pico | None = None
+    """The room that there is, if the call is to be priced again for it."""
     run_left: Pico | None = None
     tenant_left: Pico | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return self.refusal is None and self.shrink_to is None
 
 
 @dataclass(slots=True)
@@ -75,6 +76,7 @@ class Pots:
         self._db, self._now = db, now
         self._tenants: dict[str, tuple[tenants.Standing, Pot]] = {}
         self._runs: dict[tuple[str, str], Pot] = {}
+        self._asked: dict[tuple[str, str], Pico | None] = {}
         self._agents: dict[tuple[str, str, str], Pot] = {}
         self._keys: dict[str, bool] = {}
         self._ran_out: set[tuple[str, str]] = set()
@@ -91,20 +93,23 @@ class Pots:
             self._tenants[name] = standing, pot
         return self._tenants[name]
 
-    def run(self, run: str, tenant: str, feature: str, lower: Pico | None = None, *, create: bool = True) -> Pot:
-        """A run's cap is set by the feature of its first call, and after that can only fall."""
+    def run(self, run: str, tenant: str, feature: str, asked: Pico | None = None, *, create: bool = True) -> Pot:
+        """Its cap is the tenant's for the feature of its first call, or the lowest that a client has asked for."""
         db, key = self._db, (run, tenant)
         if key not in self._runs:
-            if not (found := db.one(_RUN, *key, *key)):
-                found = (tenants.run_cap(db, self.tenant(tenant)[0], feature), 0, feature, "", 0)
-                first = [(*key, feature, found[0], self._now, self._now)] if create else []
-                db.insert("runs (run, tenant, feature, cap, started, updated)", first)
-            self._runs[key] = Pot("workflow_budget_exceeded", f"the run {run}", found[0], found[1], found[4])
-            self._ran_out |= {key} if found[3] else set()
+            found = db.one(_RUN, *key, *key)
+            recorded, lowest, spent, feature, ran_out, held = found or (None, None, 0, feature, "", 0)
+            cap = _lowest(lowest, tenants.run_cap(db, self.tenant(tenant)[0], feature))
+            if create and not (found and cap == recorded):
+                into, row = "runs (run, tenant, feature, cap, started, updated)", (*key, feature, cap, *[self._now] * 2)
+                db.insert(into, [row], "(run, tenant) DO UPDATE SET cap = excluded.cap")
+            self._runs[key] = Pot("workflow_budget_exceeded", f"the run {run}", cap, spent, held)
+            self._asked[key] = lowest
+            self._ran_out |= {key} if ran_out else set()
         pot = self._runs[key]
-        if lower is not None and (pot.cap is None or lower < pot.cap):
-            pot.cap = lower
-            db.run("UPDATE runs SET cap = ? WHERE run = ? AND tenant = ?", lower, *key)
+        if (asked := _lowest(asked, self._asked[key])) != self._asked[key]:
+            self._asked[key], pot.cap = asked, _lowest(asked, pot.cap)
+            db.run("UPDATE runs SET asked = ?, cap = ? WHERE run = ? AND tenant = ?", asked, pot.cap, *key)
         return pot
 
     def agent(self, run: str, tenant: str, agent: str, cap: Pico) -> Pot:
@@ -127,38 +132,43 @@ def hold(db: Database, now: float, lease: Lease, asks: Sequence[Ask], *, again: 
     pots = Pots(db, now)
     verdicts = [_judge(pots, ask) for ask in asks]
     # A call that was given up on while it queued has its settlement on the way, and must not be held after it.
-    admitted = [ask.row for ask, verdict in zip(asks, verdicts, strict=True) if not (verdict.refusal or ask.row.basis)]
+    admitted = [ask.row for ask, verdict in zip(asks, verdicts, strict=True) if verdict.is_held and not ask.row.basis]
     calls.place(db, [(row, None) for row in admitted], lease.id)
     return verdicts
 
 
 def _judge(pots: Pots, ask: Ask) -> Verdict:
-    (run, tenant, feature, agent), amount = ask.row.identity, ask.row.hold
-    if not pots.is_active(ask.key):
+    (run, _, feature, agent), amount, tenant = ask.row.identity, ask.row.hold, ask.key.tenant
+    if not pots.is_active(ask.key.id):
         return Verdict(keys.INVALID)
-    standing, of_tenant = pots.tenant(tenant := tenant or "")
-    of_run = pots.run(run, tenant, feature or "", ask.run_cap) if run else None
+    standing, of_tenant = pots.tenant(tenant)
+    # Code that isn't trusted to name its run must not get a larger cap by naming a feature.
+    pinned = standing.run_cap if ask.key.run and feature != ask.key.feature else None
+    of_run = pots.run(run, tenant, feature or "", _lowest(ask.run_cap, pinned)) if run else None
     if not standing.is_set_up and not (of_run and of_run.cap is not None):
         return Verdict(
             Refusal("tenant_not_set_up", f"{tenant} has no budget yet; give it one with `earmark tenant set`.")
         )
-    limits = [Pot("call_budget_exceeded", "", standing.call_cap)]
+    limits = [Pot("call_budget_exceeded", "", _lowest(standing.call_cap, tenants.MAX_STORED))]
     if run and agent and standing.agent_cap is not None:
         limits.append(pots.agent(run, tenant, agent, standing.agent_cap))
     limits += [of_run, of_tenant] if of_run else [of_tenant]
-    capped = [(pot, max(0, pot.cap - pot.spent)) for pot in limits if pot.cap is not None]
-    room = min((pot.left or 0 for pot, _ in capped), default=None)
-    room_later = min((unspent for _, unspent in capped), default=None)
-    for_good = next((pot for pot, unspent in capped if amount > unspent), None)
-    blocker = for_good or next((pot for pot, _ in capped if amount > (pot.left or 0)), None)
-    refusal = blocker.refusal(amount) if blocker else None
-    if ask.can_shrink and room is not None and (ask.looks_only or 2 * amount > room):
-        refusal = SHRINK
-    elif not blocker:
+    room = min([left for pot in limits if (left := pot.left) is not None])
+    refusal, waits, shrink_to = None, False, None
+    if amount * (2 if ask.is_rough else 1) <= room:
         for pot in limits:
             pot.held += amount
-    elif for_good or ask.gives_up:
-        pots.note_refusal(run, tenant, blocker)
-    return Verdict(
-        refusal, bool(blocker and not for_good), room, room_later, of_run.left if of_run else None, of_tenant.left
-    )
+    elif ask.is_rough or ask.least <= room:
+        shrink_to = room
+    else:
+        short = [pot for pot in limits if pot.left is not None and ask.least > pot.left]
+        for_good = [pot for pot in short if pot.spent + ask.least > (pot.cap or 0)]
+        blocker, waits = (for_good or short)[0], not (for_good or ask.gives_up)
+        refusal = blocker.refusal(ask.least)
+        if not waits:
+            pots.note_refusal(run, tenant, blocker)
+    return Verdict(refusal, waits, shrink_to, of_run.left if of_run else None, of_tenant.left)
+
+
+def _lowest(one: Pico | None, other: Pico | None) -> Pico | None:
+    return other if one is None else one if other is None else min(one, other)

@@ -8,11 +8,25 @@ from typing import Any, NamedTuple
 from earmark.agents.messages import Usage
 from earmark.orchestrator.wire.api import MISSHAPEN, Api
 from earmark.orchestrator.wire.encoding import Json, encode, strings
-from earmark.orchestrator.wire.request import FRAMING, Head, Request
+from earmark.orchestrator.wire.request import _TOOL_CHOICE, FRAMING, Head, Request
+from earmark.orchestrator.wire.terms import Terms
 
 _MAX_ECHOES = 256
 _MARKER = re.compile(rb',?"cache_control":\{(?:"(?:type|ttl)":"\w{1,9}",?){1,2}\}')
 """Clients move their cache markers along at each turn, which changes no token."""
+_TOOLS_OFF = ("none", {"type": "none"})
+_SEALED = frozenset({"signature", "encrypted_content", "data"})
+_TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
+    name: (wanted, types)
+    for wanted, types, names in (
+        ("true or false", (bool,), "stream store parallel_tool_calls background"),
+        ("a number", (int, float), "temperature top_p frequency_penalty presence_penalty"),
+        ("a list", (list,), "messages tools functions stop_sequences include"),
+        ("text or a list", (str, list), "input system instructions stop"),
+        ("an object", (dict,), "stream_options metadata thinking reasoning text response_format output_config"),
+    )
+    for name in names.split()
+}
 
 
 class Malformed(ValueError):
@@ -29,6 +43,13 @@ class Parsed(NamedTuple):
     """Stands for the head and all the messages."""
 
 
+class Seen(NamedTuple):
+    tokens: int
+    """The most that a request and its reply take together."""
+    said: tuple[int, ...]
+    """Digests of the reply's longer strings."""
+
+
 def model_of(body: Any) -> str:
     if not isinstance(body, dict) or not isinstance(body.get("model"), str) or not 0 < len(body["model"]) <= 200:
         raise Malformed("The body must be a JSON object that names its model.")
@@ -41,48 +62,56 @@ class Memory:
 
     def __init__(self, size: int = 4_096) -> None:
         self._size = size
-        self._seen: OrderedDict[bytes, tuple[int, tuple[int, ...]]] = OrderedDict()
+        self._seen: OrderedDict[bytes, Seen] = OrderedDict()
 
-    def parse(self, api: Api, body: Json, *, listed: bool, headers: dict[str, str] | None = None) -> Parsed:
+    def parse(
+        self, api: Api, body: Json, *, listed: bool, headers: dict[str, str] | None = None, owner: str = ""
+    ) -> Parsed:
+        """One owner's requests tell nothing of another's."""
+        _check_types(api, body)
         fields = dict(body)
         items = fields.pop(api.items_key, None) or []
         limits = [limit for key in api.limit_keys if (limit := fields.pop(key, None)) is not None]
-        stream = fields.pop("stream", None) or False
-        options = {"include_usage": True}
-        if b"stream_options" in api.stream_fields and not isinstance(
-            options := fields.pop("stream_options", None) or {}, dict
-        ):
-            raise Malformed("stream_options must be an object.")
+        stream, wants_usage = fields.pop("stream", None) or False, True
+        if b"stream_options" in api.stream_fields:
+            wants_usage = bool((fields.pop("stream_options", None) or {}).get("include_usage"))
         if isinstance(items, str):
             items = [{"role": "user", "content": items}]
-        if any(type(limit) is not int or not 0 <= limit < 2**31 for limit in limits):
-            raise Malformed(f"{api.limit_keys[0]} must be a whole number of tokens.")
-        if not isinstance(stream, bool) or not isinstance(items, list):
-            raise Malformed(f"stream must be true or false, and {api.items_key} must be a list.")
         try:
-            request, key = self._build(Head(api, fields, listed=listed, headers=headers), items)
+            request, key = self._build(Head(api, fields, listed=listed, headers=headers), items, owner)
         except MISSHAPEN as error:
-            problem = f"{error} is missing" if isinstance(error, KeyError) else "a part of it has the wrong type"
-            raise Malformed(f"The request can't be read: {problem}.") from None
-        return Parsed(request, min(limits, default=None), stream, bool(options.get("include_usage")), key)
+            problem = f"lacks {error}" if isinstance(error, KeyError) else "has a value of the wrong type"
+            raise Malformed(f"{_culprit(api, fields, items)} {problem}.") from None
+        _check_tokens("thinking.budget_tokens", request.terms.least_output - 1)
+        return Parsed(request, min(limits, default=None), stream, wants_usage, key)
 
-    def remember(self, parsed: Parsed, usage: Usage, reply: Json) -> None:
+    def remember(self, parsed: Parsed, usage: Usage, reply: Json) -> Seen | None:
         terms = parsed.request.terms
         if terms.unbounded or terms.shifting:
-            return
+            return None
         output = reply.get("content") or reply.get("output") or reply.get("choices")
-        said = tuple([hash(text) for _, text in strings(output) if len(text) > 16][:_MAX_ECHOES])
-        self._seen[parsed.key] = (usage.input_tokens + usage.output_tokens + FRAMING, said)
+        said = tuple([_echo(key, text) for key, text in strings(output) if len(text) > 16][:_MAX_ECHOES])
+        self.learn(parsed.key, seen := Seen(usage.input_tokens + usage.output_tokens + FRAMING, said))
+        return seen
+
+    def learn(self, key: bytes, seen: Seen) -> None:
+        self._seen[key] = seen
         if len(self._seen) > self._size:
             self._seen.popitem(last=False)
 
-    def _build(self, head: Head, items: list[Json]) -> tuple[Request, bytes]:
-        digest = blake2b(head.api.name.encode() + encode(head.headers) + _MARKER.sub(b"", head.encoded), digest_size=16)
+    def _build(self, head: Head, items: list[Json], owner: str) -> tuple[Request, bytes]:
+        # Turning tools off, as a write-up does, adds little to a prompt. Turning them on may add them all.
+        fields, mark = head.encoded, b""
+        if head.fields.get("tool_choice") in _TOOLS_OFF:
+            fields, mark = encode({k: v for k, v in head.fields.items() if k != "tool_choice"})[:-1], b"off"
+        digest = blake2b(encode([owner, head.api.name, head.headers]) + _MARKER.sub(b"", fields), digest_size=16)
         known, tokens, said = 0, 0, tuple[int, ...]()
         for position, item in enumerate(items[:-1], 1):
             digest.update(_MARKER.sub(b"", encode(item)))
-            if seen := self._seen.get(digest.digest()):
+            if seen := self._seen.get(digest.digest() + mark):
                 known, (tokens, said) = position, seen
+            elif mark and (seen := self._seen.get(digest.digest())):
+                known, tokens, said = position, seen.tokens + _TOOL_CHOICE, seen.said
         digest.update(_MARKER.sub(b"", encode(items[-1:])[1:-1]))
         request = Request(head)
         for item in items[:known]:
@@ -90,11 +119,47 @@ class Memory:
         if known:
             request.anchor(tokens)
         echoes = [item for item in items[known:] if _is_from_model(item)] if known else []
-        paid_for = {text for _, text in strings(echoes) if hash(text) in said}
+        paid_for = {text for key, text in strings(echoes) if _echo(key, text) in said}
         for item in items[known:]:
             request.add_inspected(item, paid_for if _is_from_model(item) else None)
-        return request, digest.digest()
+        return request, digest.digest() + mark
 
 
 def _is_from_model(item: Json) -> bool:
     return item.get("role") == "assistant" or item.get("type") in ("reasoning", "function_call")
+
+
+def _echo(key: str, text: str) -> int:
+    """Sealed reasoning is paid for only as such: sent back as plain text, it takes more tokens than it stood for."""
+    return int.from_bytes(blake2b(encode([key in _SEALED, text]), digest_size=7).digest())
+
+
+def _check_types(api: Api, body: Json) -> None:
+    if api.items_key == "messages" and not body.get("messages"):
+        raise Malformed("messages must be a list of at least one message.")
+    for name, value in body.items():
+        if value is None:
+            continue
+        if name in api.limit_keys:
+            _check_tokens(name, value)
+        elif name in _TYPES and not isinstance(value, _TYPES[name][1]):
+            raise Malformed(f"{name} must be {_TYPES[name][0]}.")
+
+
+def _check_tokens(name: str, value: object) -> None:
+    if type(value) is not int or not 0 <= value < 2**31:
+        raise Malformed(f"{name} must be a whole number of tokens.")
+
+
+def _culprit(api: Api, fields: Json, items: list[Json]) -> str:
+    """The field or the message that can't be read, found by reading each alone."""
+    try:
+        for name, value in fields.items():
+            where = name
+            api.inspect({name: value}, Terms())
+        for position, item in enumerate(items):
+            where = f"{api.items_key}[{position}]"
+            api.inspect_item(item, fields["model"], Terms())
+    except MISSHAPEN:
+        return where
+    return "The request"

@@ -1,0 +1,31 @@
+"""What a runtime's earlier calls really took, told to the other gateways on the store.
+
+A runtime bounds each step by the usage of the last. A gateway that missed that step could have the input counted, but
+a count takes a margin and a round trip, and not every server offers one.
+"""
+
+from contextlib import suppress
+
+import orjson
+
+from earmark.orchestrator.gateway.callers import Caller
+from earmark.orchestrator.store import journal
+from earmark.orchestrator.store.database import StoreUnavailable
+from earmark.orchestrator.store.store import Store
+from earmark.orchestrator.wire.raw import Memory, Seen
+
+_OF_AGENT = "SELECT key, data FROM journal WHERE run = ? AND tenant = ? AND path = ?"
+
+
+async def recall(store: Store, caller: Caller, memory: Memory) -> None:
+    run, tenant = caller.run, caller.key.tenant
+    for key, data in await store.apply(lambda db, _: db.run(_OF_AGENT, run, tenant, caller.agent), tenant):
+        tokens, said = orjson.loads(bytes(data))
+        memory.learn(bytes.fromhex(key), Seen(tokens, tuple(said)))
+
+
+async def share(store: Store, caller: Caller, key: bytes, seen: Seen) -> None:
+    """It lands before the client has its reply, since the next step may go straight to another gateway."""
+    entry = journal.Entry(caller.run, caller.key.tenant, caller.agent, key.hex(), orjson.dumps(tuple(seen)))
+    with suppress(StoreUnavailable):
+        await store.apply(lambda db, _: journal.write_entries(db, [entry]), entry.tenant)
