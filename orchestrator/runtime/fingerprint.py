@@ -26,5 +26,5 @@ def of_agent(agent: Workable[Any]) -> str:
 
 
 def of_run(agents: Iterable[Workable[Any]], messages: Sequence[Message]) -> str:
-    parts = {re.sub(r"\W", "_", agent.name): of_agent(agent) for agent in agents} | {"task": of_messages(messages)}
-    return ",".join(f"{name}={value}" for name, value in parts.items())
+    parts = [(re.sub(r"\W", "_", agent.name), of_agent(agent)) for agent in agents]
+    return ",".join(f"{name}={value}" for name, value in [*parts, ("task", of_messages(messages))])

@@ -1,7 +1,8 @@
 """A run's link to its store: what it writes as it goes, and what it finds there when it is resumed."""
 
+import re
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -20,6 +21,8 @@ from earmark.orchestrator.store.database import StoreUnavailable
 from earmark.orchestrator.store.journal import BranchRecord, Entry, Past
 from earmark.orchestrator.store.store import Store
 
+_THREAD = re.compile(r"(\w+)\.(\d+)/")
+
 
 class Journal:
     def __init__(self, store: Store, claim: runs.Claim, past: Past) -> None:
@@ -27,6 +30,12 @@ class Journal:
         self.rows, self.branches = list(past.rows), take_stock(past)
         self._entries = {(path, key): data for path, key, data in past.entries}
         self._asked: Counter[tuple[str, str]] = Counter()
+        self._answered: dict[tuple[str, str], set[int]] = defaultdict(set)
+        for path, key in self._entries:
+            if thread := _THREAD.match(key):
+                call, number = (path, thread[1]), int(thread[2])
+                self._answered[call].add(number)
+                self._asked[call] = max(self._asked[call], number)
 
     def recall(self, path: str, key: str) -> Any:
         data = self._entries.pop((path, key), None)
@@ -37,9 +46,12 @@ class Journal:
         return None if data is None else orjson.loads(data)
 
     def thread(self, path: str, digest: str) -> str:
-        """A name for one direct call, that the same call gets again whatever order it is made in."""
-        self._asked[path, digest] += 1
-        return f"{digest}.{self._asked[path, digest]}/"
+        """A name for one direct call. Calls that ask the same take the recorded replies first, in their order."""
+        if answered := self._answered.get((path, digest)):
+            answered.remove(number := min(answered))
+        else:
+            number = self._asked[path, digest] = self._asked[path, digest] + 1
+        return f"{digest}.{number}/"
 
     def forget(self, path: str, key: str) -> None:
         """The call under this key got no reply, so the next one like it, which is its retry, takes its place."""

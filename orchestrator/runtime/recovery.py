@@ -41,6 +41,8 @@ class Earlier:
     assumed: Pico = 0
     has_replies: bool = False
     is_final: bool = False
+    is_answer: bool = False
+    """It is a workflow's synthesis, and a reply to it is on record."""
 
     @property
     def unspent(self) -> Pico:
@@ -62,12 +64,21 @@ def take_stock(past: Past) -> dict[str, Earlier]:
                 earlier.has_replies |= row.outcome == "completed"
             path = parent_of(path)
     ended = {path for path, key, _ in past.entries if key == END}
+    # The key of an application's own agent is more than its name.
+    synthesis = next((each for each in branches.values() if each.role == each.key.strip() == "synthesizer"), None)
+    if synthesis and synthesis.has_replies:
+        has_steps = any(path == synthesis.path and key != END for path, key, _ in past.entries)
+        synthesis.is_answer = has_steps or (synthesis.path in ended and is_final(synthesis.reason))
     was_built_on = False
     for earlier in reversed(branches.values()):
         # Once workers have been paid to carry on without a plan, a second try at one would orphan their work.
         overtaken = earlier.role == "planner" and was_built_on
+        if synthesis and synthesis.is_answer and earlier is not synthesis:
+            overtaken = True  # nothing that another try found could get into the answer
         earlier.is_final = earlier.path in ended and (overtaken or is_final(earlier.reason))
         was_built_on |= earlier.role == "worker" and earlier.has_replies
+    if synthesis and not synthesis.is_answer:
+        synthesis.is_final = False  # it may be affordable now
     return branches
 
 
@@ -105,6 +116,8 @@ class Recovery:
         left = earlier.unspent
         if not earlier.role:  # the application's own branch, whose code says what its share is
             left = asked - earlier.spent
+        elif earlier.is_answer:
+            left += self.extra  # so that nothing is left to fund tasks that would come too late
         elif earlier.is_final:
             left = 0
         elif earlier.role == "synthesizer" and not earlier.has_replies:

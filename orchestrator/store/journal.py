@@ -87,9 +87,7 @@ def load(db: Database, run: str, tenant: str, branch: str = "") -> Past:
 def prunable(db: Database, before: float, most: int) -> list[tuple[str, str]]:
     """Runs that nobody is working on or waiting for."""
     idle = "lease IS NULL AND pruned = 0 AND status NOT IN ('waiting', 'open')"
-    return db.run(
-        f"SELECT run, tenant FROM runs WHERE started < ? AND updated < ? AND {idle} LIMIT ?", before, before, most
-    )
+    return db.run(f"SELECT run, tenant FROM runs WHERE updated < ? AND {idle} LIMIT ?", before, most)
 
 
 def prune(db: Database, run: str, tenant: str) -> int:

@@ -36,8 +36,11 @@ class Lease:
             lease: expires
             for lease, host, pid, born, expires in found
             if lease != self.id
-            if (expires < now and self.lenient_until <= now) or (host == self.host and not _is_alive(pid, born))
+            if (expires < now and self.lenient_until <= now) or (host == self.host and self._is_gone(pid, born))
         }
+
+    def _is_gone(self, pid: int, born: float) -> bool:
+        return (pid, born) != (os.getpid(), self._born) and not _is_alive(pid, born)
 
     def clear_up(self, db: Database, now: float, tenant: str, run: str) -> None:
         """Under the lock of one tenant, or of a run that has none."""

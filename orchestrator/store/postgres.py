@@ -24,7 +24,8 @@ _NETWORK: dict[str, Any] = {
 _SESSION = """
     SET search_path = earmark;
     SET idle_in_transaction_session_timeout = '5s';
-    SET default_transaction_isolation = 'read committed'
+    SET default_transaction_isolation = 'read committed';
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
 """
 """A process that is paused inside a transaction loses its connection, and with it the locks that others wait for."""
 
@@ -35,6 +36,9 @@ class Postgres(Database):
             given: dict[str, Any] = conninfo_to_dict(url)
         except psycopg.Error:  # its message quotes the URL, password and all
             raise StoreError("The store's URL can't be read; write it like postgresql://user@host/database.") from None
+        if "%40" not in url and any("@" in given.get(part, "").lstrip("@") for part in ("host", "dbname")):
+            # Part of the password has been taken for a name, which an error would show.
+            raise StoreError("The store's URL can't be read; in its password, write @ as %40 and / as %2F.")
         self._password = str(given.get("password", ""))
         with self._translated():
             self._connection = psycopg.connect(**_NETWORK | given, autocommit=True, prepare_threshold=None)

@@ -57,6 +57,7 @@ class Summary(NamedTuple):
 def admit(db: Database, now: float, lease: Lease, application: Application, holder: str) -> Admission:
     """Hold what is left of the run's envelope against its tenant, for as long as the lease `holder` lasts."""
     (run, tenant, token, _), feature, asked, fingerprint = application
+    lease.renew(db, now)  # it may have been swept away during a pause, and nothing would clear up after it
     lease.clear_up(db, now, tenant, run)
     columns = "asked, cap, spent, calls, lease, queued, fingerprint, finished, pruned"
     fresh = (asked, asked, 0, 0, None, None, None, 0, 0)
@@ -74,10 +75,13 @@ def admit(db: Database, now: float, lease: Lease, application: Application, hold
     cap = had if asked == asked_before else asked  # it keeps its top-ups, unless it is given a new budget
     extra = 0 if cap is None or had is None else max(0, cap - had)
     if owner and queued is None:  # this very application, repeated
-        return Admission(had, resumed=bool(made_calls))
+        return Admission(had, resumed=bool(made_calls), extra=_raised(db, application.claim, token) or 0)
     refusal, waits = _tenant_refusal(db, now, tenant, feature, cap, spent, queued or now)
     if not found:
         db.insert("runs (run, tenant, feature, started, asked, cap)", [(run, tenant, feature, now, asked, cap)])
+    elif known != fingerprint:  # other work had this id, and made no call
+        for table in ("journal", "branches"):
+            db.run(f"DELETE FROM {table} WHERE run = ? AND tenant = ?", run, tenant)
     if refusal and not waits:
         turn_away(db, now, application.claim)
         return Admission(refusal=refusal)
@@ -86,6 +90,8 @@ def admit(db: Database, now: float, lease: Lease, application: Application, hold
     db.run(f"UPDATE runs SET {change} WHERE run = ? AND tenant = ?", holder, *status, fingerprint, now, run, tenant)
     if not waits:
         db.run("UPDATE runs SET asked = ?, cap = ? WHERE run = ? AND tenant = ?", asked, cap, run, tenant)
+    if extra and not waits:
+        _note_raise(db, application.claim, token, extra)
     _write_claim(db, application.claim, holder, 0)
     return Admission(cap, refusal, waits, resumed=bool(made_calls), extra=extra)
 
@@ -116,13 +122,12 @@ def grow(db: Database, now: float, claim: Claim, amount: Pico, once: str) -> Ref
     if not is_current(db, claim):
         return LOST
     had, feature = db.one("SELECT cap, feature FROM runs WHERE run = ? AND tenant = ?", run, tenant)
-    done = "SELECT 1 FROM journal WHERE run = ? AND tenant = ? AND path = '' AND key = ?"
-    if had is None or db.one(done, run, tenant, once):
+    if had is None or _raised(db, claim, once) is not None:
         return None
     refusal, _ = _tenant_refusal(db, now, tenant, feature, min(had + amount, 2**62), had, 0)
     if not refusal:
         db.run("UPDATE runs SET cap = ? WHERE run = ? AND tenant = ?", min(had + amount, 2**62), run, tenant)
-        db.insert("journal (run, tenant, path, key, data)", [(run, tenant, "", once, b"%d" % amount)])
+        _note_raise(db, claim, once, amount)
     return refusal
 
 
@@ -151,6 +156,16 @@ def ousted(db: Database, tokens: set[str], *, even_if_lapsed: bool) -> set[str]:
     if sum(count for (count,) in db.among(f"SELECT count(*) FROM claims WHERE {where}", list(tokens))) == len(tokens):
         return set()
     return tokens - {token for (token,) in db.among(f"SELECT token FROM claims WHERE {where}", list(tokens))}
+
+
+def _note_raise(db: Database, claim: Claim, name: str, amount: Pico) -> None:
+    db.insert("journal (run, tenant, path, key, data)", [(claim.run, claim.tenant, "", name, b"%d" % amount)])
+
+
+def _raised(db: Database, claim: Claim, name: str) -> Pico | None:
+    """What a request has already added to the cap, in a commit that was never heard of."""
+    found = db.one("SELECT data FROM journal WHERE run = ? AND tenant = ? AND path = '' AND key = ?", *claim[:2], name)
+    return found and int(found[0])
 
 
 def _write_claim(db: Database, claim: Claim, lease: str, epoch: int) -> None:
@@ -189,4 +204,4 @@ def _refused(code: str, message: str) -> Admission:
 def _difference(known: str | None, given: str) -> str:
     """A fingerprint is `part=digest` pairs, so that a change can be named."""
     changed = {pair.partition("=")[0] for pair in set((known or "").split(",")) ^ set(given.split(","))}
-    return f"another {' and '.join(sorted(changed - {''})[:4]).replace('_', ' ')}"
+    return f"another {' and '.join(sorted(changed - {''})[:4]).replace('_', ' ') or 'order of roles'}"

@@ -37,6 +37,7 @@ CREATE TABLE runs (
     PRIMARY KEY (run, tenant)
 );
 CREATE INDEX runs_by_start ON runs (started);
+CREATE INDEX runs_to_prune ON runs (updated) WHERE pruned = 0;
 CREATE INDEX runs_under_way ON runs (tenant) WHERE lease IS NOT NULL;
 
 CREATE TABLE claims (
@@ -98,7 +99,7 @@ def locate(location: str | Path) -> str:
     text = str(location).strip()
     if is_url(text):
         return "postgresql" + text[text.index(":") :]
-    if not text or "://" in text:
+    if not text or "://" in text or "password=" in text:  # as a path, a connection string would be shown
         raise StoreError("A store is a file's path, or a URL that starts with postgresql://.")
     return text if text == MEMORY else str(Path(text).expanduser().absolute())
 

@@ -28,9 +28,20 @@ class Sqlite(Database):
                     raise IsADirectoryError(0, "it is a folder")
             except OSError as error:
                 raise StoreError(f"The store {path} can't be created: {error.strerror}.") from None
+        # On closing, a connection that may write merges a leftover log into the file, which may not be ours.
+        self._only_reads = path != MEMORY and Path(f"{path}-wal").exists()
+        self._connection = self._open()
+
+    def _open(self) -> sqlite3.Connection:
+        where = f"{Path(self._path).as_uri()}?mode=ro" if self._only_reads else self._path
         with self._translated():
-            self._connection = sqlite3.connect(
-                path, _BUSY_S, isolation_level=None, check_same_thread=path != MEMORY, cached_statements=512
+            return sqlite3.connect(
+                where,
+                _BUSY_S,
+                isolation_level=None,
+                check_same_thread=where != MEMORY,
+                cached_statements=512,
+                uri=self._only_reads,
             )
 
     def run(self, sql: str, *values: Any) -> list[Any]:
@@ -48,9 +59,13 @@ class Sqlite(Database):
         """There is only ever one writer."""
 
     def tables(self) -> set[str]:
-        return {name for (name,) in self.run("SELECT name FROM sqlite_master WHERE type = 'table'")}
+        return {name for (name,) in self.run("SELECT name FROM sqlite_master WHERE type IN ('table', 'view')")}
 
     def prepare(self) -> None:
+        if self._only_reads:
+            self.close()
+            self._only_reads = False
+            self._connection = self._open()
         if self._path != MEMORY and not Path(self._path).stat().st_size:
             Path(self._path).chmod(0o600)  # SQLite gives its side files the same mode
         with self._translated():

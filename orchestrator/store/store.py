@@ -191,6 +191,7 @@ class Store:
         """Record whether a run's answer was of use, for reports."""
         sql = "UPDATE runs SET useful = ? WHERE run = ? AND tenant = ? RETURNING 1"
         values = (None if useful is None else int(useful), check_name(run_id, "run_id"), tenant or "")
+        await self._check_exists()
         if not await self.apply(lambda db, _: db.run(sql, *values), tenant or "", run_id):
             raise SetupError(f"There is no run {run_id!r} {f'of {tenant}' if tenant else 'without a tenant'} here.")
 
