@@ -1,0 +1,145 @@
+import asyncio
+import os
+import secrets
+import time
+from contextlib import closing, contextmanager, suppress
+from urllib.parse import urlsplit
+
+import pytest
+
+from earmark.orchestrator import Price, Store
+from earmark.orchestrator.store import schema
+from earmark.orchestrator.store.database import StoreUnavailable
+from earmark.orchestrator.testing import Say, ScriptedModel
+
+
+class Process:
+    """A store as one process has it, with a clock that can be moved and a line that can be cut."""
+
+    def __init__(self, location, **options):
+        self.skipped_s, self.commits = 0.0, 0
+        self.is_cut = False
+        self.cut_after = None
+        """How many more commits get through."""
+        self.lose_answers = False
+        """Every batch of writes is committed, reported as failed, and so repeated."""
+        self._is_repeat = False
+        self.store = Store(location, clock=lambda: time.time() + self.skipped_s, **options)
+        self._awaited = []
+        connect, commit = self.store._connect, self.store.commit
+        self.store._connect = lambda: self._tapped(connect())
+        self.store.commit = lambda write, *timeout: self._awaited.append(write) or commit(write, *timeout)
+
+    def _tapped(self, db):
+        @contextmanager
+        def writing():
+            if self.is_cut:
+                raise StoreUnavailable("The line is cut.")
+            with type(db).writing(db):
+                yield
+            self.commits += 1
+            self.is_cut |= self.commits == self.cut_after
+            is_upkeep = self.store._writer._upkeep_at <= self.store.now()
+            self._is_repeat = self.lose_answers and not (self._is_repeat or is_upkeep)
+            if self._is_repeat:
+                raise StoreUnavailable("The answer was lost.")
+
+        db.writing = writing
+        return db
+
+    def set_clock(self, moment):
+        self.skipped_s = moment.timestamp() - time.time()
+
+    async def sql(self, statement, *values):
+        """It comes after all that this process has written."""
+        return await self.store.apply(lambda db, _: db.run(statement, *values))
+
+    async def flush(self):
+        await self.sql("SELECT 1")
+
+    async def die(self):
+        """Await this in a script or a tool of work that was given to `crash`."""
+        await self.flush()
+        self.is_cut = True
+        await asyncio.Event().wait()
+
+    async def crash(self, work, *, after_commits=None):
+        """Lose all that `work` has not written when the line is cut, and let its lease run out. Whether it was cut."""
+        self.cut_after = after_commits and self.commits + after_commits
+        task, timeout_s = asyncio.ensure_future(work), self.store.timeout_s
+        async with asyncio.timeout(20):
+            while not (task.done() or self.is_cut):
+                await asyncio.sleep(0.001)
+            self.store.timeout_s = 0.005
+            self.store._writer._abandoned.set()
+            while not task.done():
+                task.cancel()
+                for write in self._awaited:
+                    self.store._time_out(write.answer)
+                await asyncio.wait([task], timeout=0.01)
+        with suppress(asyncio.CancelledError):
+            task.result()
+        await asyncio.to_thread(self.store._writer.join)
+        was_cut, self.is_cut, self.cut_after = self.is_cut, False, None
+        self.store.timeout_s = timeout_s
+        self.skipped_s += 2 * self.store.lease_s
+        return was_cut
+
+
+@pytest.fixture
+def process():
+    return Process
+
+
+@pytest.fixture(scope="session")
+def lasting_postgres():
+    """One database for most tests, since making one takes longer than they do."""
+    if not (server := os.environ.get("EARMARK_TEST_POSTGRES")):
+        pytest.skip("Set EARMARK_TEST_POSTGRES to the URL of a PostgreSQL server on loopback.")
+    import psycopg
+
+    name = f"earmark_test_{secrets.token_hex(6)}"
+    with psycopg.connect(server, autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {name}")
+        url = urlsplit(server)._replace(path=name).geturl()
+        with closing(schema.connect(url, create=True)) as db:
+            yield url, db
+        admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+def emptied(request, tmp_path):
+    if request.param != "postgres":
+        return ":memory:" if request.param == "memory" else str(tmp_path / "store.db")
+    url, db = request.getfixturevalue("lasting_postgres")
+    with db.writing():
+        for table in db.tables() - {"earmark_store"}:
+            db.run(f"DELETE FROM {table}")
+        db.run("UPDATE earmark_store SET purpose = NULL")
+    return url
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
+def here(request, tmp_path):
+    """A process on an empty store of each kind."""
+    return Process(emptied(request, tmp_path))
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def common(request, tmp_path):
+    """Where an empty store is that several can share. Its tables must not be altered."""
+    return emptied(request, tmp_path)
+
+
+@pytest.fixture
+def cents():
+    """A model whose output costs a cent a token and whose input is free, so that max_tokens is the hold in cents."""
+
+    def make(cost=4, before=None):
+        async def script(prompt):
+            if before:
+                await before()
+            return Say("Paid.", output_tokens=cost)
+
+        return ScriptedModel(script, price=Price("0", "10000"))
+
+    return make

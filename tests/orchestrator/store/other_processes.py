@@ -1,0 +1,51 @@
+"""What the tests' child processes do. A fork server imports this once, so that each child starts at once."""
+
+import asyncio
+import logging
+
+import anthropic  # noqa: F401
+
+from earmark.agents import Agent, Planner, Synthesizer, Worker
+from earmark.guards import Limits
+from earmark.orchestrator import Price, RunNotPermitted, Runtime, Store, Workflow
+
+MODEL = "anthropic:simulated"
+CAP = "0.60"
+
+
+async def dig(page: int) -> str:
+    await asyncio.sleep(0.002)
+    return f"FACT-{page}"
+
+
+def runtime(location, url):
+    """Its leases outlast any test, so only a dead process can lose one."""
+    store, prices = Store(location, lease_s=3600), {MODEL: Price("3", "15", cache_read="0.30", cache_write="3.75")}
+    return Runtime(store=store, clients={"anthropic": url}, prices=prices, limits=Limits(backoff_s=0))
+
+
+async def research(location, url, run_id):
+    roles = Planner(MODEL, max_tokens=1000), Worker(MODEL, tools=[dig], max_tokens=1000)
+    workflow = Workflow(*roles, Synthesizer(MODEL, max_tokens=1000))
+    return await runtime(location, url).run(workflow, run_id, CAP, tenant="acme", run_id=run_id)
+
+
+async def spend(location, url, ready):
+    """Three runs at a time, until the tenant has nothing left."""
+
+    async def keep_going():
+        while True:
+            try:
+                await shared.run(Agent(MODEL, max_tokens=1000), "Go.", "0.02", tenant="acme")
+            except RunNotPermitted as refused:
+                assert refused.reason == "tenant_budget_exceeded", refused
+                return
+
+    async with runtime(location, url) as shared:
+        ready.wait(60)
+        await asyncio.gather(keep_going(), keep_going(), keep_going())
+
+
+def main(name, *arguments):
+    logging.getLogger("earmark").setLevel(logging.ERROR)
+    asyncio.run(globals()[name](*arguments))

@@ -1,0 +1,95 @@
+import importlib
+import itertools
+import logging
+from pathlib import Path
+
+import pytest
+
+from earmark.orchestrator.ledger import Account
+from earmark.orchestrator.runtime import charge, journal, records
+from earmark.orchestrator.store import calls, runs
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    monkeypatch.setattr(logging.getLogger("earmark"), "disabled", True)
+    return lambda *arguments: importlib.import_module("simulate").Simulation(*arguments).run()
+
+
+def test_books_stay_right_through_random_trouble(simulate):
+    worlds = {seed: simulate(seed) for seed in range(200)}
+    assert {seed: world.problems for seed, world in worlds.items() if world.problems} == {}
+    for trouble in ("provider_faults", "cancel", "cancel a part", "crash", "pause", "outage", "lapsed"):
+        assert sum(world.tally[trouble] for world in worlds.values()) > 30, trouble
+
+
+@pytest.mark.parametrize("seed", [23, 27], ids=["workflow", "tree"])
+def test_run_may_be_cancelled_at_every_step(simulate, seed):
+    for step in itertools.count(1):
+        world = simulate(seed, step)
+        assert world.problems == [], step
+        if not world.tally["cancel"]:
+            break
+    assert step > 50
+
+
+def test_seed_plays_out_the_same_way_each_time(simulate):
+    assert [simulate(seed).bill for seed in range(10)] == [simulate(seed).bill for seed in range(10)]
+
+
+def void_every_failure(fail):
+    return lambda self, error: (setattr(self, "_sent", False), fail(self, error))
+
+
+def skip_cancelled(observe):
+    async def planted(self, method, record):
+        if getattr(record, "outcome", None) != "cancelled":
+            await observe(self, method, record)
+
+    return planted
+
+
+def send_without_waiting(_):
+    async def hold(self, row):
+        row.at = self.store.now()
+
+    return hold
+
+
+def forget_spend(resume):
+    return lambda run, past, *rest: (past.rows.clear(), resume(run, past, *rest))
+
+
+def forget_cancelled(settle):
+    return lambda self, row, entries: row.outcome == "cancelled" or settle(self, row, entries)
+
+
+def refund_lapsed(_):
+    return lambda db, now, where, *values: db.run(f"DELETE FROM holds WHERE {where}", *values)
+
+
+def add_up_twice(settle):
+    return lambda db, rows: (db.among("DELETE FROM calls WHERE id IN (*)", [r.call_id for r in rows]), settle(db, rows))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "plant", "symptom"),
+    [
+        (charge.Charge, "fail", void_every_failure, "bill above ledger"),
+        (charge.Charge, "_observe", skip_cancelled, "not settled once"),
+        (journal.Journal, "hold", send_without_waiting, "unheld"),
+        (journal.Journal, "settle", forget_cancelled, "lost settlement"),
+        (journal.Journal, "recall", lambda _: lambda *_: None, "bought twice"),
+        (records, "resume", forget_spend, "over cap"),
+        (calls, "lapse", lambda _: lambda *_: None, "left open"),
+        (calls, "lapse", refund_lapsed, "bill above ledger"),
+        (calls, "settle", add_up_twice, "totals differ"),
+        (runs, "_tenant_refusal", lambda _: lambda *_: (None, False), "over budget"),
+        (Account, "available", lambda real: property(lambda self: real.fget(self) // 2**20), "unfinished"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_planted_bug_is_caught(simulate, monkeypatch, owner, name, plant, symptom):
+    monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
+    assert any(symptom in problem for seed in range(200) for problem in simulate(seed).problems)
