@@ -33,9 +33,12 @@ SHOWN = {
     "control_flow.py": ["agent_budget_exceeded: noise", "The edited report."],
     "custom_guard.py": ["draft_in_prompt", "tenant_suspended", "sent 1 of 3"],
     "observer.py": ["completed", "org_budget_exhausted"],
+    "redis_observer.py": ["Redis and the ledger agree"],
     "roles.py": ["Verdict(buy=True", "$9,000", "complete: "],
     "support_agent.py": ["A17 is delivered", "A17 is refunded ($20)"],
 }
+NEEDS = {"redis_observer.py": "EARMARK_TEST_REDIS"}
+"""Examples that take the URL of a server, and the variable that holds it."""
 
 
 def blocks():
@@ -99,7 +102,9 @@ def test_first_example_of_the_readme_completes(monkeypatch, capsys):
 
 @pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))
 def test_example_runs(name, scratch):
-    printed = python(f"examples/{name}")
+    if name in NEEDS and not os.environ.get(NEEDS[name]):
+        pytest.skip(f"{NEEDS[name]} is not set")
+    printed = python(f"examples/{name}", *([os.environ[NEEDS[name]]] if name in NEEDS else []))
     if name in SHOWN:
         assert printed.startswith("SIMULATED")
         assert [text for text in SHOWN[name] if text not in printed] == []

@@ -1,0 +1,143 @@
+"""Measure held-and-settled calls a second through the Runtime, and storage against a transcript's length.
+
+python benchmarks/store.py [--postgres URL] [--quick] [--json]
+
+PostgreSQL is measured if a URL is given, here or in EARMARK_TEST_POSTGRES, in databases that are made and dropped.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import secrets
+import statistics
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from earmark.agents import Agent
+from earmark.guards import Limits
+from earmark.orchestrator import Runtime, Store
+from earmark.orchestrator.store import schema
+from earmark.orchestrator.testing import ScriptedModel, use
+
+BRANCHES, CALLS_A_RUN, TENANT = 64, 20, "measured"
+STEP_CHARS = 2_000
+
+
+@contextmanager
+def new_sqlite():
+    with tempfile.TemporaryDirectory() as folder:
+        yield str(Path(folder, "runs.db"))
+
+
+@contextmanager
+def new_postgres(server):
+    import psycopg
+
+    name = f"earmark_benchmark_{secrets.token_hex(6)}"
+    with psycopg.connect(server, autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {name}")
+        try:
+            yield urlsplit(server)._replace(path=name).geturl()
+        finally:
+            admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+def fill(location, calls):
+    """A year of one tenant's history: that many calls, each with a recorded reply, in runs with random ids."""
+    numbers = "WITH RECURSIVE n (i) AS (SELECT CAST(0 AS BIGINT) UNION ALL SELECT i + 1 FROM n WHERE i + 1 < {})"
+    run = "'run_' || (({}) * 2654435761 % 4294967296) || 'a', " + f"'{TENANT}'"
+    of_call, today = run.format(f"i / {CALLS_A_RUN}"), int(time.time() // 86_400)
+    call = (
+        "calls (id, run, tenant, feature, agent, provider, model, kind, hold, attempt, input_bound, output_limit, "
+        "declared, prices, at, rates, charge, basis, outcome, usage, ended)",
+        f"'call_0' || (100000000000000000 + i), {of_call}, '', 'agent', 'anthropic', 'claude-sonnet-4-6', 'text', "
+        "9000000, 0, 1000, 1000, 0, 'override', i, '[3000000,15000000,300000,3750000,6000000,0]', 1000000, "
+        "'measured', 'completed', '[500,100,0,0,0,0,null,false]', i",
+    )
+    parts = [
+        (calls, *call),
+        (calls, "journal (run, tenant, path, key, data)", f"{of_call}, 'agent', i || ':reply', '{'x' * 200}'"),
+        (calls // CALLS_A_RUN, "runs (run, tenant, status, started)", f"{run.format('i')}, 'complete', i"),
+        (calls // CALLS_A_RUN, "branches (run, tenant, path)", f"{run.format('i')}, 'agent'"),
+        (365, "spend", f"'{TENANT}', {today} - i, '', 1000000, 0, 1, 0"),
+    ]
+    with closing(schema.connect(location, create=True)) as db:
+        for count, into, values in parts:
+            with db.writing():
+                db.run(f"{numbers.format(count)} INSERT INTO {into} SELECT {values} FROM n")
+        if schema.is_url(location):  # as the server would have, over that year
+            db.run("VACUUM ANALYZE")
+            db.run("CHECKPOINT")
+
+
+async def calls_a_second(location, calls_each):
+    """From admission until the last settlement has landed. Each branch has its own share, and records its replies."""
+    model, store = ScriptedModel(), Store(location)
+
+    async def work(run, number):
+        async with run.child(f"branch-{number}", usd="10") as branch:
+            for step in range(calls_each):
+                await branch.call(model, f"Step {step}", max_tokens=100)
+
+    async with Runtime(store=store, limits=Limits(max_steps=calls_each)) as runtime:
+        before = await store.set_tenant(TENANT, budget="100000", period="lifetime")
+        start = time.perf_counter()
+        async with runtime.envelope(10 * BRANCHES, tenant=TENANT) as run:
+            await asyncio.gather(*(work(run, number) for number in range(BRANCHES)))
+        took_s = time.perf_counter() - start
+        after = await store.tenant(TENANT)
+    assert (after.spent - before.spent, after.held, model.calls) == (run.spent, 0, BRANCHES * calls_each)
+    return model.calls / took_s
+
+
+def throughput(new_store, rows, calls_each, rounds):
+    """The two stores take turns, so that a busy moment on the machine falls on both."""
+    with new_store() as empty, new_store() as full:
+        fill(full, rows)
+        rates = [[asyncio.run(calls_a_second(each, calls_each)) for each in (empty, full)] for _ in range(rounds)]
+    on_empty, on_full = map(statistics.median, zip(*rates, strict=True))
+    return {"empty": round(on_empty), "full": round(on_full), "rows": rows, "ratio": round(on_full / on_empty, 2)}
+
+
+def storage(steps):
+    """The size of a SQLite store after one agent has taken that many steps."""
+
+    async def read(page: int) -> str:
+        return secrets.token_hex(STEP_CHARS // 2)
+
+    model = ScriptedModel(lambda prompt: use("read", page=prompt.step) if prompt.step < steps else "Done.")
+    with new_sqlite() as path:
+        result = Runtime(store=path).run_sync(Agent(model, tools=[read], max_steps=steps + 1), "Read.", "10000")
+        assert result.status == "complete"
+        size = Path(path).stat().st_size
+    return {"steps": steps, "bytes": size}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--postgres", metavar="URL", default=os.environ.get("EARMARK_TEST_POSTGRES"))
+    parser.add_argument("--quick", action="store_true", help="Fewer calls and rows, to check that it runs.")
+    parser.add_argument("--json", action="store_true")
+    given = parser.parse_args()
+    stores = {"sqlite": new_sqlite} | ({"postgres": partial(new_postgres, given.postgres)} if given.postgres else {})
+    sizes, lengths = ((10_000, 10, 1), (50, 100)) if given.quick else ((1_000_000, 100, 5), (100, 200, 400, 800, 1600))
+    found = {
+        "calls_a_second": {name: throughput(new_store, *sizes) for name, new_store in stores.items()},
+        "storage": [storage(steps) for steps in lengths],
+    }
+    if given.json:
+        print(json.dumps(found))
+        return
+    for name, rate in found["calls_a_second"].items():
+        print(f"{name:9}{rate['empty']:,} calls/s empty, {rate['full']:,} with {rate['rows']:,} rows ({rate['ratio']})")
+    for size in found["storage"]:
+        print(f"{size['steps']:5} steps of {STEP_CHARS:,} characters: {size['bytes']:,} bytes")
+
+
+if __name__ == "__main__":
+    main()
