@@ -23,6 +23,7 @@ from earmark.orchestrator.review.doubts import Doubt
 from earmark.orchestrator.review.export import as_csv, as_json
 
 _LINES_PER_LISTED_RUN = 4
+_SPARE = ("per run", "succeeded", "under 1/4", "ran out")
 
 
 @click.command()
@@ -71,9 +72,11 @@ def _print_totals(report: Report) -> None:
 def _print_costs(report: Report, most: int) -> None:
     print_heading("Cost per successful run")
     if len(report.tenants) > 1 and len(report.features) > 1:
-        print_rows([{"feature": line.feature or "(none)", **_figures(line)} for line in report.features[:most]])
+        print_rows([{"feature": line.feature or "(none)", **_figures(line)} for line in report.features[:most]], _SPARE)
         _say("")
-    print_rows([{"tenant": line.tenant, "feature": line.feature, **_figures(line)} for line in report.lines[:most]])
+    print_rows(
+        [{"tenant": line.tenant, "feature": line.feature, **_figures(line)} for line in report.lines[:most]], _SPARE
+    )
     if len(report.lines) > most:
         _say(f"and {len(report.lines) - most:,} more; --csv has them all.", "dim")
     if report.budgets:
@@ -135,7 +138,8 @@ def _print_doubt(title: str, doubt: Doubt, meaning: str) -> None:
             {"run": call.run_id, "started": when(call.started.timestamp()), "tenant": call.tenant, "agent": call.agent}
             | {"hold": money(call.hold), "charge": money(call.charge), "outcome": words.ending(call)}
             for call in doubt.latest
-        ]
+        ],
+        spare=("started", "agent", "tenant"),
     )
 
 

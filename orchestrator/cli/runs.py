@@ -15,6 +15,9 @@ from earmark.orchestrator.review import RunSummary, words
 from earmark.orchestrator.review.export import as_json
 from earmark.orchestrator.review.listing import KINDS
 
+_WRAPPED_AT = {"notes": 16, "outcome": 16}
+"""Columns of words, which can go on in a second line."""
+
 
 def whose_options(command: F) -> F:
     command = click.option("--feature", metavar="NAME", help="Only this feature.")(command)
@@ -77,11 +80,19 @@ def print_runs(runs: Sequence[RunSummary]) -> None:
         }
         for run in runs
     ]
-    print_rows(rows)
+    print_rows(rows, spare=("used", "feature", "started", "budget"))
 
 
-def print_rows(rows: Sequence[dict[str, Any]]) -> None:
-    """A table, without the columns that no row has anything in."""
-    if rows:
-        headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
-        print_table(headings, [[row[heading] or "" for heading in headings] for row in rows])
+def print_rows(rows: Sequence[dict[str, Any]], spare: Sequence[str] = ()) -> None:
+    """A table without its empty columns, and without as many `spare` ones, in order, as it takes to fit a terminal."""
+    if not rows:
+        return
+    widths = {
+        heading: 2 + max(len(heading), min(longest, _WRAPPED_AT.get(heading, longest)))
+        for heading in rows[0]
+        if (longest := max(len(row[heading] or "") for row in rows))
+    }
+    for heading in spare:
+        if sum(widths.values()) - 2 > console().width:
+            widths.pop(heading, None)
+    print_table(list(widths), [[row[heading] or "" for heading in widths] for row in rows])

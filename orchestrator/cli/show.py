@@ -142,7 +142,8 @@ def _print_attempts(detail: RunDetail) -> None:
                 "outcome": words.ending(call),
             }
             for call in detail.attempts
-        ]
+        ],
+        spare=("took", "out", "in", "at"),
     )
 
 

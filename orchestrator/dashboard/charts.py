@@ -61,8 +61,9 @@ def spend_chart(report: Report) -> Chart:
     width = 1 if days <= _MOST_COLUMNS else 7 * ceil(days / 7 / _MOST_COLUMNS)
     total = ceil(days / width)
     every = ceil(total / _MOST_LABELS)
+    labelled = range(total - 1 - every // 2, -1, -every)  # a label is wider than a thin column, so none is at the edge
     columns = [
-        Column(first + timedelta(index * width), width, Decimal(0), Decimal(0), 0, (total - 1 - index) % every == 0)
+        Column(first + timedelta(index * width), width, Decimal(0), Decimal(0), 0, index in labelled)
         for index in range(total)
     ]
     for day, spend in report.days.items():

@@ -74,10 +74,8 @@ def _find(selection: Selection, name: str) -> RunSummary:
     found = matching(selection, "run = ?") or matching(selection, f"substr(run, 1, {len(name)}) = ?")
     if len(found) == 1:
         return found[0]
-    if len({run.run_id for run in found}) > 1:
-        raise NotFound(
-            f"Several runs start with {name!r}: {_some([run.run_id for run in found])}; give more of the id."
-        )
+    if len(ids := list(dict.fromkeys(run.run_id for run in found))) > 1:
+        raise NotFound(f"Several runs start with {name!r}: {_some(ids)}; give more of the id.")
     if found := found or matching(selection._replace(tenant=None), "run = ?"):
         owners = _some([run.tenant or "'' (no tenant)" for run in found])
         raise NotFound(f"The id {found[0].run_id!r} belongs to {owners}; name the tenant whose run you mean.")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.money import Pico, optional_usd, scaled, to_pico, to_usd
@@ -20,7 +20,7 @@ _CENT = to_pico("0.01")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Suggestion:
-    """Each part is what its role spent at the 95th percentile, plus room for one hold, without which no call starts."""
+    """Each part is what its role spent at the 95th percentile, plus room for two of its holds."""
 
     feature: str | None
     budget: Decimal
@@ -43,6 +43,20 @@ class Suggestion:
         return Envelope(self.budget, planner=self.planner, reserve=self.reserve, workers=self.workers)
 
 
+class _Holds(NamedTuple):
+    largest: Pico
+    later: Pico
+    """The largest after the first call, whose bound is loose because no usage has anchored it yet."""
+
+    @property
+    def room(self) -> Pico:
+        """A share can't be spent to the end: a call needs its hold, and one more is kept for a write-up or a retry."""
+        return 2 * self.later
+
+    def part_for(self, spent: Pico) -> Pico:
+        return _rounded_up(max(spent + self.room, self.largest))
+
+
 def suggest(selection: Selection, features: Sequence[Cost], limit: int) -> list[Suggestion]:
     """For the features with the most workflow runs."""
     busiest = sorted(features, key=lambda line: -line.workflows)[:limit]
@@ -58,8 +72,8 @@ def _suggestion(selection: Selection) -> Suggestion:
     runs = selection.db.run(f"SELECT {figures} {latest} {MAX_RUNS}", *values)
     holds = _holds(selection, f"SELECT run, tenant {latest} {_RUNS_FOR_HOLDS}", values)
     *usual, workers = (_percentile([run[column] for run in runs]) for column in range(4))
-    planner, share, reserve = parts = [_rounded_up(spent + hold) for spent, hold in zip(usual, holds, strict=True)]
-    for_plan, for_work, for_answer = (part - hold for part, hold in zip(parts, holds, strict=True))
+    planner, share, reserve = parts = [each.part_for(spent) for spent, each in zip(usual, holds, strict=True)]
+    for_plan, for_work, for_answer = (part - each.room for part, each in zip(parts, holds, strict=True))
     return Suggestion(
         feature=selection.feature or None,
         budget=to_usd(planner + reserve + workers * share),
@@ -77,16 +91,22 @@ def _suggestion(selection: Selection) -> Suggestion:
     )
 
 
-def _holds(selection: Selection, runs: str, values: list[Any]) -> list[Pico]:
-    """Each role's largest hold in a run, at the same percentile of the given runs."""
+def _holds(selection: Selection, runs: str, values: list[Any]) -> list[_Holds]:
+    """Each role's, at the same percentile of its branches in the given runs."""
     sql = f"""
-        SELECT role, MAX(hold) FROM ({runs}) AS those CROSS JOIN calls CROSS JOIN branches
-        WHERE calls.run = those.run AND calls.tenant = those.tenant
-          AND branches.run = those.run AND branches.tenant = those.tenant AND path = agent
-        GROUP BY those.run, those.tenant, role
+        SELECT role, MAX(hold), COALESCE(MAX(hold) FILTER (WHERE step > 1), MAX(hold)) FROM (
+            SELECT those.run, those.tenant, path, role, hold,
+                   ROW_NUMBER() OVER (PARTITION BY those.run, those.tenant, path ORDER BY at, id) AS step
+            FROM ({runs}) AS those CROSS JOIN calls CROSS JOIN branches
+            WHERE calls.run = those.run AND calls.tenant = those.tenant
+              AND branches.run = those.run AND branches.tenant = those.tenant AND path = agent
+        ) AS steps GROUP BY run, tenant, path, role
     """
     found = selection.db.run(sql, *values)
-    return [_percentile([hold for whose, hold in found if whose == role]) for role in _ROLES]
+    return [
+        _Holds(*(_percentile([branch[column] for branch in found if branch[0] == role]) for column in (1, 2)))
+        for role in _ROLES
+    ]
 
 
 def _percentile(figures: list[int]) -> int:

@@ -11,10 +11,10 @@ from earmark.orchestrator.review.listing import RunSummary
 from earmark.orchestrator.review.overview import Report
 from earmark.orchestrator.review.splits import MIN_RUNS, PERCENTILE, Suggestion
 
-SIMULATED = "SIMULATED: this data comes from `earmark demo --week`. No money was spent."
+SIMULATED = "SIMULATED: the sim_ runs come from `earmark demo --week`, and cost no money."
 NO_RUNS = "This store has no runs yet; `earmark run` adds one, and `earmark demo --week` simulates a week of them."
 PRUNED = "The transcripts of this run were pruned."
-HOW_SPLIT = f"Each part is what its role spent at the {PERCENTILE}th percentile, plus room for one hold."
+HOW_SPLIT = f"Each part is what its role spent at the {PERCENTILE}th percentile, plus room for two holds."
 NO_SPLIT = f"A suggestion needs {MIN_RUNS} workflow runs of one feature in the period."
 ASSUMED = "charged at their holds, because the provider gave no usage."
 STALE = "still held. Their process fell silent. The next runtime or gateway on this store charges them, as assumed."
