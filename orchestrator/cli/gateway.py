@@ -1,6 +1,7 @@
 """`earmark gateway`"""
 
 import asyncio
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -74,5 +75,7 @@ async def _serve(gateway: Gateway) -> None:
         click.echo(f"Serving {' and '.join(gateway.upstreams.served)} at {gateway.url}", err=True)
         if not has_keys:
             click.echo("Every request needs a key, and there is none yet; run `earmark key create TENANT`.", err=True)
+        gc.freeze()  # or each full collection rereads every module, while all the calls wait
+        gc.set_threshold(20_000)
         await stop.wait()
         click.echo("Finishing the calls under way.", err=True)

@@ -69,6 +69,7 @@ class Passage(Draft):
             await self._remember(reply)
         finally:
             self._books.leave_line()
+            self.sink = None  # it refers back here, and a cycle would keep the bodies until the next collection
         if relay.stream is None:
             assert relay.fetched
             status, headers, body = relay.fetched
