@@ -71,12 +71,12 @@ def take_stock(past: Past) -> dict[str, Earlier]:
         synthesis.is_answer = has_steps or (synthesis.path in ended and is_final(synthesis.reason))
     was_built_on = False
     for earlier in reversed(branches.values()):
-        # Once workers have been paid to carry on without a plan, a second try at one would orphan their work.
+        # Once workers have carried on without a plan, a second try at one would orphan their work, or their money.
         overtaken = earlier.role == "planner" and was_built_on
         if synthesis and synthesis.is_answer and earlier is not synthesis:
             overtaken = True  # nothing that another try found could get into the answer
         earlier.is_final = earlier.path in ended and (overtaken or is_final(earlier.reason))
-        was_built_on |= earlier.role == "worker" and earlier.has_replies
+        was_built_on |= earlier.role == "worker" and (earlier.has_replies or earlier.reason is None)
     if synthesis and not synthesis.is_answer:
         synthesis.is_final = False  # it may be affordable now
     return branches

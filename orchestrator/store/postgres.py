@@ -41,7 +41,9 @@ class Postgres(Database):
             raise StoreError("The store's URL can't be read; in its password, write @ as %40 and / as %2F.")
         self._password = str(given.get("password", ""))
         with self._translated():
-            self._connection = psycopg.connect(**_NETWORK | given, autocommit=True, prepare_threshold=None)
+            self._connection = psycopg.connect(
+                **_NETWORK | given, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
+            )
             self._connection.adapters.register_loader("numeric", IntLoader)  # sums of whole picodollars
             self._connection.execute(_SESSION)
             self.clock_offset = self.one("SELECT date_part('epoch', clock_timestamp())")[0] - time.time()
@@ -51,7 +53,9 @@ class Postgres(Database):
         return True  # after a failover the connection may be open, and lead to a replica
 
     def run(self, sql: str, *values: Any) -> list[Any]:
-        cursor = self._connection.execute(sql.replace("%", "%%").replace("?", "%s"), values)
+        # Numbered here, because psycopg's own scan of a long statement costs more than the rest of a call.
+        numbered = sql.replace("%", "%%").replace("?", "$%d") % tuple(range(1, len(values) + 1))
+        cursor = self._connection.execute(numbered, values)
         return cursor.fetchall() if cursor.description else []
 
     @contextmanager

@@ -18,7 +18,7 @@ def simulate(monkeypatch):
 
 
 def test_books_stay_right_through_random_trouble(simulate):
-    worlds = {seed: simulate(seed) for seed in range(200)}
+    worlds = {seed: simulate(seed) for seed in (*range(200), 1726)}
     assert {seed: world.problems for seed, world in worlds.items() if world.problems} == {}
     for trouble in ("provider_faults", "cancel", "cancel a part", "crash", "pause", "outage", "lapsed"):
         assert sum(world.tally[trouble] for world in worlds.values()) > 30, trouble
