@@ -1,0 +1,85 @@
+"""Take one measurement of one framework in this process, and print it as JSON.
+
+python benchmarks/contestants/speed.py earmark loop
+"""
+
+import asyncio
+import json
+import resource
+import statistics
+import sys
+import time
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+from work import HISTORY, LOOP_CALLS, TASK, Crowd, LateSteps, Work
+
+WARM_UP_RUNS = 5
+MEASURE_S, MAX_RUNS = 1.0, 10_000
+
+
+async def repeat(contestant):
+    """Run one after another for about a second, and at least twice."""
+    answers, deadline = [], time.perf_counter() + MEASURE_S
+    while len(answers) < 2 or (time.perf_counter() < deadline and len(answers) < MAX_RUNS):
+        answers.append(await contestant.run(TASK))
+    return answers
+
+
+async def loop(framework, **options):
+    """Starting and ending each run is part of the cost."""
+    work = Work(LOOP_CALLS, **options)
+    async with framework(work) as contestant:
+        warm = [await contestant.run(TASK) for _ in range(WARM_UP_RUNS)]
+        start = time.process_time()
+        answers = await repeat(contestant)
+        cpu_s = time.process_time() - start
+    runs = len(warm) + len(answers)
+    work.check(warm + answers, runs)
+    http_calls = runs * LOOP_CALLS if work.over_http else 0
+    return {"cpu_us": cpu_s / (len(answers) * LOOP_CALLS) * 1e6, "http_calls": http_calls}
+
+
+async def step_200(framework):
+    """The median run, since one full garbage collection inside so short a window would swamp a mean."""
+    work = LateSteps(190, 210)
+    async with framework(work) as contestant:
+        answers = [await contestant.run(TASK), *await repeat(contestant)]
+    work.check(answers, len(answers))
+    return {"cpu_us": statistics.median(work.cpu_s) / (work.last - work.first) * 1e6}
+
+
+async def fanout(framework, workers):
+    work, answers = Crowd(3), []
+    async with framework(work) as contestant:
+        for count in (WARM_UP_RUNS, workers):
+            work.expect(count)
+            tasks = [f"{TASK} You are reader {number}." for number in range(count)]
+            start = time.perf_counter()
+            answers += await contestant.fan_out(tasks)
+            wall_s = time.perf_counter() - start
+    work.check(answers, WARM_UP_RUNS + workers)
+    return {"wall_ms": wall_s * 1e3, "peak_mb": peak_bytes() / 1e6}
+
+
+def peak_bytes():
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, ru_maxrss starts from the size of the parent process.
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+
+
+WORKS = {
+    "loop": loop,
+    "step_200": step_200,
+    "fanout": partial(fanout, workers=5_000),
+    "fanout_1000": partial(fanout, workers=1_000),
+    "http_short": partial(loop, over_http=True),
+    "http_long": partial(loop, over_http=True, history=HISTORY),
+}
+
+if __name__ == "__main__":
+    name, work_name = sys.argv[1:]
+    figures = asyncio.run(WORKS[work_name](import_module(f"speed_{name}").Contestant))
+    print(json.dumps({"http_calls": 0} | figures))

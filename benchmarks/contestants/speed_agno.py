@@ -1,0 +1,43 @@
+"""Agno. It ships no fake model, so this is the least that its `Model` needs."""
+
+from agno.agent import Agent
+from agno.metrics import MessageMetrics
+from agno.models.base import Model
+from agno.models.message import Message
+from agno.models.response import ModelResponse
+from work import INPUT_TOKENS, INSTRUCTIONS, MODEL, OUTPUT_TOKENS, Framework
+
+
+def fake_model(work):
+    class Fake(Model):
+        async def ainvoke(self, messages, **_):
+            move = await work.decide(len(messages) // 2 - 1)
+            total = INPUT_TOKENS + OUTPUT_TOKENS
+            usage = MessageMetrics(input_tokens=INPUT_TOKENS, output_tokens=OUTPUT_TOKENS, total_tokens=total)
+            if isinstance(move, str):
+                return ModelResponse(role="assistant", content=move, response_usage=usage)
+            function = {"name": "read", "arguments": f'{{"page":{move}}}'}
+            call = {"id": f"call_{move}", "type": "function", "function": function}
+            return ModelResponse(role="assistant", tool_calls=[call], response_usage=usage)
+
+        # Abstract in the base class, and never reached here.
+        invoke = invoke_stream = ainvoke_stream = _parse_provider_response = _parse_provider_response_delta = None
+
+    return Fake(id="fake")
+
+
+def sdk_model():
+    from agno.models.openai import OpenAIChat
+
+    return OpenAIChat(id=MODEL)
+
+
+class Contestant(Framework):
+    def __init__(self, work):
+        model = sdk_model() if work.over_http else fake_model(work)
+        self.agent = Agent(model=model, instructions=INSTRUCTIONS, tools=[work.read], telemetry=False)
+        self.history = [Message(role=role, content=text) for role, text in work.history]
+
+    async def run(self, task):
+        messages = [*self.history, Message(role="user", content=task)] if self.history else task
+        return (await self.agent.arun(messages)).content

@@ -1,0 +1,101 @@
+"""The timed work, which is the same for every framework: one tool, one script for the model, and a history."""
+
+import asyncio
+import time
+
+MODEL = "gpt-4.1"
+INSTRUCTIONS = "Read the pages in order, then say how many you read."
+TASK = "Read the report on heat pumps."
+LOOP_CALLS = 10
+STEP_LIMIT = 250
+"""What each framework's own limit on steps is raised to."""
+INPUT_TOKENS, OUTPUT_TOKENS = 100, 20
+"""The usage that a peer's fake model reports, so that none has to estimate it."""
+HISTORY = [
+    ("assistant" if number % 2 else "user", f"Message {number}. " + "We went over running costs and comfort. " * 10)
+    for number in range(100)
+]
+
+
+def page_text(page):
+    return f"Page {page}: at {page - 20} degrees the pump gave {page * 37 + 211} units of heat for the power it drew."
+
+
+def answer(pages, earlier=0):
+    return f"I read {pages} pages after {earlier} earlier messages."
+
+
+class Work:
+    """Runs of `length` model calls, all but the last of which ask for a page. It counts what really happened."""
+
+    def __init__(self, length, *, history=(), over_http=False):
+        self.length, self.history, self.over_http = length, history, over_http
+        self.calls = self.reads = 0
+
+        async def read(page: int) -> str:
+            """Read one page of the report."""
+            self.reads += 1
+            return page_text(page)
+
+        self.read = read
+
+    async def decide(self, step):
+        """The in-process model: the page to read after `step` replies, or else the answer as a string."""
+        self.calls += 1
+        return step if step < self.length - 1 else answer(step)
+
+    def check(self, answers, runs):
+        """The mock server counts the calls that go over HTTP."""
+        calls = 0 if self.over_http else runs * self.length
+        due = (calls, runs * (self.length - 1), runs, {answer(self.length - 1, len(self.history))})
+        done = (self.calls, self.reads, len(answers), set(answers))
+        if done != due:
+            raise RuntimeError(f"The calls, tool runs, answer count and answers were {done}, where {due} were due.")
+
+
+class LateSteps(Work):
+    """Notes the CPU that each run takes between two of its steps."""
+
+    def __init__(self, first, last):
+        super().__init__(last + 1)
+        self.first, self.last = first, last
+        self.cpu_s = []
+
+    async def decide(self, step):
+        if step == self.first:
+            self._start = time.process_time()
+        elif step == self.last:
+            self.cpu_s.append(time.process_time() - self._start)
+        return await super().decide(step)
+
+
+class Crowd(Work):
+    """Answers no call until every worker has sent its own, which proves that all are in flight together."""
+
+    def expect(self, workers):
+        self._missing = [workers] * self.length
+        self._all_here = [asyncio.Event() for _ in range(self.length)]
+
+    async def decide(self, step):
+        self._missing[step] -= 1
+        if not self._missing[step]:
+            self._all_here[step].set()
+        await self._all_here[step].wait()
+        return await super().decide(step)
+
+
+class Framework:
+    """What a contestant fills in. It is made from a `Work`, and builds its agent and history once."""
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        pass
+
+    async def run(self, task):
+        """One whole run of the agent. Returns its answer."""
+        raise NotImplementedError
+
+    async def fan_out(self, tasks):
+        return await asyncio.gather(*map(self.run, tasks))
