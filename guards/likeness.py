@@ -30,12 +30,15 @@ _DONE = re.compile(
     re.I,
 )
 _FAILED = re.compile(r"\b(?:no|not|nothing|cannot|can't|unable|invalid|denied|error\w*|exception|fail\w*)\b", re.I)
+_SCANNED = 32_000
 BRIEF = 300
 """A result up to this many characters may be a receipt for an action, rather than information."""
 
 
 def steady(result: str) -> str:
     """A result without the times and ids that differ on every try."""
+    if len(result) > 2 * _SCANNED:  # times and ids stand near the ends of a long result; its middle is taken as it is
+        return f"{steady(result[:_SCANNED])}\n{hash(result[_SCANNED:-_SCANNED])}\n{steady(result[-_SCANNED:])}"
     if ":" in result or "." in result:
         result = _VOLATILE.sub("", result)
     lowered = result.lower()

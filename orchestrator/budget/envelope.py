@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from typing import NamedTuple, Self
 
 from earmark.agents.errors import SetupError
@@ -68,7 +69,7 @@ class Envelope:
             workers=workers,
             rebalance=rebalance,
         )
-        if (set_aside := to_pico(self.planner or 0) + to_pico(self.reserve or 0)) > to_pico(total):
+        if (set_aside := sum(to_pico(part) for part in (self.planner, self.reserve) if part)) > (self.cap or 0):
             raise SetupError(
                 f"The planner's share and the reserve come to {shown(set_aside)}, more than the budget of "
                 f"{shown(to_pico(total))}; lower them or raise it."
@@ -78,7 +79,7 @@ class Envelope:
     def uncapped(cls, *, workers: int | None = None) -> Self:
         """No cap at all. Calls are still priced, guarded and recorded."""
         envelope = cls(0, workers=workers)
-        vars(envelope)["total"] = None
+        vars(envelope).update(total=None, cap=None)
         return envelope
 
     @classmethod
@@ -92,7 +93,7 @@ class Envelope:
         cents = EXACT.divide_int(EXACT.multiply(parse_usd(price, "price"), parse_usd(for_models).scaleb(2)), runs)
         return cls(EXACT.multiply(EXACT.divide(cents, 100), parse_usd(headroom)))
 
-    @property
+    @cached_property
     def cap(self) -> Pico | None:
         return None if self.total is None else to_pico(self.total)
 

@@ -12,12 +12,21 @@ from earmark.agents.errors import SetupError
 from earmark.orchestrator import review
 from earmark.orchestrator.cli.options import json_option, store_option
 from earmark.orchestrator.cli.runs import label_simulated, print_heading, print_rows
-from earmark.orchestrator.cli.terminal import console, explained, money, one_line, plain, print_json, print_table, when
+from earmark.orchestrator.cli.terminal import (
+    bar,
+    console,
+    explained,
+    money,
+    one_line,
+    plain,
+    print_json,
+    print_table,
+    when,
+)
 from earmark.orchestrator.review import BranchSummary, RunDetail, words
 from earmark.orchestrator.review.export import as_json
 from earmark.orchestrator.review.transcripts import Content
 
-_BAR_CELLS = 14
 _WIDTH_FOR_BARS = 100
 _COLOURS = {"good": "green", "bad": "red", "warn": "yellow"}
 
@@ -98,7 +107,7 @@ def _tree(detail: RunDetail, width: int) -> Table:
         state = words.state(branch, detail.run)
         table.add_row(
             Text(lead + one_line(branch.name), "" if branch.depth else "bold"),
-            *[_bar(branch)] * has_bars,
+            *[bar(branch.share, branch.measured, branch.assumed, branch.held)] * has_bars,
             *(money(branch.share), money(branch.measured), money(branch.assumed or None), f"{branch.calls:,}"),
             Text(one_line(state), _COLOURS.get(words.tone(state), "")),
         )
@@ -110,18 +119,6 @@ def _leads(branches: Sequence[BranchSummary]) -> Iterator[str]:
     for branch in branches:
         indents[branch.depth :] = ["  " if branch.is_last else "│ "]
         yield "".join(indents[1:-1]) + ("└ " if branch.is_last else "├ ") if branch.depth else ""
-
-
-def _bar(branch: BranchSummary) -> Text:
-    """Measured, assumed, held, then free."""
-    bar = Text()
-    if share := branch.share:
-        parts = ((branch.measured, "█", "cyan"), (branch.assumed, "█", "yellow"), (branch.held, "▒", "yellow"))
-        for amount, cell, colour in parts:
-            cells = max(bool(amount), round(_BAR_CELLS * amount / share))
-            bar.append(cell * min(cells, _BAR_CELLS - len(bar)), colour)
-        bar.append("·" * (_BAR_CELLS - len(bar)), "dim")
-    return bar
 
 
 def _print_attempts(detail: RunDetail) -> None:

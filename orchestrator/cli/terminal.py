@@ -13,11 +13,13 @@ from typing import Any
 import click
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from earmark.agents.errors import RunNotPermitted
 from earmark.agents.text import explain
 from earmark.guards.amounts import dollars
 
+BAR_CELLS = 14
 _PIPED_WIDTH = 120
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _FIGURE = re.compile(r"(\$?[\d,.]+%?)?")
@@ -54,6 +56,16 @@ def many(count: int, noun: str) -> str:
 
 def when(moment: float | None) -> str:
     return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M}" if moment else ""
+
+
+def bar(share: Decimal | None, measured: Decimal, assumed: Decimal, held: Decimal) -> Text:
+    cells = Text()
+    if share:
+        for amount, cell, colour in ((measured, "█", "cyan"), (assumed, "█", "yellow"), (held, "▒", "yellow")):
+            wanted = max(bool(amount), round(BAR_CELLS * amount / share))
+            cells.append(cell * min(wanted, BAR_CELLS - len(cells)), colour)
+        cells.append("·" * (BAR_CELLS - len(cells)), "dim")
+    return cells
 
 
 def print_table(headings: Sequence[str] | None, rows: Sequence[Sequence[object]]) -> None:

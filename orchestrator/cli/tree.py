@@ -13,15 +13,14 @@ from earmark.agents.result import COMPLETED
 from earmark.guards.amounts import dollars
 from earmark.orchestrator import events
 from earmark.orchestrator.budget.money import optional_usd, to_usd
-from earmark.orchestrator.cli.terminal import one_line
+from earmark.orchestrator.cli.terminal import BAR_CELLS, bar, one_line
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
 from earmark.orchestrator.runtime.result import Result
 
-_BAR_CELLS = 14
 _MAX_ROWS = 60
 _COLUMNS = {"agent": 0, "": 80, "spent": 0, "share": 0, "calls": 60, "state": 46, "task": 100}
 """The terminal width from which each is shown."""
-_WIDTHS = {"": _BAR_CELLS + 2, "spent": 11, "share": 11, "calls": 7, "state": 2, "task": 2}
+_WIDTHS = {"": BAR_CELLS + 2, "spent": 11, "share": 11, "calls": 7, "state": 2, "task": 2}
 
 
 @dataclass(slots=True, eq=False)
@@ -130,7 +129,7 @@ class Tree:
             if node in shown:
                 cells: dict[str, Text | str] = {
                     "agent": _cut(label, name_width, "bold" if node is root else ""),
-                    "": _bar(node),
+                    "": bar(node.share, node.spent, Decimal(0), node.held),
                     "spent": dollars(node.spent),
                     "share": "" if node.share is None else dollars(node.share),
                     "calls": str(node.calls),
@@ -155,15 +154,6 @@ def _cut(words: str, width: int, style: str) -> Text:
     text = Text(words, style)
     text.truncate(max(1, width), overflow="ellipsis")
     return text
-
-
-def _bar(node: _Node) -> Text:
-    """Spent, then held, then free."""
-    if not node.share:
-        return Text()
-    spent = min(_BAR_CELLS, max(bool(node.spent), round(_BAR_CELLS * node.spent / node.share)))
-    held = min(_BAR_CELLS - spent, max(bool(node.held), round(_BAR_CELLS * node.held / node.share)))
-    return Text.assemble(("█" * spent, "cyan"), ("▒" * held, "yellow"), ("·" * (_BAR_CELLS - spent - held), "dim"))
 
 
 def _colour(node: _Node) -> str:

@@ -6,8 +6,7 @@ from typing import Literal
 
 from earmark.guards.amounts import dollars
 from earmark.orchestrator.budget.figures import percentage
-
-_SPANS = {"day": "today", "month": "this month", "lifetime": "in all"}
+from earmark.orchestrator.store.tenants import SPANS
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,7 +51,7 @@ class Alert:
 
     @property
     def _spend(self) -> str:
-        return f"{_usd(self.spent)} spent of {_usd(self.budget)} {_SPANS[self.period or 'lifetime']}"
+        return f"{_usd(self.spent)} spent of {_usd(self.budget)} {SPANS[self.period or 'lifetime']}"
 
 
 def _usd(amount: Decimal | None) -> str:

@@ -53,12 +53,6 @@ class Journal:
             number = self._asked[path, digest] = self._asked[path, digest] + 1
         return f"{digest}.{number}/"
 
-    def forget(self, path: str, key: str) -> None:
-        """The call under this key got no reply, so the next one like it, which is its retry, takes its place."""
-        digest, _, number = key.partition("/")[0].rpartition(".")
-        if self._asked[path, digest] == int(number):
-            self._asked[path, digest] -= 1
-
     @property
     def unreplayed(self) -> int:
         """How many replies to direct calls were recorded, and have not been asked for again."""

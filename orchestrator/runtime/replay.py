@@ -17,6 +17,7 @@ def entries(tape: Tape, fit: Fit, reply: Reply) -> Sequence[Entry]:
     assert row
     saved = {
         "reply": to_saved(reply),
+        "steps": fit.scope.steps + 1,  # its tools' own calls count too, and are not replayed
         "items": reply.items,
         "request": fit.transcript.mark,
         "bound": (row.input_bound, row.output_limit),
@@ -39,6 +40,6 @@ def recall(tape: Tape, transcript: Transcript, scope: Scope) -> Reply | None:
     else:
         transcript.add(reply)
         transcript.last = reply
-    scope.steps += 1
+    scope.steps = max(scope.steps + 1, saved["steps"])
     scope.ending = scope.ending or (saved["ending"] and Refusal(*saved["ending"]))
     return reply

@@ -109,10 +109,6 @@ class _Exchange(httpx2.AsyncByteStream):
         draft, scope = self._draft, self._scope
         try:
             reply = await attempt(draft)
-        except Stopped:
-            if journal := scope.shared.journal:
-                journal.forget(scope.path, self._key)
-            raise
         finally:
             if draft.failures:
                 note_retry(scope)

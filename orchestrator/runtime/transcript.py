@@ -57,8 +57,6 @@ class Transcript:
         anchored = not (request.terms.unbounded or request.terms.shifting)
         used, output = reply.usage[:2] if reply.usage else (input_bound, output_limit)
         likely = used if reply.usage else request.likely
-        if anchored:
-            request.anchor(used, likely)
         self._starts.append(len(request.items))
         self.shown.append(reply)
         for item in reply.items or self.route.api.items(reply):

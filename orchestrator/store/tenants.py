@@ -14,6 +14,7 @@ from earmark.orchestrator.store.database import Database
 
 Period: TypeAlias = Literal["day", "month", "lifetime"]
 PERIODS: tuple[str, ...] = get_args(Period)
+SPANS = {"day": "today", "month": "this month", "lifetime": "in all"}
 MAX_STORED = to_pico(1_000_000)
 """Amounts are 64-bit numbers of picodollars, which end at about nine million dollars."""
 
@@ -56,7 +57,7 @@ class Standing(NamedTuple):
 
     def refusal(self, needed: Pico | None, purpose: str) -> Refusal:
         need = f"{purpose} needs {'a cap' if needed is None else f'up to {shown(needed)}'}"
-        span = {"day": "today", "month": "this month", "lifetime": "in all"}[self.period]
+        span = SPANS[self.period]
         held = f" and {shown(self.held)} held by other work" if self.held else ""
         return Refusal(
             "tenant_budget_exceeded",

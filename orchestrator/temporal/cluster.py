@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import asdict
 from datetime import timedelta
 from decimal import Decimal
 from typing import Any, Generic, Self, Unpack
@@ -140,7 +141,7 @@ class Cluster(Generic[OutputT]):
         if admission.finished:
             return RunHandle(self._runtime, store, self._workflow, application.claim[:2], None)
         limits = (options.get("limits") or Limits()).model_dump(mode="json", exclude_unset=True)
-        parts = {name: str(part) if isinstance(part, Decimal) else part for name, part in vars(envelope).items()}
+        parts = {name: str(part) if isinstance(part, Decimal) else part for name, part in asdict(envelope).items()}
         timing = (options.get("deadline_s"), self._heartbeat_s)
         order = Order(application, self.queue, parts, limits, *timing, admission.cap, admission.extra)
         try:

@@ -1,7 +1,6 @@
 """A model that runs in the test's own process."""
 
 import asyncio
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import orjson
@@ -19,15 +18,26 @@ _CHUNK_CHARS = 16
 _PRICE = Price("3", "15")
 
 
-class _Seen(NamedTuple):
-    items: int = 0
-    last: bytes = b""
-    size: int = 0
-    replies: int = 0
-    tokens: int = 0
+class _Seen:
+    """What has been read of one conversation, so that only its new messages are read at each step."""
 
+    __slots__ = ("count", "head", "items", "replies", "schema", "size", "tools")
 
-_NOTHING = _Seen()
+    def __init__(self, request: Request) -> None:
+        self.head, self.items, fields = request.head, request.items, request.head.fields
+        self.count, self.replies, self.size = 0, 0, len(self.head.encoded)
+        offered = () if fields.get("tool_choice") == "none" else fields.get("tools", ())
+        self.tools = tuple([tool["function"]["name"] for tool in offered if "function" in tool])
+        self.schema = fields["response_format"]["json_schema"]["schema"] if "response_format" in fields else None
+
+    def catch_up(self) -> None:
+        for item in self.items[self.count :]:
+            if item.startswith(b'{"role":"assistant"'):
+                self.replies += 1
+            elif item.startswith(b'{"role":"user","content":['):
+                self.size += _MEDIA_BYTES + len(_line(item).text) - len(item)
+            self.size += len(item)
+        self.count = len(self.items)
 
 
 class ScriptedModel:
@@ -45,33 +55,30 @@ class ScriptedModel:
         self._player = Player(script)
         self._seen: WeakKeyDictionary[Request, _Seen] = WeakKeyDictionary()
 
-    def _measure(self, request: Request) -> _Seen:
-        """Only the messages that are new since its last request are read."""
-        items, seen = request.items, self._seen.get(request, _NOTHING)
-        if seen.items > len(items) or (seen.items and items[seen.items - 1] is not seen.last):
-            seen = _NOTHING
-        size, replies = seen.size, seen.replies
-        for item in items[seen.items :]:
-            size += _MEDIA_BYTES + len(_line(orjson.loads(item)).text) if _has_media(item) else len(item)
-            replies += item.startswith(b'{"role":"assistant"')
-        tokens = _tokens(len(request.head.encoded) + size)
-        seen = self._seen[request] = _Seen(len(items), items[-1], size, replies, tokens)
+    def _read(self, request: Request) -> _Seen:
+        seen = self._seen.get(request)
+        if seen is None or seen.items is not request.items or seen.head is not request.head:  # new, or edited
+            seen = self._seen[request] = _Seen(request)
+        seen.catch_up()
         return seen
 
     async def count(self, request: Request) -> int:
-        return self._measure(request).tokens
+        return _tokens(self._read(request).size)
 
     async def send(self, request: Request, limit: int, sink: Sink | None) -> Answer:
-        self.calls += 1
-        number = self.calls
-        seen = self._measure(request)
-        move = await self._player.play(_prompt(request, seen.replies, limit))
+        self.calls = number = self.calls + 1
+        seen = self._read(request)
+        items, count = seen.items, seen.count
+        prompt = Prompt(
+            self.name, seen.replies, seen.tools, seen.schema, limit, lambda: list(map(_line, items[:count]))
+        )
+        move = await self._player.play(prompt)
         say, fault = (move.say, move) if isinstance(move, Fault) else (move, None)
         if say.delay_s:
             await asyncio.sleep(say.delay_s)
         if fault and fault.kind != "no_usage":
             await self._fail(fault)
-        body = _body(say, number, say.input_tokens or seen.tokens, limit)
+        body = _body(say, number, say.input_tokens or _tokens(seen.size), limit)
         if sink:
             text = body["choices"][0]["message"]["content"]
             for start in range(0, len(text), _CHUNK_CHARS):
@@ -91,24 +98,8 @@ def _tokens(size: int) -> int:
     return -(-size // _BYTES_PER_TOKEN)
 
 
-def _has_media(item: bytes) -> bool:
-    return item.startswith(b'{"role":"user","content":[')
-
-
-def _prompt(request: Request, step: int, limit: int) -> Prompt:
-    fields, items, count = request.head.fields, request.items, len(request.items)
-    offered = () if fields.get("tool_choice") == "none" else fields.get("tools", ())
-    return Prompt(
-        fields["model"],
-        step,
-        tuple([tool["function"]["name"] for tool in offered if "function" in tool]),
-        fields["response_format"]["json_schema"]["schema"] if "response_format" in fields else None,
-        limit,
-        lambda: [_line(orjson.loads(item)) for item in items[:count]],
-    )
-
-
-def _line(item: Json) -> Line:
+def _line(encoded: bytes) -> Line:
+    item = orjson.loads(encoded)
     content = item["content"] or ""
     parts = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
     parts += [f"{call['function']['name']} {call['function']['arguments']}" for call in item.get("tool_calls", ())]

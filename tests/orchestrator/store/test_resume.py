@@ -237,7 +237,6 @@ async def test_synthesis_that_ran_out_of_money_is_tried_again_with_a_larger_budg
     assert (result.output, model.calls) == ("FACT-1 FACT-2", before + 1)
 
 
-@pytest.mark.xfail(strict=True, reason="A replay skips the steps of a tool's own calls, and helpers are found by step.")
 async def test_helper_is_found_again_after_a_tool_that_called_a_model_itself(here, serve):
     async def ask(context: Context) -> str:
         hello = [{"role": "user", "content": "Hello"}]
