@@ -12,6 +12,7 @@ import orjson
 from yarl import URL
 
 from earmark.agents.errors import SetupError, Stopped
+from earmark.orchestrator.gateway.link import Link, Response
 from earmark.orchestrator.gateway.relay import Fetched, Relay, query_of
 from earmark.orchestrator.providers.clients import check_url, is_vendor
 from earmark.orchestrator.providers.failures import CallFailed, error_in, rejected, reported, scrubbed
@@ -36,9 +37,9 @@ _SHORTEST_SECRET = 12
 
 
 class Upstream:
-    def __init__(self, session: aiohttp.ClientSession, vendor: str, url: str, key: str) -> None:
-        self._session, self._secrets = session, [key] if len(key) >= _SHORTEST_SECRET else []
-        self._base = url.rstrip("/").removesuffix("/v1")
+    def __init__(self, pool: aiohttp.BaseConnector, vendor: str, url: str, key: str) -> None:
+        self._secrets = [key] if len(key) >= _SHORTEST_SECRET else []
+        self._link = Link(pool, URL(url.rstrip("/").removesuffix("/v1")))
         self.host = URL(url).host or ""
         self.can_count, self.is_gateway = True, False
         self._headers = {"content-type": "application/json"}
@@ -46,7 +47,6 @@ class Upstream:
             self._headers["anthropic-version"] = _ANTHROPIC_VERSION
         if key:
             self._headers["authorization"] = f"Bearer {key}"
-        self._urls: dict[str, URL] = {}
 
     async def send(self, request: Request, limit: int, sink: Sink | None) -> Answer:
         assert isinstance(sink, Relay)
@@ -55,8 +55,8 @@ class Upstream:
         head, body = request.head, request.body(limit, stream=sink.wants_stream)
         path = public_path(head.api.path) + query_of(sink.client)
         try:
-            async with await self._open(path, head.headers, body) as response:
-                if sink.wants_stream and response.status == 200 and response.content_type == "text/event-stream":
+            async with self._link.open(path, self._headers | head.headers, body) as response:
+                if sink.wants_stream and response.status == 200 and _is_stream(response):
                     return await self._pipe(response, head.api, sink)
                 sink.fetched = status, headers, body = await self._read(response)
             if status == 200:
@@ -70,7 +70,7 @@ class Upstream:
             detail = orjson.loads(body)
         raise rejected(self.host, status, error_in(detail), headers, ())
 
-    async def _pipe(self, response: aiohttp.ClientResponse, api: Api, relay: Relay) -> Answer:
+    async def _pipe(self, response: Response, api: Api, relay: Relay) -> Answer:
         await relay.begin(self._returned(response), self._clean)
         events = httpx2.Response(
             200, headers={"content-type": "text/event-stream"}, stream=_Body(response), request=_NOWHERE
@@ -82,28 +82,22 @@ class Upstream:
             relay.said_error = True
             raise reported(f"{self.host} broke off its reply", said.error, self._secrets) from None
 
-    async def fetch(self, path: str, headers: Mapping[str, str], body: bytes | None = None) -> Fetched:
+    async def fetch(self, path: str, headers: dict[str, str], body: bytes | None = None) -> Fetched:
         """For what is free. `path` starts with /v1, and without a body it is a GET."""
         try:
-            async with asyncio.timeout(COUNT_TIMEOUT_S), await self._open(path, headers, body) as response:
+            async with (
+                asyncio.timeout(COUNT_TIMEOUT_S),
+                self._link.open(path, self._headers | headers, body) as response,
+            ):
                 return await self._read(response)
         except BROKEN as error:
             raise lost(self.host, error) from None
 
-    async def _open(self, path: str, headers: Mapping[str, str], body: bytes | None) -> aiohttp.ClientResponse:
-        if body is None or (url := self._urls.get(path)) is None:
-            url = URL(self._base + path)
-            self._urls |= {} if body is None else {path: url}
-        method = "GET" if body is None else "POST"
-        return await self._session.request(
-            method, url, data=body, headers=self._headers | dict(headers), allow_redirects=False
-        )
-
-    async def _read(self, response: aiohttp.ClientResponse) -> Fetched:
+    async def _read(self, response: Response) -> Fetched:
         clean = self._clean if response.status == 200 else self._clean_error
-        return Fetched(response.status, self._returned(response), clean(await response.read()))
+        return Fetched(response.status, self._returned(response), clean(await response.content.read()))
 
-    def _returned(self, response: aiohttp.ClientResponse) -> dict[str, str]:
+    def _returned(self, response: Response) -> dict[str, str]:
         return {
             name.lower(): value
             for name, value in response.headers.items()
@@ -129,11 +123,15 @@ class Upstream:
 
 
 class _Body(httpx2.AsyncByteStream):
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
+    def __init__(self, response: Response) -> None:
         self._response = response
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self._response.content.iter_any()
+
+
+def _is_stream(response: Response) -> bool:
+    return response.headers.get("content-type", "").lower().startswith("text/event-stream")
 
 
 def public_path(path: str) -> str:
@@ -158,12 +156,8 @@ class Upstreams:
         self.served: dict[str, Upstream] = {}
 
     def start(self) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
-        self.served = {vendor: Upstream(self._session, vendor, *given) for vendor, given in self._settings.items()}
+        self._pool = aiohttp.TCPConnector(limit=0)
+        self.served = {vendor: Upstream(self._pool, vendor, *given) for vendor, given in self._settings.items()}
 
     def transport(self, vendor: str, *names: str) -> Upstream:
         if vendor not in self.served:
@@ -171,4 +165,4 @@ class Upstreams:
         return self.served[vendor]
 
     async def close(self) -> None:
-        await self._session.close()
+        await self._pool.close()

@@ -1,4 +1,5 @@
 import asyncio
+import io
 import os
 import re
 import sysconfig
@@ -93,7 +94,7 @@ class Client:
         sent = [*headers, *((f"X-Earmark-{name.replace('_', '-')}", value) for name, value in named.items())]
         sent += [("Authorization", f"Bearer {self.key}")] if self.key else []
         body = self.body() if body is None and method == "POST" else body
-        data = orjson.dumps(body) if isinstance(body, dict) else body
+        data = io.BytesIO(orjson.dumps(body)) if isinstance(body, dict) else body
         return self.session.request(method, self.url + (path or self.path), data=data, headers=sent)
 
     async def call(self, body=None, **options):

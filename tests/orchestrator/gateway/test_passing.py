@@ -1,6 +1,7 @@
 """What reaches the provider, and what comes back from it."""
 
 import asyncio
+import gzip
 import socket
 from decimal import Decimal
 
@@ -144,6 +145,65 @@ async def test_limit_that_is_too_low_for_the_provider_is_not_raised(start):
     await front.call(front.body(limit=5))
 
     assert front.sim.exchanges[0].body["max_output_tokens"] == 5
+
+
+async def test_large_request_goes_whole_to_the_base_path_on_a_connection_that_is_kept(start, mock):
+    seen = []
+
+    async def provider(request):
+        seen.append((request.path_qs, len(await request.content.read()) > 2**23, request.transport))
+        if len(seen) == 2:
+            await (response := await begin_stream(request)).write(ENDING)
+            return response
+        return web.Response(body=gzip.compress(REPLY), headers={"content-encoding": "gzip"})
+
+    front = await start(upstream=await mock(provider) + "/base/v1/")
+
+    answers = [
+        await front.call(front.body("x" * 2**23, stream=n == 1), path="/v1/messages?beta=true") for n in range(3)
+    ]
+
+    assert [answer.body for answer in answers] == [REPLY, OPENING + ENDING, REPLY]
+    assert seen == [("/base/v1/messages?beta=true", True, seen[0][2])] * 3
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        (b"HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.0 200 OK\r\n\r\n" + REPLY, 200),
+        (b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: 5\r\n\r\nplain", 502),
+        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\nxyz\r\n", 502),
+        (b"HTTP/1.1 200 OK\r\nCont", 502),
+        (b"Not HTTP at all\r\n\r\n", 502),
+        (b"", 502),
+    ],
+)
+async def test_odd_http_from_a_provider_is_read_or_charged_its_hold(start, stack, sent, status):
+    async def provider(reader, writer):
+        await reader.readuntil(b"]}")
+        writer.write(sent)
+        writer.close()
+
+    server = await stack.enter_async_context(await asyncio.start_server(provider, "127.0.0.1", 0))
+    front = await start(upstream=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+
+    answer = await front.call()
+
+    assert (answer.status, answer.usd("cost")) == (status, Decimal("0.003") if status == 200 else HOLD)
+
+
+async def test_reply_that_comes_after_its_timeout_never_reaches_the_next_caller(start, gate):
+    async def script(prompt):
+        if prompt.task == "slow":
+            await gate.open.wait()
+        return prompt.task
+
+    front = await start(script, limits=Limits(call_timeout_s=1))
+    assert (await front.call(front.body("slow"))).status == 504
+
+    gate.open.set()
+
+    assert (await front.call(front.body("next"))).json["content"][0]["text"] == "next"
 
 
 async def test_unreachable_provider_costs_nothing(start):
