@@ -2,6 +2,7 @@
 
 import base64
 import mimetypes
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
@@ -100,7 +101,7 @@ class Reply:
     """What was charged to get it, failed attempts included."""
     output: Any = None
     """The parsed value, when a direct call named an `output_type`."""
-    items: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    items: Sequence[dict[str, Any]] = field(default=(), repr=False)
     """The reply as the provider sent it, so that thinking and reasoning can be replayed unchanged."""
 
 

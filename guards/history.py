@@ -52,17 +52,16 @@ class Turn(NamedTuple):
 class History:
     """Tells new work from old. Recording a turn costs the size of that turn, whatever came before."""
 
-    __slots__ = ("_actions", "_gists", "_lines", "_results", "_wordings", "idle_steps", "progress", "turns")
+    __slots__ = ("_gists", "_lines", "_results", "_wordings", "idle_steps", "progress", "turns")
 
     def __init__(self) -> None:
         self.turns: list[Turn] = []
         self.idle_steps = 0
         self.progress = _NONE
-        self._actions: set[int] = set()
         self._results: dict[int, tuple[str, str, int]] = {}  # each result's first tool, arguments and key
-        self._gists: dict[int, int] = {}
-        self._lines: set[int] = set()
-        self._wordings: dict[int, list[tuple[frozenset[str], int]]] = {}
+        self._gists: dict[int, int] = {}  # of each action with its result; an action alone is here to mark it as tried
+        self._lines: set[int] | None = None
+        self._wordings: dict[int, list[tuple[frozenset[str], int]]] | None = None
 
     def record(self, actions: Iterable[Action]) -> None:
         """Add a turn. One without actions, such as a turn of polling, counts neither for nor against the agent."""
@@ -73,8 +72,8 @@ class History:
                 moved |= action.reported
                 self.turns.clear()
             tools.append(action.tool)
-            exact += key  # a sum, because the order of concurrent calls means nothing
-            gist += its_gist
+            # Sums, because the order of concurrent calls means nothing.
+            exact, gist = (exact + key, gist + its_gist) if exact else (key, its_gist)
             repeated &= seen
             progress = moved if progress is _NONE else progress | moved
         if not tools:
@@ -93,8 +92,8 @@ class History:
         if key in self._gists:
             return key, self._gists[key], True, _NONE
         self._gists[key] = key
-        asked_before = asked in self._actions
-        self._actions.add(asked)
+        asked_before = asked in self._gists
+        self._gists[asked] = 0
         if answer not in self._results:
             self._results[answer] = (action.tool, action.arguments, key)
             return key, key, False, _NEW_RESULT if self._adds_lines(text) or asked_before else _NONE
@@ -109,6 +108,7 @@ class History:
         if "\n" not in text:
             return True
         lines = set(map(hash, text.splitlines()))
+        self._lines = self._lines or set()
         new = len(lines - self._lines)
         self._lines |= lines
         return new > 2 or 4 * new >= len(lines)
@@ -116,6 +116,7 @@ class History:
     def _gist(self, action: Action, answer: int, key: int, *, wordy: bool) -> int:
         """The gist of an earlier action that this one rewords, or else its own key."""
         target, words = likeness.split(action.arguments)
+        self._wordings = self._wordings or {}
         wordings = self._wordings.setdefault(hash((action.tool, target, answer)), [])
         first_tool, first_arguments, first_key = self._results[answer]
         if not wordings and first_tool == action.tool:

@@ -12,6 +12,7 @@ from earmark.orchestrator.budget.prices import Rates, Tariff, regional
 from earmark.orchestrator.providers.throttle import Throttle
 from earmark.orchestrator.providers.transport import Transport
 from earmark.orchestrator.wire.api import MISSHAPEN, Api, Variant
+from earmark.orchestrator.wire.encoding import encode
 from earmark.orchestrator.wire.request import Head, Request
 from earmark.orchestrator.wire.terms import LONG_WRITES, Terms
 
@@ -53,9 +54,11 @@ class Route:
             elif name != "tool_choice" or not variant.tools_off:
                 fields[name] = value
         try:
-            return Head(self.api, fields, listed=self.listed)
+            head = Head(self.api, fields, listed=self.listed)
         except MISSHAPEN as error:
             raise SetupError(f"hosted_tools or extra_body is not in the format of {self.api.path}.") from error
+        head.opening = tuple(map(encode, self.api.opening(settings)))
+        return head
 
     def refusal(self, request: Request, *, declared: bool) -> Refusal | None:
         """Why the request has no provable price, if it has none."""

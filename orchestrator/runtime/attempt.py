@@ -1,6 +1,5 @@
 """The one path that every request to a provider takes."""
 
-from functools import partial
 from urllib.parse import quote as percent_encoded
 
 from earmark.agents.messages import Reply, ToolCall
@@ -18,8 +17,10 @@ from earmark.orchestrator.wire.encoding import Json
 
 async def attempt(draft: Draft) -> Reply:
     """take the turn → bound and price → guards → hold → observer.reserving → send → settle → observer.settled"""
-    scope, charge = draft.scope, None
-    turn = scope.turn and await scope.turn.take(draft.holder or draft, scope.path)
+    scope, charge, succeeded = draft.scope, None, False
+    if turn := scope.turn:
+        runs_user_code = bool(scope.chain.custom) or scope.shared.observer is not None
+        await turn.take(draft.holder or draft, scope.path, runs_user_code=runs_user_code)
     try:
         quote = await draft.quote()
         route, request = draft.route, draft.request
@@ -28,12 +29,13 @@ async def attempt(draft: Draft) -> Reply:
         await charge.announce()
         if route.via_gateway:
             request.labels = _labels(draft, quote)
-        send = partial(draft.transport.send, request, quote.limit, draft.sink)
-        draft.answer = await charge.send(send, scope.chain.limits.call_timeout_s, draft.throttle)
+        timeout_s, send = scope.chain.limits.call_timeout_s, draft.transport.send
+        draft.answer = await charge.send(timeout_s, draft.throttle, send, request, quote.limit, draft.sink)
         _settle(draft, charge, draft.answer.body)
         charge.reply = _read(draft, charge.row, draft.answer.body)
         charge.entries = draft.record(charge.reply) if draft.record else ()
         scope.steps += 1
+        succeeded = True
         return charge.reply
     except BaseException as error:
         if charge:
@@ -42,8 +44,10 @@ async def attempt(draft: Draft) -> Reply:
             draft.throttle.back_off(error.retry_after_s or scope.chain.limits.backoff_s)
         raise
     finally:
-        if scope.turn and turn:
-            scope.turn.release(turn)
+        if turn:
+            turn.release()
+        if draft.failures or scope.retries or scope.shared.retries:
+            scope.count_retries(bool(draft.failures) - succeeded)
         if charge:
             draft.spent += charge.row.charge
             await charge.report()
@@ -107,7 +111,7 @@ def _read(draft: Draft, row: Row, body: Json) -> Reply:
         ) from None
     reply.usage, reply.cost = row.usage, to_usd(draft.spent + row.charge)
     if row.usage and row.usage.output_tokens >= row.output_limit and route.api.hides_cut_offs(body):
-        reply.finish, reply.items = "cut_off", []
+        reply.finish, reply.items = "cut_off", ()
     return reply
 
 

@@ -133,7 +133,7 @@ class Branch(Scope):
         charge = Charge(self, Row(self.shared.new_call_id(), self.identity, "tool", name, "tool", price))
         try:
             await charge.announce()
-            value = await charge.send(work, None, None)
+            value = await charge.send(None, None, work)
             charge.settle(price, "measured")
         except BaseException as error:
             charge.fail(error)

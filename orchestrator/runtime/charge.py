@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from inspect import isawaitable
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
@@ -21,6 +21,7 @@ from earmark.orchestrator.runtime.scope import Interrupted, Scope
 from earmark.orchestrator.store.journal import Entry
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 ABANDONED = "stream_abandoned"
 """The reason code, and the message of the cancellation, when a stream loses its reader."""
@@ -74,7 +75,9 @@ class Charge:
             async with asyncio.timeout(self._scope.chain.limits.observer_timeout_s):
                 await result
 
-    async def send(self, work: Callable[[], Awaitable[T]], timeout_s: float | None, throttle: Throttle | None) -> T:
+    async def send(
+        self, timeout_s: float | None, throttle: Throttle | None, work: Callable[[*Ts], Awaitable[T]], *arguments: *Ts
+    ) -> T:
         """Do the paid work, unless the branch ends first. Waiting for the throttle is free, and is not timed."""
         scope = self._scope
         try:
@@ -87,7 +90,7 @@ class Charge:
                     if timeout_s is not None:
                         timer.after(timeout_s)
                     self._sent = True
-                    return await work()
+                    return await work(*arguments)
                 finally:
                     if throttle:
                         throttle.leave()

@@ -3,16 +3,18 @@
 from functools import partial
 
 from earmark.agents.branch import Settings
-from earmark.agents.errors import RunNotPermitted
+from earmark.agents.errors import Stopped
 from earmark.agents.messages import Message, Reply, ToolResults, User
 from earmark.agents.toolbox import not_run
 from earmark.orchestrator import events
+from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.transport import Chunk, Sink
 from earmark.orchestrator.runtime import remedies, replay
+from earmark.orchestrator.runtime.attempt import attempt
 from earmark.orchestrator.runtime.fit import Fit, Short
 from earmark.orchestrator.runtime.observer import ObserverError
-from earmark.orchestrator.runtime.retry import persist
+from earmark.orchestrator.runtime.retry import retry
 from earmark.orchestrator.runtime.scope import Scope
 from earmark.orchestrator.runtime.tape import Tape
 from earmark.orchestrator.runtime.transcript import Transcript
@@ -48,7 +50,10 @@ class Conversation:
         fit, tries = self._draft(), 0
         while True:
             try:
-                return self._accept(await persist(fit))
+                try:
+                    return self._accept(await attempt(fit))
+                except CallFailed as failure:
+                    return self._accept(await retry(fit, failure))
             except Short as short:
                 changed = tries < _MAX_REMEDIES and await remedies.for_shortage(
                     scope, self._transcript, short, self._messages
@@ -56,9 +61,11 @@ class Conversation:
                 if not changed:
                     fit.may_ask -= {short.of}
             except ObserverError as error:
+                error.spent = to_usd(fit.spent)
                 self._keep(error.reply)
                 raise
-            except (CallFailed, RunNotPermitted) as stop:
+            except Stopped as stop:
+                stop.spent = to_usd(fit.spent)
                 may_clip = tries < _MAX_REMEDIES
                 if fit.delivered or not (changed := remedies.for_failure(scope, self._transcript, stop, may_clip)):
                     raise

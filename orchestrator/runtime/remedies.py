@@ -11,8 +11,9 @@ from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, shown, to_pico, to_usd
 from earmark.orchestrator.policy import Shortfall, SkipOptional, Stop, Summarize, SwitchModel, TopUp, Wait
 from earmark.orchestrator.providers.failures import CallFailed
+from earmark.orchestrator.runtime.attempt import attempt
 from earmark.orchestrator.runtime.fit import Fit, Short
-from earmark.orchestrator.runtime.retry import persist
+from earmark.orchestrator.runtime.retry import retry
 from earmark.orchestrator.runtime.scope import Scope
 from earmark.orchestrator.runtime.tape import Tape
 from earmark.orchestrator.runtime.transcript import Transcript
@@ -118,7 +119,10 @@ async def _summarize(
     if isinstance(tape := messages, Tape):
         fit.record = lambda reply: tape.entries(SUMMARY, reply.text) if _is_usable(reply) else ()
     try:
-        summary = await persist(fit)
+        try:
+            summary = await attempt(fit)
+        except CallFailed as failure:
+            summary = await retry(fit, failure)
     except (CallFailed, RunNotPermitted):
         return None
     if not _is_usable(summary):

@@ -3,46 +3,20 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from earmark.agents.errors import Stopped
 from earmark.agents.messages import Reply
-from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.providers.failures import MAX_RETRY_AFTER_S, CallFailed
 from earmark.orchestrator.runtime.attempt import attempt
 from earmark.orchestrator.runtime.draft import Draft
-from earmark.orchestrator.runtime.scope import Scope
 
 if TYPE_CHECKING:
     from tenacity import RetryCallState
 
 
-async def persist(draft: Draft) -> Reply:
-    """Attempt the call until it succeeds, is refused, or fails for good."""
-    try:
-        try:
-            reply = await attempt(draft)
-        except CallFailed as failure:
-            reply = await _retry(draft, failure)
-    except Stopped as stop:
-        stop.spent = to_usd(draft.spent)
-        raise
-    note_success(draft.scope)
-    return reply
+async def retry(draft: Draft, first: CallFailed) -> Reply:
+    """Attempt a call that has failed once until it succeeds, is refused, or fails for good.
 
-
-def note_retry(scope: Scope) -> None:
-    scope.retries += 1
-    scope.shared.retries += 1
-
-
-def note_success(scope: Scope) -> None:
-    if scope.retries:
-        scope.retries -= 1
-    if scope.shared.retries:
-        scope.shared.retries -= 1
-
-
-async def _retry(draft: Draft, first: CallFailed) -> Reply:
-    """tenacity is entered only now, because it costs more than a whole attempt that succeeds."""
+    tenacity is entered only now, because it costs more than a whole attempt that succeeds.
+    """
     import tenacity
 
     scope, limits = draft.scope, draft.scope.chain.limits
@@ -66,10 +40,7 @@ async def _retry(draft: Draft, first: CallFailed) -> Reply:
         if unseen:
             raise unseen.pop()
         draft.failures += 1
-        try:
-            return await attempt(draft)
-        finally:
-            note_retry(scope)
+        return await attempt(draft)
 
     return await tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception(may_retry),

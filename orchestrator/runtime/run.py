@@ -64,6 +64,8 @@ class Run:
     rows: list[Row] = field(default_factory=list)
     results: dict[str, AgentResult[Any] | None] = field(default_factory=dict)
     """By path, in the order that the branches were opened."""
+    namesakes: dict[str, int] = field(default_factory=dict)
+    """How many branches have asked for each path."""
     margins: dict[str, Margin] = field(default_factory=dict)
     memory: Memory = field(default_factory=Memory)
     asking: asyncio.Lock = field(default_factory=asyncio.Lock)

@@ -63,10 +63,9 @@ class Scope:
         self.needs_two_attempts = False
         self.ending: Refusal | None = None
         """Why it takes no more calls."""
-        self.timers: dict[Timeout, None] = {}
+        self.timers: list[Timeout] = []
         """One for each piece of work under way here, through which it can be ended."""
         self._children: dict[Scope, None] = {}
-        self._names: dict[str, int] = {}
         self._quiet: asyncio.Event | None = None
         self._busy = 0
         self.earlier: Earlier | None = None
@@ -134,6 +133,10 @@ class Scope:
         self.adaptations.append(Adaptation(self.path, kind, detail))
         self.emit(events.Adapted, kind=kind, detail=detail)
         self.save()
+
+    def count_retries(self, change: int) -> None:
+        """Each retry adds one to the pile, here and across the run, and each success takes one off."""
+        self.retries, self.shared.retries = max(0, self.retries + change), max(0, self.shared.retries + change)
 
     def refuse(self, refusal: Refusal) -> RunNotPermitted:
         if refusal.code in _OUT_OF_MONEY:
@@ -206,9 +209,10 @@ class Scope:
 
     def _new_path(self, name: str) -> str:
         path = base = f"{self.path}/{name}" if self.parent else name
+        namesakes = self.shared.namesakes
         while path in self.shared.results or path == ROOT:
-            self._names[base] = self._names.get(base, 1) + 1
-            path = f"{base}-{self._names[base]}"
+            namesakes[base] = namesakes.get(base, 1) + 1
+            path = f"{base}-{namesakes[base]}"
         return path
 
     def _spawn_refusal(self, name: str, share: Pico | None) -> Refusal | None:
@@ -302,14 +306,14 @@ class Interruptible(Timeout):
         scope = self._scope
         scope.check_open()
         Timeout.__enter__(self)
-        scope.timers[self] = None
+        scope.timers.append(self)
         if scope.deadline is not None:
             self.at(scope.deadline)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         scope = self._scope
-        del scope.timers[self]
+        scope.timers.remove(self)
         try:
             Timeout.__exit__(self, kind)
         except TimeoutError:

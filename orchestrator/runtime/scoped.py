@@ -20,7 +20,6 @@ from earmark.orchestrator.runtime.draft import Draft
 from earmark.orchestrator.runtime.foreign import BETA_HEADERS, as_error, error_frame, output_limits
 from earmark.orchestrator.runtime.observer import ObserverError
 from earmark.orchestrator.runtime.pump import Pump
-from earmark.orchestrator.runtime.retry import note_retry, note_success
 from earmark.orchestrator.runtime.scope import Scope
 from earmark.orchestrator.runtime.screening import Quote, screen
 from earmark.orchestrator.store.journal import Entry
@@ -107,12 +106,7 @@ class _Exchange(httpx2.AsyncByteStream):
 
     async def _call(self) -> Reply:
         draft, scope = self._draft, self._scope
-        try:
-            reply = await attempt(draft)
-        finally:
-            if draft.failures:
-                note_retry(scope)
-        note_success(scope)
+        reply = await attempt(draft)
         if reply.usage and draft.answer:
             scope.shared.memory.remember(self._parsed, reply.usage, draft.answer.body)
         return reply

@@ -14,6 +14,7 @@ from earmark.orchestrator.wire.request import FRAMING, Request, rendered_again
 _LEAST_CHARS = 200
 """What is kept of each result, however tight the fit."""
 _WORTH_READING = 1_500
+_USUAL = {False: Variant(cache=False), True: Variant(cache=True)}
 
 
 class Transcript:
@@ -22,15 +23,13 @@ class Transcript:
     __slots__ = ("_starts", "fallbacks", "has_results", "last", "request", "route", "settings", "shown", "variant")
 
     def __init__(self, route: Route, settings: Settings, messages: Iterable[Message]) -> None:
-        self.route, self.settings, self.variant = route, settings, Variant(settings.cache)
+        self.route, self.settings, self.variant = route, settings, _USUAL[bool(settings.cache)]
         self.request = Request(route.head(settings, self.variant))
         self.shown: list[Message] = []
         self.has_results, self.fallbacks = False, settings.fallbacks
         self.last: Reply | None = None
         """The latest reply of this model, from which its next is forecast."""
         self._starts: list[int] = []
-        for item in route.api.opening(settings):
-            self.request.add(item)
         for message in messages:
             self.add(message)
 
@@ -61,7 +60,7 @@ class Transcript:
         self.shown.append(reply)
         for item in reply.items or self.route.api.items(reply):
             (request.add if anchored else request.add_inspected)(item)
-        reply.items = []
+        reply.items = ()
         if anchored:
             slack = sum([FRAMING + rendered_again(call.arguments) for call in reply.tool_calls], FRAMING)
             request.anchor(used + output + slack, likely + (output if reply.usage else 0))

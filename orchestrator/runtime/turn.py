@@ -10,13 +10,15 @@ inside: ContextVar[tuple[object, ...]] = ContextVar("earmark_inside", default=()
 
 
 class Turn:
-    __slots__ = ("_holder", "_lock")
+    __slots__ = ("_holder", "_lock", "_mark")
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
         self._holder: object = None
+        self._mark: Token[tuple[object, ...]] | None = None
 
-    async def take(self, call: object, path: str) -> Token[tuple[object, ...]]:
+    async def take(self, call: object, path: str, *, runs_user_code: bool) -> None:
+        """Only code that runs during the turn can call back into it, so only then is it marked as inside."""
         around = inside.get()
         if self._holder in around:
             raise SetupError(
@@ -24,10 +26,10 @@ class Turn:
                 "for itself; finish that call first, or use a child with a share of its own."
             )
         await self._lock.acquire()
-        self._holder = call
-        return inside.set((*around, call))
+        self._holder, self._mark = call, inside.set((*around, call)) if runs_user_code else None
 
-    def release(self, token: Token[tuple[object, ...]]) -> None:
-        inside.reset(token)
-        self._holder = None
+    def release(self) -> None:
+        if self._mark:
+            inside.reset(self._mark)
+        self._holder = self._mark = None
         self._lock.release()

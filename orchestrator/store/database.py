@@ -7,6 +7,7 @@ from typing import Any
 
 from earmark.agents.errors import SetupError
 
+MEMORY = ":memory:"
 _MAX_VALUES = 30_000
 """Both databases limit the parameters of one statement."""
 

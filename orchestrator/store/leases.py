@@ -6,8 +6,6 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from earmark.orchestrator.store import calls
 from earmark.orchestrator.store.database import Database, lock_key
 
@@ -16,6 +14,8 @@ class Lease:
     """One process's standing in a store."""
 
     def __init__(self, length_s: float) -> None:
+        import psutil
+
         self.id, self.length_s = secrets.token_hex(8), length_s
         self.host = _host()
         self.lenient_until = 0.0
@@ -100,6 +100,8 @@ def _host() -> str:
 
 
 def _is_alive(pid: int, born: float) -> bool:
+    import psutil
+
     try:
         process = psutil.Process(pid)
         # A start time shifts a little when the clock is set. A reused id only delays us until the lease ends.

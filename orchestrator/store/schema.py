@@ -5,8 +5,7 @@ Money is in picodollars and times are Unix seconds. An empty tenant, feature or 
 
 from pathlib import Path
 
-from earmark.orchestrator.store.database import Database, StoreError
-from earmark.orchestrator.store.sqlite import MEMORY, Sqlite
+from earmark.orchestrator.store.database import MEMORY, Database, StoreError
 
 _FIRST = """
 CREATE TABLE earmark_store (format BIGINT NOT NULL, purpose TEXT);
@@ -112,6 +111,8 @@ def connect(location: str, *, create: bool) -> Database:
 
         db, name = Postgres(location), "The schema earmark of that database"
     else:
+        from earmark.orchestrator.store.sqlite import Sqlite
+
         db, name = Sqlite(location, create=create), location
     try:
         with db.reading():

@@ -6,9 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from earmark.orchestrator.store.database import Database, StoreError, StoreUnavailable
+from earmark.orchestrator.store.database import MEMORY, Database, StoreError, StoreUnavailable
 
-MEMORY = ":memory:"
 _BUSY_S = 2
 _PASSING = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_PROTOCOL")
 

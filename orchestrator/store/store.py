@@ -16,9 +16,8 @@ from earmark.guards.amounts import Amount
 from earmark.orchestrator.ledger.rows import check_name
 from earmark.orchestrator.store import journal, schema, tenants
 from earmark.orchestrator.store.batch import Write
-from earmark.orchestrator.store.database import Database, StoreError, StoreUnavailable
+from earmark.orchestrator.store.database import MEMORY, Database, StoreError, StoreUnavailable
 from earmark.orchestrator.store.leases import Lease
-from earmark.orchestrator.store.sqlite import MEMORY
 from earmark.orchestrator.store.tenants import PERIODS, Period, Tenant
 from earmark.orchestrator.store.writer import Writer
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from inspect import isawaitable
 from typing import Any, Literal, NamedTuple
 
 import orjson
@@ -16,7 +14,7 @@ class Line(NamedTuple):
     text: str
 
 
-@dataclass
+@dataclass(slots=True)
 class Prompt:
     """A request as a script sees it, whichever API carried it."""
 
@@ -29,10 +27,13 @@ class Prompt:
     """The JSON schema that the reply is asked to follow."""
     max_tokens: int | None
     read: Callable[[], list[Line]] = field(repr=False)
+    _lines: list[Line] | None = field(default=None, init=False, repr=False, compare=False)
 
-    @cached_property
+    @property
     def lines(self) -> list[Line]:
-        return self.read()
+        if self._lines is None:
+            self._lines = self.read()
+        return self._lines
 
     @property
     def instructions(self) -> str:
@@ -94,23 +95,17 @@ Script = Callable[[Prompt], Move | Awaitable[Move]] | Iterable[Move] | str
 """A function of the request, moves to play in order, or one text for every request."""
 
 
-class Player:
-    """Plays a script, one move per request."""
+def player(script: Script) -> Callable[[Prompt], Move | Awaitable[Move]]:
+    """Any script as a function that gives one move for each request."""
+    if callable(script):
+        return script
+    if isinstance(script, str):
+        return lambda _: script
+    moves = iter(script)
+    return lambda _: next(moves, Fault(400, message="The script has no reply left."))
 
-    def __init__(self, script: Script) -> None:
-        self._choose: Callable[[Prompt], Move | Awaitable[Move]]
-        if callable(script):
-            self._choose = script
-        elif isinstance(script, str):
-            self._choose = lambda _: script
-        else:
-            moves = iter(script)
-            self._choose = lambda _: next(moves, Fault(400, message="The script has no reply left."))
 
-    async def play(self, prompt: Prompt) -> Say | Fault:
-        move = self._choose(prompt)
-        if not isinstance(move, Say) and isawaitable(move):
-            move = await move
-        if isinstance(move, dict):
-            return Say(orjson.dumps(move).decode())
-        return Say(move) if isinstance(move, str) else move
+def spelled_out(move: Move) -> Say | Fault:
+    if isinstance(move, dict):
+        return Say(orjson.dumps(move).decode())
+    return Say(move) if isinstance(move, str) else move

@@ -1,6 +1,8 @@
 """A model that runs in the test's own process."""
 
 import asyncio
+from functools import partial
+from inspect import isawaitable
 from weakref import WeakKeyDictionary
 
 import orjson
@@ -8,7 +10,7 @@ import orjson
 from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.providers.failures import CallFailed, rejected
 from earmark.orchestrator.providers.transport import Answer, Chunk, Sink
-from earmark.orchestrator.testing.script import Fault, Line, Player, Prompt, Say, Script
+from earmark.orchestrator.testing.script import Fault, Line, Prompt, Say, Script, player, spelled_out
 from earmark.orchestrator.wire.encoding import Json, encode
 from earmark.orchestrator.wire.request import Request
 
@@ -52,7 +54,7 @@ class ScriptedModel:
         self.name, self.price = name, price
         self.calls = 0
         """How many requests it was sent."""
-        self._player = Player(script)
+        self._player = player(script)
         self._seen: WeakKeyDictionary[Request, _Seen] = WeakKeyDictionary()
 
     def _read(self, request: Request) -> _Seen:
@@ -68,11 +70,11 @@ class ScriptedModel:
     async def send(self, request: Request, limit: int, sink: Sink | None) -> Answer:
         self.calls = number = self.calls + 1
         seen = self._read(request)
-        items, count = seen.items, seen.count
         prompt = Prompt(
-            self.name, seen.replies, seen.tools, seen.schema, limit, lambda: list(map(_line, items[:count]))
+            self.name, seen.replies, seen.tools, seen.schema, limit, partial(_lines, seen.items, seen.count)
         )
-        move = await self._player.play(prompt)
+        chosen = self._player(prompt)
+        move = spelled_out(await chosen if isawaitable(chosen) else chosen)
         say, fault = (move.say, move) if isinstance(move, Fault) else (move, None)
         if say.delay_s:
             await asyncio.sleep(say.delay_s)
@@ -96,6 +98,10 @@ class ScriptedModel:
 
 def _tokens(size: int) -> int:
     return -(-size // _BYTES_PER_TOKEN)
+
+
+def _lines(items: list[bytes], count: int) -> list[Line]:
+    return list(map(_line, items[:count]))
 
 
 def _line(encoded: bytes) -> Line:

@@ -27,7 +27,7 @@ def rendered_again(arguments: str) -> int:
 class Head:
     """Everything in a request but its messages and its output limit, inspected and encoded once."""
 
-    __slots__ = ("api", "encoded", "fields", "headers", "limit_key", "size", "terms")
+    __slots__ = ("anchor", "api", "encoded", "fields", "headers", "limit_key", "opening", "size", "terms")
 
     def __init__(self, api: Api, fields: Json, *, listed: bool, headers: dict[str, str] | None = None) -> None:
         """`listed` says that the vendor's billing applies, where an unnamed tier means an account setting."""
@@ -37,10 +37,13 @@ class Head:
         if "multi_agent" in fields:
             self.headers = {"openai-beta": "responses_multi_agent=v1", **self.headers}
         self.limit_key = api.limit_keys[0 if listed else -1].encode()
+        self.opening: tuple[bytes, ...] = ()
+        """Messages that every request with this head begins with."""
         self.terms = Terms()
         api.inspect(fields, self.terms)
         self.encoded = encode(fields)[:-1]
         self.size = most_tokens(self.encoded) + self.terms.allowance + FRAMING
+        self.anchor = Anchor(0, self.size, self.size // _BYTES_PER_TOKEN)
 
 
 class Anchor(NamedTuple):
@@ -61,14 +64,20 @@ class Request:
         self.items: list[bytes] = []
         self.labels = _NO_LABELS
         """Headers that tell a gateway whose call this is."""
-        self.anchors = [Anchor(0, head.size, head.size // _BYTES_PER_TOKEN)]
+        self.anchors = [head.anchor]
         self._sizes = [0]  # running totals
-        self._opaque = [0] if head.terms.opaque else []  # positions, from 1, of items whose bytes bound nothing
-        self._prose: list[str] = []
+        self._opaque: tuple[int, ...] = (
+            (0,) if head.terms.opaque else ()
+        )  # positions, from 1, of items whose bytes bound nothing
+        self._prose: list[str] | None = None
+        for encoded in head.opening:
+            self._append(encoded)
 
     def add(self, item: Json) -> None:
         """Add a message that is known to hold only text."""
-        encoded = encode(item)
+        self._append(encode(item))
+
+    def _append(self, encoded: bytes) -> None:
         self.items.append(encoded)
         self._sizes.append(self._sizes[-1] + most_tokens(encoded))
 
@@ -80,7 +89,7 @@ class Request:
         self.allow(terms.allowance + terms.tool_loads * len(self.head.encoded))
         self.terms = self.terms.including(terms)
         if terms.opaque or not (paid_for or set()).issuperset(terms.sealed):
-            self._opaque.append(len(self.items))
+            self._opaque += (len(self.items),)
         if paid_for:
             self._discount(item, paid_for)
 
@@ -106,10 +115,11 @@ class Request:
     def truncate(self, items: int) -> None:
         """Drop later messages, and all that was known of them."""
         self.items = self.items[:items]
-        del self._sizes[items + 1 :], self._prose[items + 1 :]
+        del self._sizes[items + 1 :]
+        self._prose = self._prose and self._prose[: items + 1]
         while self.anchors[-1].items > items:
             self.anchors.pop()
-        self._opaque = [position for position in self._opaque if position <= items]
+        self._opaque = tuple([position for position in self._opaque if position <= items])
 
     def vary(self, head: Head) -> None:
         """Change only the tool choice or the cache markers."""
@@ -148,7 +158,7 @@ class Request:
         """All the text that the model would be shown."""
         if not self._prose:
             fields = self.head.fields
-            self._prose.append(_prose([fields.get("system"), fields.get("instructions")]))
+            self._prose = [_prose([fields.get("system"), fields.get("instructions")])]
         self._prose.extend(_prose(orjson.loads(item)) for item in self.items[len(self._prose) - 1 :])
         return "\n".join(filter(None, self._prose))
 

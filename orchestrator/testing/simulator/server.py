@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from decimal import Decimal
 from functools import partial
+from inspect import isawaitable
 from typing import Any, NamedTuple, Self
 
 import orjson
 from aiohttp import web
 
-from earmark.orchestrator.testing.script import Fault, Player, Prompt, Script
+from earmark.orchestrator.testing.script import Fault, Prompt, Script, player, spelled_out
 from earmark.orchestrator.testing.simulator.api import Answer, Api, Json, Request
 from earmark.orchestrator.testing.simulator.billing import Exchange, Rates
 from earmark.orchestrator.testing.simulator.cache import Cache
@@ -65,7 +66,7 @@ class Simulator:
         """How many token count requests arrived."""
         self.peak = 0
         """The most model requests in flight at once."""
-        self._player = Player(script)
+        self._player = player(script)
         self._rates = rates
         self._cache = Cache() if caching else None
         self._counting = counting
@@ -174,7 +175,8 @@ class Simulator:
         return await deliver(http, api, answer, fault, self._chunk_delay_s)
 
     async def _play(self, request: Request, exchange: Exchange) -> Outcome:
-        move = await self._player.play(exchange.prompt)
+        chosen = self._player(exchange.prompt)
+        move = spelled_out(await chosen if isawaitable(chosen) else chosen)
         say, fault = (move.say, move) if isinstance(move, Fault) else (move, None)
         reply = compose(say, request.max_tokens)
         exchange.status = status_of(fault, streamed=request.streamed)
