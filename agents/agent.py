@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Generic, Self, Unpack
 
+from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from earmark.agents import findings
@@ -18,7 +19,7 @@ from earmark.agents.errors import InvalidOutput, SetupError, Stopped
 from earmark.agents.messages import Message, Reply, ToolResults, User
 from earmark.agents.output import Output
 from earmark.agents.result import OutputT
-from earmark.agents.text import explain
+from earmark.agents.text import as_text, explain
 from earmark.agents.toolbox import Toolbox, not_run
 from earmark.agents.tools import Tool
 from earmark.guards import Effort, Limits
@@ -145,12 +146,15 @@ class Agent(Generic[OutputT]):
         agents = {handover(agent).name: agent for agent in self.handoffs}
         return next((agents[call.name] for call in reply.tool_calls if call.name in agents), None)
 
-    def read(self, messages: Sequence[Message]) -> OutputT | None:
-        """The answer that a stored transcript ends with."""
+    def read(self, messages: Sequence[Message], accepted: str | None) -> OutputT | None:
+        """The answer that a stored transcript ends with. `accepted` is that answer as `check` left it, in JSON."""
         last = next((message for message in reversed(messages) if isinstance(message, Reply)), Reply(""))
+        output = None
         with suppress(ValueError):
-            return self._output.parse(last.text)
-        return None
+            output = self._output.parse(last.text)
+            if accepted is not None and as_text(output) != accepted:
+                output = TypeAdapter(self.output_type).validate_json(accepted)
+        return output
 
     @property
     def essence(self) -> object:

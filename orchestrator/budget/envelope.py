@@ -76,6 +76,10 @@ class Envelope:
             )
 
     @classmethod
+    def of(cls, given: "Envelope | Amount") -> "Envelope":
+        return given if isinstance(given, Envelope) else cls(given)
+
+    @classmethod
     def uncapped(cls, *, workers: int | None = None) -> Self:
         """No cap at all. Calls are still priced, guarded and recorded."""
         envelope = cls(0, workers=workers)

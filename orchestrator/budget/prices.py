@@ -84,7 +84,7 @@ class Price:
     cache_read: Amount | None = None
     """By default the input price."""
     cache_write: Amount | None = None
-    """By default 1.25 times the input price where the API charges for writes, else the input price."""
+    """By default 1.25 times the input price, as both vendors charge."""
     context_window: int | None = None
 
     def __post_init__(self) -> None:
@@ -93,6 +93,7 @@ class Price:
         self.tariff(paid_writes=False)
 
     def tariff(self, *, paid_writes: bool) -> Tariff:
+        """An in-process model has no cache, and so no `paid_writes`."""
         plain = per_token(self.input, "input price")
         read = plain if self.cache_read is None else per_token(self.cache_read, "cache read price")
         write = scaled(plain, 5, 4) if paid_writes else plain

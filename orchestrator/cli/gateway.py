@@ -12,10 +12,13 @@ import click
 
 from earmark.guards import Limits
 from earmark.guards.limits import EFFORTS
+from earmark.orchestrator.cli.alerting import alert_listeners, alert_options, with_alerts
 from earmark.orchestrator.cli.loading import load_object
 from earmark.orchestrator.cli.options import gateway_store_option, own_prices, prices_option
+from earmark.orchestrator.cli.prices import warn
 from earmark.orchestrator.cli.terminal import explained
 from earmark.orchestrator.gateway import Gateway
+from earmark.orchestrator.review.pricing import list_status
 from earmark.orchestrator.store import keys
 from earmark.orchestrator.store.store import Store
 
@@ -36,25 +39,29 @@ from earmark.orchestrator.store.store import Store
 @click.option(
     "--lease", "lease_s", type=click.FloatRange(1), default=30, metavar="SECONDS", help="Until it is taken for dead."
 )
+@alert_options
 def command(
     store: str, prices: str | None, guards: Sequence[str], max_effort: Any, lease_s: float, **options: Any
 ) -> None:
     """Serve the Messages, Responses and Chat APIs to any SDK, and hold every call against its budgets."""
     with explained():
+        books = Store(store, lease_s=lease_s, timeout_s=10)
+        alerts = alert_listeners(books, options.pop("alert_webhook"), options.pop("alert_at"))
         gateway = Gateway(
-            Store(store, lease_s=lease_s, timeout_s=10),
+            books,
+            listeners=alerts,
             prices=own_prices(prices),
             guards=[load_object(name, "--guard") for name in guards],
             limits=Limits(max_effort=max_effort),
             **options,
         )
         if sys.platform == "win32":
-            asyncio.run(_serve(gateway))
+            asyncio.run(with_alerts(alerts, _serve(gateway)))
         else:
             import uvloop
 
             _allow_many_connections()
-            uvloop.run(_serve(gateway))
+            uvloop.run(with_alerts(alerts, _serve(gateway)))
 
 
 def _allow_many_connections() -> None:
@@ -77,5 +84,6 @@ async def _serve(gateway: Gateway) -> None:
             click.echo("Every request needs a key, and there is none yet; run `earmark key create TENANT`.", err=True)
         gc.freeze()  # or each full collection rereads every module, while all the calls wait
         gc.set_threshold(20_000)
+        warn(list_status().warnings)
         await stop.wait()
         click.echo("Finishing the calls under way.", err=True)

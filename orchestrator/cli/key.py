@@ -30,7 +30,8 @@ def create(tenant: str, run: str | None, feature: str | None, store: str) -> Non
     with explained():
         click.echo(asyncio.run(create_key(Store(store), tenant, run=run, feature=feature)))
         if not asyncio.run(Store(store).read(lambda db, now: tenants.standing(db, tenant, now))).is_set_up:
-            click.echo(plain(f"{tenant} has no budget yet; give it one with `earmark tenant set`."), err=True)
+            how = "`earmark tenant set`, naming this same store with --store"
+            click.echo(plain(f"{tenant} has no budget yet; give it one with {how}."), err=True)
 
 
 @command.command("list")

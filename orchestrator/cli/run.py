@@ -57,6 +57,8 @@ def command(task: str, budget: str, json_output: bool, **given: Any) -> None:
 async def _run(task: str, envelope: Envelope, options: dict[str, Any], given: dict[str, Any]) -> Watched:
     work, store = make_work(given), Store(given["store"])
     if given["temporal"] is None:
+        if given["queue"]:
+            raise SetupError("--queue names a task queue of Temporal; give its address with --temporal.")
         if sys.stderr.isatty():
             warn(list_status().warnings)
         alerts = alert_listeners(store, given["alert_webhook"], given["alert_at"])
@@ -64,6 +66,6 @@ async def _run(task: str, envelope: Envelope, options: dict[str, Any], given: di
         return await with_alerts(alerts, watch(runtime, work, task, envelope, **options))
     from earmark.orchestrator.cli.remote import watch_remote
 
-    if given["guards"]:
-        raise SetupError("Guards run where the calls are made; give --guard to `earmark worker`.")
+    if given["guards"] or given["alert_at"]:
+        raise SetupError("Guards and alerts belong where the calls are made; give them to `earmark worker`.")
     return await watch_remote(given, store, work, task, envelope, options)

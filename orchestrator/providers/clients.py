@@ -54,6 +54,11 @@ class Clients:
                     f"The client for {name} must be an {CLIENT_CLASSES[vendor]} or a base URL, "
                     f"not {type(client).__name__}."
                 )
+            elif getattr(client, "middleware", None):
+                raise SetupError(
+                    f"The client for {name} has middleware, which could change or repeat a request after it was "
+                    "priced; pass client.with_options(middleware=[])."
+                )
             self._transports[name] = SdkTransport(sdk, client)
         return self._transports[name]
 

@@ -47,7 +47,7 @@ class Routes:
         transport = self.clients.transport(api.vendor, name, prefix)
         at_vendor = is_vendor(transport.host)
         price = self._prices.get(name) or self._prices.get(f"{api.vendor}:{model}")
-        tariff, unpriced = (price or Price(0, 0)).tariff(paid_writes=at_vendor or prefix == "anthropic"), None
+        tariff, unpriced = (price or Price(0, 0)).tariff(paid_writes=True), None
         if price is None:
             try:
                 tariff = catalog.look_up(api.vendor, model, date(1970, 1, 1) + timedelta(self._day))

@@ -103,7 +103,7 @@ async def forecast(
     """Split `envelope` as a workflow with a short task would, and count the calls that each share buys.
 
     Args:
-        model: A model's name, or only a price, which has none of a vendor's surcharges.
+        model: A model's name, or only a price, for a provider that charges no more unless it is asked to cache.
         context, reply: The tokens that go into each call, and that come out of it, thinking included.
         max_tokens: The agents' output limit; by default `reply`.
         min_calls: How many calls each worker must be able to make, without caching, for the plan to fit.
@@ -193,7 +193,9 @@ def _calls(root: Branch, route: Route, agent: Agent[str], context: int, reply: i
         request = Request(route.head(settings, Variant(cache=cache)))
         request.anchor(with_margin(context), context)
         draft = Draft(root, route, request, settings.max_tokens, settings.min_tokens, None)
-        usage = Usage(context, reply, read, context - read if request.terms.cache else 0)
+        usage = Usage(
+            context, reply, read, context - read if request.terms.cache and (cache or route.name != _UNNAMED) else 0
+        )
         return _Call(draft.price().at(max(draft.floor, reply)).hold, route.rates(usage).cost(usage))
 
     return _Calls(call(cache=False), call(cache=True), call(cache=True, read=max(0, context - reply)))

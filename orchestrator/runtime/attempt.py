@@ -93,8 +93,7 @@ def _settle(draft: Draft, charge: Charge, body: Json) -> None:
         charge.settle(cost, "measured")
     else:
         charge.settle(max(row.hold, cost), "assumed")
-    if row.charge > row.hold or (usage and usage.input_tokens > row.input_bound and not row.declared):
-        draft.scope.shared.widen(route, row)
+    draft.scope.shared.learn_from(row)
 
 
 def _read(draft: Draft, row: Row, body: Json) -> Reply:

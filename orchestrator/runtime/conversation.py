@@ -117,9 +117,7 @@ class Conversation:
             self.add(ToolResults(not_run(reply.tool_calls, "This call was not run.")))
 
     async def _replayed(self, tape: Tape) -> Reply | None:
-        if summary := tape.recall(remedies.SUMMARY):
-            self._scope.steps += 1
-            self._transcript = remedies.summarized(self._transcript, tape, summary)
+        self._transcript = remedies.replayed(self._scope, self._transcript, tape)
         reply = replay.recall(tape, self._transcript, self._scope)
         if reply and reply.text and self._reader:
             await self._reader(Chunk(reply.text))

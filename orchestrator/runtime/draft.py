@@ -74,7 +74,7 @@ class Draft:
         if window and bound + limit > window:
             limit = min(limit, max(self.floor, window - request.likely))
         limit = max(limit, terms.least_output)
-        if margin := self.scope.shared.margins.get(route.name):
+        if margin := self.scope.shared.margins.get(route.model):
             bound = margin.widened(bound)
             per_input, per_output = margin.rates(*route.dearest(terms, bound))
         else:

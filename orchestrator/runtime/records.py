@@ -4,7 +4,7 @@ from typing import Any
 
 from earmark.agents.branch import Workable
 from earmark.agents.errors import Stopped
-from earmark.agents.result import AgentResult
+from earmark.agents.result import COMPLETED, AgentResult
 from earmark.agents.saving import from_saved, to_saved
 from earmark.orchestrator.budget.money import Pico, optional_usd, to_pico, to_usd
 from earmark.orchestrator.ledger import Account
@@ -27,6 +27,8 @@ def resume(run: Run, journal: Journal, cap: Pico | None, extra: Pico = 0) -> Non
     run.rows, run.whole_cap = list(journal.rows), cap
     run.recovery = Recovery(journal.branches.values(), extra)
     run.account = Account(cap, None, sum(row.charge for row in journal.rows), assumed)
+    for row in journal.rows:
+        run.learn_from(row)
     run.results = {path: restore_agent(journal, path) for path in journal.branches}
 
 
@@ -46,7 +48,9 @@ def restore_agent(journal: Journal, path: str, agent: Workable[Any] | None = Non
     messages = [from_saved(each) for each in saved.pop("messages")]
     output = saved["text"] or None
     if agent and agent.output_type is not str:
-        output = agent.read(messages) if answered else None
+        output = (
+            agent.read(messages, saved["text"] if saved["stop_reason"] == COMPLETED else None) if answered else None
+        )
     return AgentResult(
         path=path,
         role=earlier.role,
@@ -82,9 +86,10 @@ def restore_result(root: Scope, journal: Journal, last: Workable[Any]) -> Result
     saved = journal.peek(ROOT, _RESULT)
     output = saved["text"] or None
     if last.output_type is not str:
-        path = next(path for path, each in journal.branches.items() if _is_last(path, each.role, last))
-        agent = root.shared.results[path] = restore_agent(journal, path, last)
-        output = agent.output if agent and saved["status"] in ("complete", "partial") else None
+        output = None
+        for path in (path for path, each in journal.branches.items() if _is_last(path, each.role, last)):
+            agent = root.shared.results[path] = restore_agent(journal, path, last)
+            output = agent.output if agent and saved["status"] in ("complete", "partial") else None
     messages, unfunded = list(map(from_saved, saved["messages"])), [Unfunded(*task) for task in saved["unfunded"]]
     return conclude(root, saved["status"], output, saved["text"], messages, saved["notes"], unfunded)
 

@@ -18,7 +18,7 @@ from earmark.orchestrator.runtime.scope import Scope
 from earmark.orchestrator.runtime.tape import Tape
 from earmark.orchestrator.runtime.transcript import Transcript
 
-SUMMARY = "summary"
+_SUMMARY, _MODEL = "summary", "model"
 _SUMMARIZE = (
     "Tools are off for this reply. Summarize the conversation and your work so far, so that you can carry on from the "
     "summary alone: keep every fact, source and decision that matters, and say what is left to do."
@@ -59,10 +59,11 @@ async def for_shortage(
         case Summarize():
             return await _summarize(scope, transcript, decision, messages)
         case SwitchModel(model):
-            is_other = scope.shared.routes[model] is not transcript.route
-            return (
-                _switch(scope, transcript, model, "switched_model", f"being short of {short.of}") if is_other else None
-            )
+            if scope.shared.routes[model] is transcript.route:
+                return None
+            if isinstance(messages, Tape) and isinstance(model, str) and not scope.shared.routes[model].unpriced:
+                messages.record(_MODEL, model)
+            return _switch(scope, transcript, model, "switched_model", f"being short of {short.of}")
         case SkipOptional():
             return transcript if sponsor and await sponsor.skip_optional(scope, lacking) else None
         case TopUp(usd):
@@ -76,7 +77,17 @@ async def for_shortage(
     raise SetupError(f"A policy returns a decision or None, not a {type(decision).__name__}.")
 
 
-def summarized(transcript: Transcript, messages: Sequence[Message], summary: str) -> Transcript:
+def replayed(scope: Scope, transcript: Transcript, tape: Tape) -> Transcript:
+    """The transcript as the remedies that were recorded at this step left it."""
+    if summary := tape.recall(_SUMMARY):
+        scope.steps += 1
+        transcript = _summarized(transcript, tape, summary)
+    if model := tape.recall(_MODEL):
+        transcript = transcript.remade(scope.shared.routes[model], transcript.shown)
+    return transcript
+
+
+def _summarized(transcript: Transcript, messages: Sequence[Message], summary: str) -> Transcript:
     task = next(message for message in reversed(messages) if isinstance(message, User))
     return transcript.remade(transcript.route, [task, User(f"Your notes so far:\n{summary}")])
 
@@ -117,7 +128,7 @@ async def _summarize(
     asking.conclude(_SUMMARIZE)
     fit = Fit(scope, asking)
     if isinstance(tape := messages, Tape):
-        fit.record = lambda reply: tape.entries(SUMMARY, reply.text) if _is_usable(reply) else ()
+        fit.record = lambda reply: tape.entries(_SUMMARY, reply.text) if _is_usable(reply) else ()
     try:
         try:
             summary = await attempt(fit)
@@ -127,7 +138,7 @@ async def _summarize(
         return None
     if not _is_usable(summary):
         return None
-    new = summarized(old, messages, summary.text)
+    new = _summarized(old, messages, summary.text)
     scope.adapted("summarized", f"from {old.request.size:,} to {new.request.size:,} bytes, for {shown(fit.spent)}")
     return new
 
@@ -141,7 +152,5 @@ async def _top_up(scope: Scope, amount: Pico) -> bool:
     if run.journal and (refusal := await run.journal.grow(amount)):
         scope.refuse(refusal)
         return False
-    scope.account.add_funds(amount)
-    scope.topped_up(amount)
-    scope.adapted("topped_up", f"the application added {shown(amount)} to the budget")
+    scope.add_funds(amount)
     return amount > 0

@@ -13,7 +13,6 @@ from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger import Account, Row
 from earmark.orchestrator.ledger.rows import call_prefix
 from earmark.orchestrator.policy import Policy, Shortfall
-from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.runtime.journal import Journal
 from earmark.orchestrator.runtime.log import logger
@@ -87,8 +86,10 @@ class Run:
     def new_call_id(self) -> str:
         return f"{self._call_prefix}{len(self.rows) + 1}"
 
-    def widen(self, route: Route, row: Row) -> None:
-        self.margins[route.name] = self.margins.get(route.name, Margin()).covering(row)
+    def learn_from(self, row: Row) -> None:
+        """Widen the bounds of a model that has passed one."""
+        if row.charge > row.hold or (row.usage and row.usage.input_tokens > row.input_bound and not row.declared):
+            self.margins[row.model] = self.margins.get(row.model, Margin()).covering(row)
 
     def tell(self, event: Event) -> None:
         for listener in self.listeners:

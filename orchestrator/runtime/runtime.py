@@ -130,7 +130,7 @@ class Runtime:
         self, envelope: Envelope | Amount, **options: Unpack[EnvelopeOptions]
     ) -> AbstractAsyncContextManager[Branch]:
         """A run for your own control flow. Leaving the block ends and settles whatever is still in flight."""
-        return self._running(_envelope(envelope), options, fingerprint.OWN_CONTROL_FLOW)
+        return self._running(Envelope.of(envelope), options, fingerprint.OWN_CONTROL_FLOW)
 
     @asynccontextmanager
     async def _running(self, envelope: Envelope, options: EnvelopeOptions, mark: str) -> AsyncIterator[Branch]:
@@ -201,7 +201,7 @@ class Runtime:
         messages = opening(task, rest.pop("history", ()), rest.pop("attachments", ()))
         if stream:
             rest["listeners"] = [*rest.get("listeners", ()), stream.receive]
-        members, envelope = [work] if isinstance(work, Agent) else work.members, _envelope(envelope)
+        members, envelope = [work] if isinstance(work, Agent) else work.members, Envelope.of(envelope)
         async with self._running(envelope, rest, fingerprint.of_run(members, messages) if self.store else "") as root:
             run = root.shared
             if stream:
@@ -294,10 +294,6 @@ async def _each(work: Iterable[Awaitable[None]]) -> None:
 
 def _first(own: T | None, fallback: T | None) -> T | None:
     return fallback if own is None else own
-
-
-def _envelope(given: Envelope | Amount) -> Envelope:
-    return given if isinstance(given, Envelope) else Envelope(given)
 
 
 def _functions(given: Iterable[T], name: str) -> tuple[T, ...]:

@@ -16,7 +16,7 @@ from earmark.guards import Chain, History, Limits, Refusal
 from earmark.guards.limits import narrow
 from earmark.guards.spending import out_of_money
 from earmark.orchestrator import events
-from earmark.orchestrator.budget.money import Pico, optional_usd, to_usd
+from earmark.orchestrator.budget.money import Pico, optional_usd, shown, to_usd
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.ledger.rows import ROOT, Identity, check_name
 from earmark.orchestrator.policy import Shortfall
@@ -164,6 +164,11 @@ class Scope:
             state = (self.key, self.role, self.account.cap, reason, changes, self._opened, now if reason else None)
             journal.write(branch=BranchRecord(self.run_id, self.tenant or "", self.path, *state), entries=entries)
 
+    def add_funds(self, amount: Pico) -> None:
+        self.account.add_funds(amount)
+        self.topped_up(amount)
+        self.adapted("topped_up", f"the application added {shown(amount)} to the budget")
+
     def topped_up(self, amount: Pico) -> None:
         self.save()
         self.emit(
@@ -241,7 +246,7 @@ class Scope:
         return self.ending or Refusal("deadline_exceeded", f"{self.path} ran out of time; raise the run's deadline.")
 
     def check_open(self) -> None:
-        if self.ending or (self.deadline is not None and has_passed(self.deadline)):
+        if self.ending or has_passed(self.deadline):
             raise self.refuse(self.interruption())
 
     def interruptible(self) -> "Interruptible":
@@ -249,7 +254,7 @@ class Scope:
 
     @property
     def is_late(self) -> bool:
-        return self.deadline is not None and has_passed(self.deadline)
+        return has_passed(self.deadline)
 
     def begin(self) -> None:
         """Mark work that must reach its end before this branch may close."""

@@ -86,7 +86,7 @@ def load(db: Database, run: str, tenant: str, branch: str = "") -> Past:
 
 def prunable(db: Database, before: float, most: int) -> list[tuple[str, str]]:
     """Runs that nobody is working on or waiting for."""
-    idle = "lease IS NULL AND pruned = 0 AND status NOT IN ('waiting', 'open')"
+    idle = "lease IS NULL AND pruned = 0 AND status <> 'waiting'"
     return db.run(f"SELECT run, tenant FROM runs WHERE updated < ? AND {idle} LIMIT ?", before, most)
 
 

@@ -26,7 +26,7 @@ from earmark.orchestrator.runtime.runtime import Runtime
 from earmark.orchestrator.runtime.scope import CANCELLED
 from earmark.orchestrator.store import journal as stored
 from earmark.orchestrator.store import runs
-from earmark.orchestrator.store.database import Database
+from earmark.orchestrator.store.database import Database, StoreUnavailable
 from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.temporal import rules
 from earmark.orchestrator.temporal.asks import Asks
@@ -42,6 +42,10 @@ _TRIES_WITHOUT_STORE = 10
 _MAX_TASKS = 10_000
 """More would not fit in one of Temporal's payloads."""
 _MOVED = Refusal("cancelled", "Its worker process is shutting down.")
+
+
+class TryElsewhere(Exception):
+    """Fails this attempt, so that Temporal gives the branch to a process that can go on with it."""
 
 
 def _activity(name: str, kind: type[P], work: Callable[[P], Awaitable[object]]) -> Callable[..., Any]:
@@ -70,20 +74,38 @@ class Activities:
         ]
 
     async def _prepare(self, order: Order) -> Start:
-        await self._renew(order)
-        journal, goal = await self._whole(order)
-        root = self._root(order, journal, order.cap)
-        try:
+        async def fund(root: Branch, journal: Journal, goal: Goal) -> Start:
             self._check_unchanged(order, goal)
-            funding = await check_funding(self._team, goal, root, order.opened())
-        except (RunNotPermitted, SetupError) as error:
-            await journal.release(runs.Summary("aborted"))
-            return Start(refusal=(getattr(error, "reason", "setup_error"), str(error)))
-        earlier = [each for path, each in journal.branches.items() if parent_of(path) == ROOT]
-        return Start(funding, None, root.chain.limits.max_children, root.account.spent, earlier)
+            funding = await check_funding(self._team, goal, root, order.as_envelope())
+            earlier = [each for path, each in journal.branches.items() if parent_of(path) == ROOT]
+            return Start(funding, None, root.chain.limits.max_children, root.account.spent, earlier)
+
+        return await self._on_whole_run(order, fund)
 
     async def _renew(self, order: Order) -> None:
         await self._apply(order, partial(rules.keep_held, lease=self._store.lease, order=order))
+
+    async def _on_whole_run(self, order: Order, work: Callable[[Branch, Journal, Goal], Awaitable[Start]]) -> Start:
+        """Trouble with the store is retried. Any other would come again, so it ends the run and frees its envelope."""
+        claim = order.application.claim
+        await self._renew(order)
+        saved, past = await self._apply(
+            order, lambda db, _: (rules.goal(db, claim), stored.load(db, claim.run, claim.tenant))
+        )
+        journal = Journal(self._store, claim, past)
+        try:
+            return await work(self._root(order, journal, order.cap), journal, Goal.of(list(map(from_saved, saved))))
+        except StoreUnavailable:
+            raise
+        except (RunNotPermitted, SetupError) as error:
+            refusal = (getattr(error, "reason", "setup_error"), str(error))
+        except Exception as error:
+            refusal = (
+                "setup_error",
+                f"The workflow raised {type(error).__name__} on a worker; check its roles and deps.",
+            )
+        await journal.release(runs.Summary("aborted"))
+        return Start(refusal=refusal)
 
     async def _perform(self, assignment: Assignment) -> Report:
         beating = asyncio.create_task(_beat(assignment.order.heartbeat_s / 4))
@@ -114,13 +136,14 @@ class Activities:
         )
         root.emit(events.RunStarted, tenant=root.tenant, feature=root.feature, budget=root.share, spent=root.spent)
         branch = _branch(root, journal, assignment)
+        asks.intercept()
         branch.sponsor = asks if assignment.role == "worker" else None
         try:
             report = await _until_stopped(branch, _play(roles, branch, assignment))
         finally:
             root.emit(events.RunEnded, status="closed", spent=root.spent, assumed=root.assumed)
         if report.reason in (runs.LOST.code, "store_unavailable") and activity.info().attempt < _TRIES_WITHOUT_STORE:
-            raise ConnectionError
+            raise TryElsewhere
         ask = asks.close()
         report.spent, report.ask = branch.account.spent, ask if report.reason == WAITING else None
         return report
@@ -132,20 +155,20 @@ class Activities:
         await self._let_go(assignment.order, journal)
         return Report("evicted", sum(row.charge for row in journal.rows))
 
-    async def _conclude(self, ending: Ending) -> None:
-        order = ending.order
-        await self._renew(order)
-        journal, goal = await self._whole(order)
-        root = self._root(order, journal, order.cap)
-        root.ending, run = Refusal(*ending.why) if ending.why else None, root.shared
-        run.results, run.ran_out = self._results(journal), set(ending.ran_out)
-        if not root.ending and not run.results.get("synthesizer"):
-            root.ending = Refusal("agent_error", "No worker process was able to run the synthesizer.")
-        result = Roles(self._team, goal, run.results).conclude(root, ending.board)
-        records.save_result(journal, result)
-        run.is_finished = records.is_finished(result)
-        summary = records.summarize(root, result.status)
-        await self._apply(order, partial(runs.release, claim=journal.claim, summary=summary))
+    async def _conclude(self, ending: Ending) -> Start:
+        async def conclude(root: Branch, journal: Journal, goal: Goal) -> Start:
+            root.ending, run = Refusal(*ending.why) if ending.why else None, root.shared
+            run.results, run.ran_out = self._results(journal), set(ending.ran_out)
+            if not root.ending and not run.results.get("synthesizer"):
+                root.ending = Refusal("agent_error", "No worker process ran the synthesizer in time.")
+            result = Roles(self._team, goal, run.results).conclude(root, ending.board)
+            records.save_result(journal, result)
+            run.is_finished = records.is_finished(result)
+            summary = records.summarize(root, result.status)
+            await self._apply(ending.order, partial(runs.release, claim=journal.claim, summary=summary))
+            return Start()
+
+        return await self._on_whole_run(ending.order, conclude)
 
     async def _take(self, assignment: Assignment) -> Journal | None:
         """Attempts are ordered by the server's clock, so one that wakes up late can't take the branch back."""
@@ -159,13 +182,6 @@ class Activities:
     async def _let_go(self, order: Order, journal: Journal) -> None:
         """Writes land in order, so once this has, the coordinator may rely on all that the branch wrote."""
         await self._apply(order, partial(runs.release, claim=journal.claim, summary=None))
-
-    async def _whole(self, order: Order) -> tuple[Journal, Goal]:
-        claim = order.application.claim
-        saved, past = await self._apply(
-            order, lambda db, _: (rules.goal(db, claim), stored.load(db, claim.run, claim.tenant))
-        )
-        return Journal(self._store, claim, past), Goal.of(list(map(from_saved, saved)))
 
     async def _apply(self, order: Order, rule: Callable[[Database, float], P]) -> P:
         claim = order.application.claim
@@ -229,7 +245,7 @@ async def _until_stopped(branch: Branch, role: Coroutine[Any, Any, Report]) -> R
     finally:
         shutdown.cancel()
     if branch.ending is _MOVED:
-        raise InterruptedError
+        raise TryElsewhere
     return work.result()
 
 

@@ -25,7 +25,9 @@ class Asks:
         self._run, self._journal, self._assignment = run, journal, assignment
         self._policy, self._approver = run.policy, run.approver
         self._ask: Ask | None = None
-        run.approver, run.policy = self._approve, self._decide if run.policy else None
+
+    def intercept(self) -> None:
+        self._run.approver, self._run.policy = self._approve, None if self._policy is None else self._decide
 
     def close(self) -> Ask | None:
         """What the branch has stopped for. What a person has to answer is left in the store for them."""

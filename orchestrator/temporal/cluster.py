@@ -116,7 +116,7 @@ class Cluster(Generic[OutputT]):
             yield
 
     async def has_workers(self) -> bool:
-        """Whether any worker has asked for work lately. Without one, a submitted run waits for the first."""
+        """Whether a worker has polled this queue for runs lately. Without one, a submitted run waits for the first."""
         queue = TaskQueue(name=control_queue(self.queue))
         asking = DescribeTaskQueueRequest(namespace=self._client.namespace, task_queue=queue)
         return bool((await self._client.workflow_service.describe_task_queue(asking)).pollers)
@@ -132,7 +132,7 @@ class Cluster(Generic[OutputT]):
             raise SetupError(f"A submitted run has no option {unknown.pop()!r}; give it to the workers' Runtime.")
         given: Any = dict(options)
         messages = opening(task, given.pop("history", ()), given.pop("attachments", ()))
-        envelope = envelope if isinstance(envelope, Envelope) else Envelope(envelope)
+        envelope = Envelope.of(envelope)
         run, store = self._runtime.new_run(envelope.cap, given), self._store
         mark = fingerprint.of_run(self._workflow.members, messages)
         application = apply_for(run.id, run.tenant, run.feature, envelope.cap, mark)

@@ -1,6 +1,7 @@
 """The Temporal workflow. It runs the same `Stages` as one process does, with activities for an executor."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -10,8 +11,9 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError
 
+from earmark.agents.errors import RunNotPermitted
 from earmark.guards import Chain, Limits
-from earmark.orchestrator.budget.money import Pico, shown
+from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.runtime.recovery import Recovery
@@ -23,8 +25,10 @@ from earmark.orchestrator.workflow.board import Board, Planned
 from earmark.orchestrator.workflow.stages import Stages
 
 NAME = "earmark.run"
-_MAX_AT_ONCE, _MAX_EVENTS = 1_000, 40_000
+_MAX_AT_ONCE, _MAX_EVENTS, _LAST_EVENTS = 1_000, 40_000, 48_000
 """Temporal allows 2,000 activities at once, and terminates a workflow at 51,200 events."""
+_REPORTING_S = 2
+"""After its deadline, how long an activity has to report before it is cancelled, as one still queued has to be."""
 _BOOKKEEPING = timedelta(minutes=5)
 _PERSISTENT = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=timedelta(seconds=30))
 _ROLE_RETRIES = RetryPolicy(
@@ -37,7 +41,7 @@ class Coordinator:
     def __init__(self) -> None:
         self._root: Scope | None = None
         self._is_cancelled = False
-        self._decisions = 0
+        self._decisions: Counter[str] = Counter()
         self._added: dict[str, Pico] = {}
         self._unclaimed = self._short_of_money = 0
 
@@ -48,8 +52,8 @@ class Coordinator:
             self._root.end(CANCELLED)
 
     @workflow.signal
-    def decided(self) -> None:
-        self._decisions += 1
+    def decided(self, branch: str) -> None:
+        self._decisions[branch] += 1
 
     @workflow.signal
     def top_up(self, once: str, amount: Pico) -> None:
@@ -70,6 +74,8 @@ class Coordinator:
                 await workflow.wait_condition(work.done, timeout=payloads.HOLD_S / 3)
             except TimeoutError:
                 self._renewal = self._control("earmark.renew", packed)
+                if workflow.info().get_current_history_length() > _LAST_EVENTS:  # weeks of waiting for a person
+                    self.cancel()
             except asyncio.CancelledError:  # Temporal's own cancellation, too, ends with what was found
                 self.cancel()
         return work.result()
@@ -80,10 +86,16 @@ class Coordinator:
         if start.funding is None:
             return list(start.refusal or ())
         root = self._root = self._books(start)
-        board = await Stages(root, order.opened(), start.funding, self).run()
+        stages = Stages(root, order.as_envelope(), start.funding, self)
+        try:
+            await stages.run()
+        except* (
+            RunNotPermitted
+        ) as refused:  # left alone, it would fail the workflow task, which Temporal retries for ever
+            root.end(cast(RunNotPermitted, refused.exceptions[0]).refusal)
         why = (root.ending.code, root.ending.message) if root.ending else None
-        await self._control("earmark.conclude", pack(Ending(order, board, why, sorted(root.shared.ran_out))))
-        return None
+        ending = Ending(order, stages.board, why, sorted(root.shared.ran_out))
+        return list(unpack(Start, await self._control("earmark.conclude", pack(ending))).refusal or ()) or None
 
     def _books(self, start: Start) -> Scope:
         """The run's tree of shares. It makes no call, so it needs no routes."""
@@ -133,7 +145,7 @@ class Coordinator:
                 break
             assignment.share, assignment.cap = branch.account.cap, branch.shared.account.cap
             assignment.adapted, told = [each[1:] for each in branch.adaptations[told:]], len(branch.adaptations)
-            decisions = self._decisions
+            decisions = self._decisions[branch.path]
             report = await self._launch(branch, assignment)
             if report.ask:
                 assignment.extra = await self._answer(branch, report.ask, assignment, decisions)
@@ -151,8 +163,10 @@ class Coordinator:
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             summary=branch.path,
         )
-        await workflow.wait_condition(lambda: handle.done() or branch.ending is not None)
-        handle.cancel()
+        await _until(branch, handle.done, grace_s=_REPORTING_S)
+        if not handle.done():
+            branch.end(branch.interruption())
+            handle.cancel()
         try:
             report = unpack(Report, await handle)
         except (ActivityError, asyncio.CancelledError):
@@ -168,11 +182,10 @@ class Coordinator:
         """Returns how much new money the branch has for whichever of its agents was short."""
         sponsor, root = branch.sponsor, branch.shared.account
         if ask.kind == "top_up":
-            branch.account.add_funds(ask.amount)
-            branch.adapted("topped_up", f"the application added {shown(ask.amount)} to the budget")
+            branch.add_funds(ask.amount)
             return ask.amount
         if ask.kind == "approval":
-            await _until(branch, lambda: self._decisions != decisions)
+            await _until(branch, lambda: self._decisions[branch.path] != decisions)
         elif ask.kind == "money":
             self._short_of_money += 1
             await _until(branch, lambda: min(self._unclaimed, root.available or 0) > 0)
@@ -182,7 +195,8 @@ class Coordinator:
             branch.account.top_up(amount)
             return amount
         elif sponsor:
-            asking = asyncio.create_task(getattr(sponsor, ask.kind)(branch, ask.amount))
+            find = sponsor.rebalance if ask.kind == "rebalance" else sponsor.skip_optional
+            asking = asyncio.create_task(find(branch, ask.amount))
             await _until(branch, asking.done)
             if asking.cancel() or not asking.result():
                 assignment.declined.append(ask.occasion)
@@ -192,8 +206,8 @@ class Coordinator:
         return workflow.start_activity(name, packed, start_to_close_timeout=_BOOKKEEPING, retry_policy=_PERSISTENT)
 
 
-async def _until(branch: Scope, condition: Callable[[], bool]) -> None:
+async def _until(branch: Scope, condition: Callable[[], bool], grace_s: float = 0) -> None:
     """Or until the branch is ended, or its deadline passes."""
-    timeout_s = None if branch.deadline is None else max(0.001, branch.deadline - workflow.time())
+    timeout_s = None if branch.deadline is None else max(0.001, branch.deadline + grace_s - workflow.time())
     with suppress(TimeoutError):
         await workflow.wait_condition(lambda: condition() or branch.ending is not None, timeout=timeout_s)

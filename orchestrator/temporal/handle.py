@@ -49,7 +49,6 @@ class RunHandle(Generic[OutputT]):
         refusal = await self._execution.result() if self._execution else None
         claim, cap = await self._standing()
         if refusal:
-            await self._apply(partial(runs.release, claim=claim, summary=None))
             raise SetupError(refusal[1]) if refusal[0] == "setup_error" else RunNotPermitted(Refusal(*refusal))
         past = await self._store.read(lambda db, _: journal.load(db, self.run_id, self._tenant))
         run = self._runtime.new_run(cap, {"run_id": self.run_id, "tenant": self._tenant or None})
@@ -67,14 +66,15 @@ class RunHandle(Generic[OutputT]):
 
     async def decide(self, approval_id: str, decision: Approve | Deny) -> None:
         """The decision goes into the store, since it may hold arguments. Temporal is told only that there is one."""
-        if not any(isinstance(need, Approval) and need.id == approval_id for need in await self.waiting()):
+        approvals = (need for need in await self.waiting() if isinstance(need, Approval))
+        if not (approval := next((each for each in approvals if each.id == approval_id), None)):
             raise SetupError(f"No tool call of {self.run_id} is waiting under the id {approval_id!r}; see waiting().")
         said = (
             {"reason": decision.reason} if isinstance(decision, Deny) else {"arguments": dict(decision.arguments or {})}
         )
         entry = journal.Entry(self.run_id, self._tenant, ROOT, rules.decision_key(approval_id), as_text(said).encode())
         await self._apply(lambda db, _: journal.write_entries(db, [entry]))
-        await self._signal("decided")
+        await self._signal("decided", approval.agent.partition("/")[0])
 
     async def top_up(self, usd: Amount) -> None:
         """Raise the run's cap. Agents that wait for money share it; otherwise it funds queued tasks, or synthesis."""

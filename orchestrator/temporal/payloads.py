@@ -33,7 +33,7 @@ class Order:
     cap: Pico | None
     extra: Pico
 
-    def opened(self) -> Envelope:
+    def as_envelope(self) -> Envelope:
         return Envelope.uncapped(workers=self.envelope["workers"]) if self.cap is None else Envelope(**self.envelope)
 
     @property
@@ -52,6 +52,8 @@ def control_queue(queue: str) -> str:
 
 @dataclass(slots=True)
 class Start:
+    """What a run starts from, or why it can't start or end."""
+
     funding: Funding | None = None
     refusal: tuple[str, str] | None = None
     max_children: int = 1

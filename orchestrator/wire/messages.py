@@ -107,7 +107,10 @@ class Messages(Api):
         _blocks(item.get("content"), terms)
 
     def count_body(self, fields: Json, items: list[Json]) -> Json:
-        return {name: value for name, value in fields.items() if name in _COUNTED} | {"messages": items}
+        counted: Json = {name: value for name, value in fields.items() if name in _COUNTED} | {"messages": items}
+        if shape := fields.get("output_format"):  # the older spelling, which the count endpoint doesn't take
+            counted["output_config"] = (counted.get("output_config") or {}) | {"format": shape}
+        return counted
 
     def reply(self, body: Json) -> Reply:
         blocks = body["content"]

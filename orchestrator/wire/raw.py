@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from earmark.agents.messages import Usage
 from earmark.orchestrator.wire.api import MISSHAPEN, Api
 from earmark.orchestrator.wire.encoding import Json, encode, strings
-from earmark.orchestrator.wire.request import _TOOL_CHOICE, FRAMING, Head, Request
+from earmark.orchestrator.wire.request import FRAMING, TOOL_CHOICE, Head, Request
 from earmark.orchestrator.wire.terms import Terms
 
 _MAX_ECHOES = 256
@@ -111,7 +111,7 @@ class Memory:
             if seen := self._seen.get(digest.digest() + mark):
                 known, (tokens, said) = position, seen
             elif mark and (seen := self._seen.get(digest.digest())):
-                known, tokens, said = position, seen.tokens + _TOOL_CHOICE, seen.said
+                known, tokens, said = position, seen.tokens + TOOL_CHOICE, seen.said
         digest.update(_MARKER.sub(b"", encode(items[-1:])[1:-1]))
         request = Request(head)
         for item in items[:known]:

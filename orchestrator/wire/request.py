@@ -11,7 +11,7 @@ from earmark.orchestrator.wire.terms import Terms
 FRAMING = 64
 """Tokens around a whole request, and slack for text that is tokenized differently once it is joined."""
 _NO_LABELS: dict[str, str] = {}
-_TOOL_CHOICE = 256
+TOOL_CHOICE = 256
 _BYTES_PER_TOKEN = 3
 _NOT_PROSE = frozenset(
     {"type", "role", "id", "call_id", "tool_use_id", "tool_call_id", "status", "media_type", "detail"}
@@ -124,7 +124,7 @@ class Request:
     def vary(self, head: Head) -> None:
         """Change only the tool choice or the cache markers."""
         if head.fields.get("tool_choice") != self.head.fields.get("tool_choice"):
-            self.anchors = [anchor._replace(most=anchor.most + _TOOL_CHOICE) for anchor in self.anchors]
+            self.anchors = [anchor._replace(most=anchor.most + TOOL_CHOICE) for anchor in self.anchors]
         self.head, self.terms = head, head.terms
 
     @property

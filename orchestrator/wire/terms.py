@@ -1,5 +1,6 @@
 """What the parts of a request mean for its bill."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -8,6 +9,9 @@ from earmark.guards.limits import EFFORTS
 from earmark.orchestrator.wire.encoding import Json, encode
 
 NO_WRITES, WRITES, LONG_WRITES = range(3)
+
+_REFERENCE = re.compile(rb'"\$ref":"(?:[^"]*/)?([^"/]*)"')
+_MAX_TOKENS = 10**8
 
 TOOL_PROMPT = 1_024
 """Covers every published size of the hidden prompt that comes with tools or an output format."""
@@ -57,9 +61,12 @@ class Terms:
         """The provider renders a schema in its own way, and may write out each reference."""
         encoded = encode(schema)
         self.allowance += len(encoded)
-        if references := encoded.count(b'"$ref":'):
-            definitions = schema.get("$defs") or schema.get("definitions") or {"": schema}
-            self.allowance += references * max(len(encode(part)) for part in definitions.values())
+        if _REFERENCE.search(encoded):
+            definitions = {**(schema.get("definitions") or {}), **(schema.get("$defs") or {})}
+            used = encode({name: part for name, part in schema.items() if name not in ("$defs", "definitions")})
+            self.allowance += _written_out(
+                used, {name.encode(): encode(part) for name, part in definitions.items()}, {}, len(encoded)
+            )
 
     def ask_effort(self, effort: Any) -> None:
         if effort is None:
@@ -80,3 +87,14 @@ class Terms:
         if item.unbounded:
             merged.refuse(item.unbounded, metered=not item.unmetered)
         return merged
+
+
+def _written_out(part: bytes, definitions: dict[bytes, bytes], sizes: dict[bytes, int], whole: int) -> int:
+    """The bytes that the references in `part` stand for. A cycle counts once, and any other target as the `whole`."""
+    total = 0
+    for name in _REFERENCE.findall(part):
+        if name in definitions and name not in sizes:
+            sizes[name] = len(definitions[name])
+            sizes[name] += _written_out(definitions[name], definitions, sizes, whole)
+        total += sizes.get(name, whole)
+    return min(total, _MAX_TOKENS)

@@ -103,7 +103,7 @@ class Roles:
             return notes
         why = "The budget leaves no room for a plan"
         if planners:
-            why = f"Planning failed ({planners[0].message.rstrip('.') or 'the plan had no tasks'})"
+            why = f"Planning failed ({planners[0].message.rstrip('.') or 'the plan had no tasks that could be used'})"
         return [f"{why}, so the whole task went to one worker.", *notes]
 
     def _tasks(self, board: Board) -> list[Task]:

@@ -18,14 +18,17 @@ class Stages(Generic[BranchT]):
 
     def __init__(self, root: BranchT, envelope: Envelope, funding: Funding, executor: Executor[BranchT]) -> None:
         self._root, self._envelope, self._funding, self._executor = root, envelope, funding, executor
-        self._board = Board()
-        self._crew = Crew(root, self._board, executor, funding.least, rebalances=envelope.rebalance)
+        self.board = Board()
+        self._crew = Crew(root, self.board, executor, funding.least, rebalances=envelope.rebalance)
 
     async def run(self) -> Board:
         root, funding, crew = self._root, self._funding, self._crew
         if root.ending:
-            return self._board
-        reserve = root.open("synthesizer", self._share(funding.split.reserve), role="synthesizer")
+            return self.board
+        left = root.account.available
+        reserve = root.open(
+            "synthesizer", None if left is None else min(funding.split.reserve, left), role="synthesizer"
+        )
         if root.deadline is not None:
             time_left = root.deadline - asyncio.get_running_loop().time()
             crew.deadline = root.deadline - (funding.synthesis_s or time_left / 4)
@@ -38,8 +41,8 @@ class Stages(Generic[BranchT]):
                 reserve.account.top_up(returned)
                 reserve.topped_up(returned)
             root.shared.retries = 0  # the workers' troubles must not cost synthesis its retries
-            await self._executor.synthesize(reserve, self._board)
-        return self._board
+            await self._executor.synthesize(reserve, self.board)
+        return self.board
 
     async def _first_round(self) -> None:
         split, jobs = self._funding.split, []
@@ -50,7 +53,7 @@ class Stages(Generic[BranchT]):
             share = split.share if self._envelope.workers else split.share * split.workers // at_once
             await self._crew.carry_out(jobs, self._share(share), at_once)
         elif not (self._root.ending or self._crew.is_waiting):
-            self._board.unplanned = True
+            self.board.unplanned = True
             await self._crew.carry_out([Job(1)], self._root.account.available, 1)
 
     async def _another_round(self) -> bool:
@@ -74,8 +77,8 @@ class Stages(Generic[BranchT]):
         branch = root.open("planner", None if left is None else min(share, left), role="planner")
         if (deadline := self._crew.deadline) is not None:  # a stalled planner must leave time for a worker
             branch.deadline = (asyncio.get_running_loop().time() + deadline) / 2
-        planned = await self._executor.plan(branch, self._board, most)
-        self._board.plans += [branch.path] if planned.jobs else []
+        planned = await self._executor.plan(branch, self.board, most)
+        self.board.plans += [branch.path] if planned.jobs else []
         self._crew.is_waiting |= planned.reason == WAITING
         return planned
 

@@ -15,7 +15,7 @@ def test_the_example_is_printed_as_a_table(earmark):
 
 
 def test_a_cache_price_adds_the_calls_with_caching(earmark):
-    assert re.search(r"each of 4 workers +\$0\.4500 +5 +12\n", earmark("plan", *EXAMPLE, "--cache-read", "0.30").stdout)
+    assert re.search(r"each of 4 workers +\$0\.4500 +5 +11\n", earmark("plan", *EXAMPLE, "--cache-read", "0.30").stdout)
 
 
 def test_a_listed_model_needs_no_key_and_no_network(earmark, monkeypatch):
@@ -33,7 +33,7 @@ def test_a_budget_is_derived_from_a_subscription(earmark):
 
 
 def test_own_prices_are_used(earmark, tmp_path):
-    (tmp_path / "own.toml").write_text('["openai-chat:llama"]\ninput = 1\noutput = 10')
+    (tmp_path / "own.toml").write_text('["openai-chat:llama"]\ninput = 1\noutput = 10\ncache_write = 1')
     plan = earmark("plan", "--budget", 1, "--model", "openai-chat:llama", "--prices", "own.toml", "--json").json
     assert (plan["cost"], plan["prices"]) == ("0.032", "override")
 

@@ -49,7 +49,7 @@ async def test_the_example_gives_four_workers_five_calls_each():
     ids=["regional", "unasked-writes", "chat", "price-only"],
 )
 async def test_a_share_buys_in_a_real_run_the_calls_that_were_planned(serve, model, rates):
-    sim = {"rates": rates, "caching": True}
+    sim = {"rates": rates, "caching": not isinstance(model, Price)}
     simulator, runtime = await serve(
         lambda _: Say("Done.", output_tokens=1_200), sim=sim, prices={"openai:own": Price(3, 15)}
     )
@@ -125,8 +125,8 @@ async def test_a_plan_says_when_the_run_would_be_refused(serve):
 @pytest.mark.parametrize(
     ("envelope", "options", "problem"),
     [
-        (EXAMPLE, {"min_calls": 6}, "A worker needs $0.4714 for 6 calls and gets $0.4500"),
-        (Envelope("2.50", reserve="0.08"), {}, "Synthesis needs up to $0.0814 and the reserve is $0.0800"),
+        (EXAMPLE, {"min_calls": 6}, "A worker needs $0.4873 for 6 calls and gets $0.4500"),
+        (Envelope("2.50", reserve="0.08"), {}, "Synthesis needs up to $0.0973 and the reserve is $0.0800"),
         (Envelope("2.50", planner="0.001"), {}, "Planning needs up to"),
         (Envelope("50"), {"context": 99_000}, "100,200 tokens is beyond the model's window of 100,000"),
     ],

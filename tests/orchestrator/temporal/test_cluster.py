@@ -8,11 +8,11 @@ from pydantic import BaseModel
 from temporalio.client import Client
 
 from earmark.agents import Approve, Context, Deny, Planner, Synthesizer, Wait, Worker, tool
-from earmark.guards import Refusal
+from earmark.guards import Limits, Refusal
 from earmark.orchestrator import Envelope, RunNotPermitted, Runtime, SetupError, Workflow
-from earmark.orchestrator.policy import Shortfall, SkipOptional, TopUp
+from earmark.orchestrator.policy import Shortfall, SkipOptional, SwitchModel, TopUp
 from earmark.orchestrator.temporal import Cluster, coordinator
-from earmark.orchestrator.testing import Fault, Say, use
+from earmark.orchestrator.testing import Fault, Rates, Say, use
 
 MODEL = "anthropic:claude-sonnet-4-6"
 EXAMPLE = Envelope("2.50", planner="0.40", reserve="0.30", workers=4)
@@ -270,6 +270,74 @@ async def test_a_worker_that_shuts_down_finishes_its_call_and_the_agent_moves_on
         result = await handle.result()
 
     assert (result.status, result.spent, len(sim.exchanges)) == ("complete", sim.bill, 5)
+
+
+async def test_a_cancelled_run_returns_its_findings_whatever_the_answers_type(spread, until):
+    inner, typed = digging(["a"]), Synthesizer(MODEL, output_type=list[str])
+    sim, _, cluster = await spread(lambda p: Fault("hang") if p.step == 1 else inner(p), team(synthesizer=typed))
+    handle = await cluster.submit("Dig.", EXAMPLE, **named())
+    await until(lambda: len(sim.exchanges) == 3)
+    await handle.cancel()
+    result = await handle.result()
+    assert (result.status, result.output) == ("findings_only", None)
+    assert "FACT-a-0" in result.text
+
+
+async def test_a_refusal_of_the_coordinators_own_ends_the_run(spread):
+    _, _, cluster = await spread(digging(["a"]), team())
+    result = await cluster.run("Dig.", EXAMPLE, limits=Limits(max_children=1), **named())
+    assert result.status == "failed"
+    assert "max_children" in result.notes[-1]
+
+
+async def test_a_role_that_raises_before_the_start_frees_the_envelope(spread):
+    class Needy(Worker):
+        def system_prompt(self, context):
+            return context.deps["briefing"]
+
+    _, runtime, cluster = await spread(digging(["a"]), Workflow(Planner(MODEL), Needy(MODEL), Synthesizer(MODEL)))
+    await runtime.store.set_tenant("acme", budget="10")
+    with pytest.raises(SetupError, match="raised TypeError on a worker"):
+        await cluster.run("Dig.", EXAMPLE, tenant="acme", **named())
+    assert (await runtime.store.tenant("acme")).held == 0
+
+
+async def test_workers_get_the_plan_as_the_planners_check_left_it(spread):
+    class Picky(Planner):
+        def check(self, output, context):
+            del output.tasks[0]
+
+    workflow = Workflow(Picky(MODEL), Worker(MODEL, tools=[dig]), Synthesizer(MODEL))
+    _, _, cluster = await spread(digging(["a", "b"], steps=1), workflow)
+    assert (await cluster.run("Dig.", EXAMPLE, **named())).output == "Answer from FACT-b-0"
+
+
+async def test_a_deadline_holds_while_every_slot_is_taken(spread, until):
+    sim, _, cluster = await spread(lambda prompt: Fault("hang"), team(), slots=1)
+    hog = await cluster.submit("Dig.", EXAMPLE, **named())
+    await until(lambda: sim.exchanges)
+    result = await cluster.run("Dig.", EXAMPLE, deadline_s=0.5, **named())
+    assert (result.status, result.spent) == ("failed", 0)
+    await hog.cancel()
+    await hog.result()
+
+
+async def test_a_policys_switch_of_model_outlives_a_wait(spread):
+    @tool(name="dig", approval=lambda arguments: arguments["page"] == 5)
+    async def guarded(topic: str, page: int) -> str:
+        return await dig(topic, page)
+
+    def once(short):
+        return None if "switched_model" in short.tried else SwitchModel("anthropic:claude-haiku-5-5")
+
+    rates = {"claude-sonnet-4-6": Rates(), "claude-haiku-5-5": Rates("0.10", "0.50")}
+    workflow = team([guarded], prompt_tokens=20_000)
+    _, _, cluster = await spread(digging(["a"], steps=7), workflow, policy=once, sim={"rates": rates})
+    handle = await cluster.submit("Dig.", EXAMPLE, **named())
+    await handle.decide((await waiting(handle))[0].id, Approve())
+    result = await handle.result()
+    assert result.status == "complete"
+    assert [call.model for call in result.calls[-3:-1]] == ["claude-haiku-5-5"] * 2
 
 
 async def test_bad_set_ups_are_named(temporal, tmp_path):
