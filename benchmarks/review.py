@@ -10,19 +10,17 @@ import argparse
 import asyncio
 import json
 import random
-import secrets
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import aiohttp
+from databases import new_postgres
 
 from earmark.orchestrator.dashboard.server import Dashboard
 from earmark.orchestrator.store import calls, schema
@@ -124,19 +122,6 @@ def measure(store: str, count: int, repeats: int) -> dict[str, float]:
     return times
 
 
-@contextmanager
-def database(server: str) -> Iterator[str]:
-    import psycopg
-
-    name = f"earmark_benchmark_{secrets.token_hex(6)}"
-    with psycopg.connect(server, autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name}")
-        try:
-            yield urlsplit(server)._replace(path=name).geturl()
-        finally:
-            admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--postgres", metavar="URL", help="measure on this server, in place of SQLite")
@@ -144,7 +129,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     count, repeats = (1_000, 1) if options.quick else (100_000, 5)
-    with database(options.postgres) if options.postgres else tempfile.TemporaryDirectory() as place:
+    with new_postgres(options.postgres) if options.postgres else tempfile.TemporaryDirectory() as place:
         times = measure(place if options.postgres else str(Path(place, "runs.db")), count, repeats)
     help_s = command_s(repeats, "--help")
     outcome = {

@@ -16,7 +16,8 @@ import time
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
+
+from databases import new_postgres
 
 from earmark.agents import Agent
 from earmark.guards import Limits
@@ -32,19 +33,6 @@ STEP_CHARS = 2_000
 def new_sqlite():
     with tempfile.TemporaryDirectory() as folder:
         yield str(Path(folder, "runs.db"))
-
-
-@contextmanager
-def new_postgres(server):
-    import psycopg
-
-    name = f"earmark_benchmark_{secrets.token_hex(6)}"
-    with psycopg.connect(server, autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name}")
-        try:
-            yield urlsplit(server)._replace(path=name).geturl()
-        finally:
-            admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
 def fill(location, calls):

@@ -1,8 +1,8 @@
 """Throughput on Temporal at one, two and four worker processes, and what Temporal adds to each agent.
 
-    python benchmarks/temporal.py --temporal HOST:PORT --store postgresql://... [--json] [--quick]
+    python benchmarks/temporal.py --temporal HOST:PORT --postgres URL [--json] [--quick]
 
-The model is simulated. Give it a database that you can spare.
+The model is simulated. It makes a database of its own on that server, and drops it.
 """
 
 import argparse
@@ -14,6 +14,8 @@ import sys
 import time
 from contextlib import asynccontextmanager
 from pathlib import Path
+
+from databases import new_postgres
 
 from earmark.agents import Planner, Synthesizer, Worker
 from earmark.orchestrator import Envelope, Runtime, Workflow
@@ -107,7 +109,9 @@ async def main(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--temporal", required=True)
-    parser.add_argument("--store", required=True)
+    parser.add_argument("--postgres", required=True, metavar="URL")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--quick", action="store_true")
-    asyncio.run(main(parser.parse_args()))
+    options = parser.parse_args()
+    with new_postgres(options.postgres) as options.store:
+        asyncio.run(main(options))
