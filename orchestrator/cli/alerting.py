@@ -10,11 +10,11 @@ from typing import TypeVar
 import click
 
 from earmark.agents.errors import SetupError
+from earmark.orchestrator.alerts.delivery import logger
+from earmark.orchestrator.alerts.listener import DEFAULT_FRACTIONS, Alerts
 from earmark.orchestrator.budget.figures import parse_percent
 from earmark.orchestrator.cli.options import F
 from earmark.orchestrator.cli.terminal import one_line
-from earmark.orchestrator.review.alerts import DEFAULT_FRACTIONS, Alerts
-from earmark.orchestrator.review.alerts_delivery import logger
 from earmark.orchestrator.store.store import Store
 
 T = TypeVar("T")

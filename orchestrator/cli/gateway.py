@@ -18,7 +18,7 @@ from earmark.orchestrator.cli.options import gateway_store_option, own_prices, p
 from earmark.orchestrator.cli.prices import warn
 from earmark.orchestrator.cli.terminal import explained
 from earmark.orchestrator.gateway import Gateway
-from earmark.orchestrator.review.pricing import list_status
+from earmark.orchestrator.planning.pricing import list_status
 from earmark.orchestrator.store import keys
 from earmark.orchestrator.store.store import Store
 

@@ -16,9 +16,9 @@ from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.cli.options import json_option, own_prices, prices_option, written_price
 from earmark.orchestrator.cli.prices import warn
 from earmark.orchestrator.cli.terminal import console, explained, many, money, print_json, print_table
+from earmark.orchestrator.planning.forecasts import Forecast, Share, forecast
+from earmark.orchestrator.planning.pricing import list_status
 from earmark.orchestrator.providers.names import split_name
-from earmark.orchestrator.review.planning import Forecast, Share, forecast
-from earmark.orchestrator.review.pricing import list_status
 
 _SUBSCRIPTION = ("plan_price", "margin", "runs")
 

@@ -12,7 +12,7 @@ from earmark.orchestrator.budget.prices import Tariff
 from earmark.orchestrator.budget.update import Change, UpdateFailed, reset_prices, update_prices
 from earmark.orchestrator.cli.options import default_prices, json_option, own_prices, prices_option
 from earmark.orchestrator.cli.terminal import console, explained, many, one_line, print_json, print_table
-from earmark.orchestrator.review.pricing import Band, ListStatus, ModelPrice, find_prices, list_status, price_of
+from earmark.orchestrator.planning.pricing import Band, ListStatus, ModelPrice, find_prices, list_status, price_of
 
 _RATES = ("input", "output", "cache_read", "cache_write", "long_cache_write")
 _HEADINGS = ("input", "output", "cache read", "cache write", "long write")

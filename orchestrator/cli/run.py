@@ -16,7 +16,7 @@ from earmark.orchestrator.cli.receipt import as_json, print_result
 from earmark.orchestrator.cli.setup import make_runtime, make_work, setup_options
 from earmark.orchestrator.cli.terminal import explained, print_json
 from earmark.orchestrator.cli.watch import Watched, watch
-from earmark.orchestrator.review.pricing import list_status
+from earmark.orchestrator.planning.pricing import list_status
 
 
 @click.command(epilog="Exit codes: 0 complete, 3 partial, 1 failed, 2 bad input (nothing spent), 130 interrupted.")

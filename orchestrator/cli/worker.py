@@ -7,13 +7,13 @@ import click
 
 from earmark.agents.errors import SetupError
 from earmark.orchestrator import Runtime, Store
+from earmark.orchestrator.alerts import Alerts
 from earmark.orchestrator.cli.alerting import alert_listeners, alert_options, with_alerts
 from earmark.orchestrator.cli.loading import load_object
 from earmark.orchestrator.cli.prices import warn
 from earmark.orchestrator.cli.setup import make_runtime, make_work, setup_options
 from earmark.orchestrator.cli.terminal import explained, on_interrupt
-from earmark.orchestrator.review.alerts import Alerts
-from earmark.orchestrator.review.pricing import list_status
+from earmark.orchestrator.planning.pricing import list_status
 
 
 @click.command()

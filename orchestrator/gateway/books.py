@@ -9,7 +9,7 @@ from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.gateway.callers import Caller
 from earmark.orchestrator.ledger import Row
-from earmark.orchestrator.runtime.journal import unavailable
+from earmark.orchestrator.runtime.resume.journal import unavailable
 from earmark.orchestrator.store.batch import Write
 from earmark.orchestrator.store.ceilings import Ask, Verdict
 from earmark.orchestrator.store.database import StoreUnavailable

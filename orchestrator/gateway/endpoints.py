@@ -24,11 +24,11 @@ from earmark.orchestrator.gateway.upstream import Upstreams, public_path
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.routes import Routes
-from earmark.orchestrator.runtime.foreign import BETA_HEADERS
-from earmark.orchestrator.runtime.margin import Margin
-from earmark.orchestrator.runtime.run import Listener, Run
-from earmark.orchestrator.runtime.scope import Scope
-from earmark.orchestrator.runtime.screening import Quote, screen
+from earmark.orchestrator.runtime.call.foreign import BETA_HEADERS
+from earmark.orchestrator.runtime.call.screening import Quote, screen
+from earmark.orchestrator.runtime.tree.margin import Margin
+from earmark.orchestrator.runtime.tree.run import Listener, Run
+from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.store.ceilings import Pots
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.store import Store

@@ -15,11 +15,11 @@ from earmark.orchestrator.gateway.relay import Relay
 from earmark.orchestrator.providers import labels
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.streaming import last_frames
-from earmark.orchestrator.runtime.attempt import attempt
-from earmark.orchestrator.runtime.draft import Draft
-from earmark.orchestrator.runtime.foreign import error_frame, output_limits
-from earmark.orchestrator.runtime.scope import Scope
-from earmark.orchestrator.runtime.screening import Quote
+from earmark.orchestrator.runtime.call.attempt import attempt
+from earmark.orchestrator.runtime.call.draft import Draft
+from earmark.orchestrator.runtime.call.foreign import error_frame, output_limits
+from earmark.orchestrator.runtime.call.screening import Quote
+from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.wire.raw import Parsed
 
 _FITTINGS = 3

@@ -10,7 +10,7 @@ from aiohttp import web
 from earmark.agents.errors import Stopped
 from earmark.orchestrator.providers.streaming import framed
 from earmark.orchestrator.providers.transport import Chunk
-from earmark.orchestrator.runtime.charge import ABANDONED
+from earmark.orchestrator.runtime.call.charge import ABANDONED
 
 _BUFFERED_BYTES = 2**16
 

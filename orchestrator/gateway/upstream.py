@@ -19,7 +19,7 @@ from earmark.orchestrator.providers.failures import CallFailed, error_in, reject
 from earmark.orchestrator.providers.sdk import COUNT_TIMEOUT_S, NO_COUNT_ENDPOINT
 from earmark.orchestrator.providers.streaming import BROKEN, framed, lost, read_stream
 from earmark.orchestrator.providers.transport import Answer, Chunk, Sink
-from earmark.orchestrator.runtime.charge import ABANDONED
+from earmark.orchestrator.runtime.call.charge import ABANDONED
 from earmark.orchestrator.wire.api import MISSHAPEN, Api, ProviderSaid
 from earmark.orchestrator.wire.request import Request
 

@@ -1,4 +1,4 @@
-"""Where the money went, and where it would go. Reading a store changes nothing in it."""
+"""After a run: where the money went. Reading a store changes nothing in it."""
 
 from earmark.orchestrator.review.attempts import Attempt
 from earmark.orchestrator.review.branches import BranchSummary

@@ -1,1 +1,1 @@
-"""Branches, the attempt path, and workflows."""
+"""The runtime and its branches, over four layers: `talk`, `call`, `tree` and `resume`."""

@@ -18,16 +18,16 @@ from earmark.guards.amounts import EXACT, Amount
 from earmark.guards.limits import narrow
 from earmark.orchestrator.budget.money import to_pico
 from earmark.orchestrator.ledger import CallSettlement, Row
-from earmark.orchestrator.runtime import fingerprint
-from earmark.orchestrator.runtime.charge import Charge
-from earmark.orchestrator.runtime.conversation import Conversation
+from earmark.orchestrator.runtime.call.charge import Charge
+from earmark.orchestrator.runtime.call.screening import Quote, screen
 from earmark.orchestrator.runtime.observer import ObserverError
-from earmark.orchestrator.runtime.recovery import WAITING
+from earmark.orchestrator.runtime.resume import fingerprint
+from earmark.orchestrator.runtime.resume.recovery import WAITING
+from earmark.orchestrator.runtime.resume.tape import Tape
 from earmark.orchestrator.runtime.runner import opening, perform
-from earmark.orchestrator.runtime.scope import Scope
-from earmark.orchestrator.runtime.screening import Quote, screen
 from earmark.orchestrator.runtime.stream import ReplyStream
-from earmark.orchestrator.runtime.tape import Tape
+from earmark.orchestrator.runtime.talk.conversation import Conversation
+from earmark.orchestrator.runtime.tree.scope import Scope
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic

@@ -12,7 +12,7 @@ from earmark.agents.shield import to_completion
 from earmark.orchestrator.events import Missed
 from earmark.orchestrator.ledger.rows import ROOT
 from earmark.orchestrator.runtime.result import Result
-from earmark.orchestrator.runtime.scope import CANCELLED, Scope
+from earmark.orchestrator.runtime.tree.scope import CANCELLED, Scope
 
 MAX_BACKLOG = 10_000
 

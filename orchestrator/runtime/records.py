@@ -9,11 +9,11 @@ from earmark.agents.saving import from_saved, to_saved
 from earmark.orchestrator.budget.money import Pico, optional_usd, to_pico, to_usd
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
-from earmark.orchestrator.runtime.journal import Journal
-from earmark.orchestrator.runtime.recovery import Recovery, is_final
 from earmark.orchestrator.runtime.result import Result, Unfunded, conclude
-from earmark.orchestrator.runtime.run import Run
-from earmark.orchestrator.runtime.scope import Scope
+from earmark.orchestrator.runtime.resume.journal import Journal
+from earmark.orchestrator.runtime.resume.recovery import Recovery, is_final
+from earmark.orchestrator.runtime.tree.run import Run
+from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.store.journal import END, Entry
 from earmark.orchestrator.store.runs import Summary
 

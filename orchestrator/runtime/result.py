@@ -12,7 +12,7 @@ from earmark.agents.result import Adaptation, AgentResult, OutputT
 from earmark.guards.amounts import EXACT
 from earmark.orchestrator.ledger import CallSettlement, Row
 from earmark.orchestrator.policy import Shortfall
-from earmark.orchestrator.runtime.scope import Scope
+from earmark.orchestrator.runtime.tree.scope import Scope
 
 Status: TypeAlias = Literal["complete", "partial", "findings_only", "failed", "waiting"]
 

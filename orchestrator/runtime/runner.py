@@ -11,8 +11,8 @@ from earmark.agents.result import COMPLETED, AgentResult, OutputT
 from earmark.agents.text import as_text, clip
 from earmark.orchestrator import events
 from earmark.orchestrator.runtime.records import agent_entry, restore_agent
-from earmark.orchestrator.runtime.scope import Scope
-from earmark.orchestrator.runtime.tape import Tape
+from earmark.orchestrator.runtime.resume.tape import Tape
+from earmark.orchestrator.runtime.tree.scope import Scope
 
 
 def opening(task: str, history: Sequence[Message] = (), attachments: Sequence[Attachment] = ()) -> list[Message]:

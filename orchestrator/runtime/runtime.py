@@ -29,16 +29,17 @@ from earmark.orchestrator.policy import Policy
 from earmark.orchestrator.providers.clients import Clients
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.providers.throttle import RateLimit
-from earmark.orchestrator.runtime import fingerprint, records
-from earmark.orchestrator.runtime.admission import admit, apply_for
+from earmark.orchestrator.runtime import records
 from earmark.orchestrator.runtime.branch import Branch
 from earmark.orchestrator.runtime.feed import RunStream
 from earmark.orchestrator.runtime.log import find_log
 from earmark.orchestrator.runtime.observer import CallCostObserver
-from earmark.orchestrator.runtime.recovery import WAITING
 from earmark.orchestrator.runtime.result import Result, Status, conclude
-from earmark.orchestrator.runtime.run import Listener, Run
+from earmark.orchestrator.runtime.resume import fingerprint
+from earmark.orchestrator.runtime.resume.admission import admit, apply_for
+from earmark.orchestrator.runtime.resume.recovery import WAITING
 from earmark.orchestrator.runtime.runner import opening, perform
+from earmark.orchestrator.runtime.tree.run import Listener, Run
 from earmark.orchestrator.store.store import Store
 
 T = TypeVar("T")

@@ -15,13 +15,13 @@ from earmark.orchestrator.providers.clients import CLIENT_CLASSES, NO_KEY
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.streaming import framed, last_frames
 from earmark.orchestrator.providers.transport import Chunk
-from earmark.orchestrator.runtime.attempt import attempt
-from earmark.orchestrator.runtime.draft import Draft
-from earmark.orchestrator.runtime.foreign import BETA_HEADERS, as_error, error_frame, output_limits
+from earmark.orchestrator.runtime.call.attempt import attempt
+from earmark.orchestrator.runtime.call.draft import Draft
+from earmark.orchestrator.runtime.call.foreign import BETA_HEADERS, as_error, error_frame, output_limits
+from earmark.orchestrator.runtime.call.pump import Pump
+from earmark.orchestrator.runtime.call.screening import Quote, screen
 from earmark.orchestrator.runtime.observer import ObserverError
-from earmark.orchestrator.runtime.pump import Pump
-from earmark.orchestrator.runtime.scope import Scope
-from earmark.orchestrator.runtime.screening import Quote, screen
+from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.store.journal import Entry
 from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.api import Api

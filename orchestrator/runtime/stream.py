@@ -6,11 +6,11 @@ from typing import Self
 from earmark.agents.branch import Settings
 from earmark.agents.errors import SetupError, Stopped
 from earmark.agents.messages import Message, Reply
-from earmark.orchestrator.runtime.charge import ABANDONED
-from earmark.orchestrator.runtime.conversation import Conversation
-from earmark.orchestrator.runtime.pump import Pump
-from earmark.orchestrator.runtime.scope import Scope
-from earmark.orchestrator.runtime.turn import inside
+from earmark.orchestrator.runtime.call.charge import ABANDONED
+from earmark.orchestrator.runtime.call.pump import Pump
+from earmark.orchestrator.runtime.talk.conversation import Conversation
+from earmark.orchestrator.runtime.tree.scope import Scope
+from earmark.orchestrator.runtime.tree.turn import inside
 
 
 class ReplyStream:

@@ -18,7 +18,8 @@ class Sqlite(Database):
         if path != MEMORY and not Path(path).is_file():
             if not create:
                 raise StoreError(
-                    f"There is no store at {path} yet; `earmark run` makes one, or name yours with --store."
+                    f"There is no store at {path} yet; `earmark run` makes one, or name yours with --store. "
+                    "`earmark demo --week` makes a simulated one."
                 )
             try:
                 Path(path).parent.mkdir(0o700, parents=True, exist_ok=True)

@@ -18,12 +18,13 @@ from earmark.guards import Limits, Refusal
 from earmark.orchestrator import events
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
-from earmark.orchestrator.runtime import fingerprint, records
+from earmark.orchestrator.runtime import records
 from earmark.orchestrator.runtime.branch import Branch
-from earmark.orchestrator.runtime.journal import Journal
-from earmark.orchestrator.runtime.recovery import WAITING
+from earmark.orchestrator.runtime.resume import fingerprint
+from earmark.orchestrator.runtime.resume.journal import Journal
+from earmark.orchestrator.runtime.resume.recovery import WAITING
 from earmark.orchestrator.runtime.runtime import Runtime
-from earmark.orchestrator.runtime.scope import CANCELLED
+from earmark.orchestrator.runtime.tree.scope import CANCELLED
 from earmark.orchestrator.store import journal as stored
 from earmark.orchestrator.store import runs
 from earmark.orchestrator.store.database import Database, StoreUnavailable

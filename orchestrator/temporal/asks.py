@@ -10,9 +10,9 @@ from earmark.agents.errors import RunNotPermitted
 from earmark.agents.text import as_text
 from earmark.orchestrator.budget.money import Pico, to_pico
 from earmark.orchestrator.policy import Decision, Shortfall, TopUp
-from earmark.orchestrator.runtime.journal import Journal
-from earmark.orchestrator.runtime.run import Run
-from earmark.orchestrator.runtime.scope import Scope
+from earmark.orchestrator.runtime.resume.journal import Journal
+from earmark.orchestrator.runtime.tree.run import Run
+from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.temporal import rules
 from earmark.orchestrator.temporal.payloads import NEEDS, Ask, Assignment
 

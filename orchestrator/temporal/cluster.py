@@ -22,9 +22,9 @@ from earmark.guards import Limits
 from earmark.guards.amounts import Amount
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.ledger.rows import ROOT
-from earmark.orchestrator.runtime import fingerprint
-from earmark.orchestrator.runtime.admission import admit, apply_for
 from earmark.orchestrator.runtime.result import Result
+from earmark.orchestrator.runtime.resume import fingerprint
+from earmark.orchestrator.runtime.resume.admission import admit, apply_for
 from earmark.orchestrator.runtime.runner import opening
 from earmark.orchestrator.runtime.runtime import Runtime
 from earmark.orchestrator.store import leases

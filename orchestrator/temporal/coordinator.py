@@ -16,9 +16,9 @@ from earmark.guards import Chain, Limits
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.providers.routes import Routes
-from earmark.orchestrator.runtime.recovery import Recovery
-from earmark.orchestrator.runtime.run import Run
-from earmark.orchestrator.runtime.scope import CANCELLED, Scope
+from earmark.orchestrator.runtime.resume.recovery import Recovery
+from earmark.orchestrator.runtime.tree.run import Run
+from earmark.orchestrator.runtime.tree.scope import CANCELLED, Scope
 from earmark.orchestrator.temporal import payloads
 from earmark.orchestrator.temporal.payloads import Ask, Assignment, Ending, Order, Report, Start, pack, unpack
 from earmark.orchestrator.workflow.board import Board, Planned

@@ -18,10 +18,10 @@ from earmark.guards.amounts import Amount
 from earmark.orchestrator.ledger.rows import ROOT
 from earmark.orchestrator.policy import Shortfall
 from earmark.orchestrator.runtime import records
-from earmark.orchestrator.runtime.journal import Journal
 from earmark.orchestrator.runtime.result import Result
+from earmark.orchestrator.runtime.resume.journal import Journal
 from earmark.orchestrator.runtime.runtime import Runtime
-from earmark.orchestrator.runtime.scope import Scope
+from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.store import journal, runs, tenants
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.store import Store

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.money import Pico
-from earmark.orchestrator.runtime.recovery import Earlier
+from earmark.orchestrator.runtime.resume.recovery import Earlier
 from earmark.orchestrator.store.runs import Application
 from earmark.orchestrator.workflow.board import Board, Funding, Job
 

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 from earmark.orchestrator.budget.envelope import Needs, Split
 from earmark.orchestrator.budget.money import Pico
-from earmark.orchestrator.runtime.scope import Scope
+from earmark.orchestrator.runtime.tree.scope import Scope
 
 BranchT = TypeVar("BranchT", bound=Scope, contravariant=True)
 

@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, shown
-from earmark.orchestrator.runtime.recovery import WAITING
-from earmark.orchestrator.runtime.scope import Scope, has_passed
+from earmark.orchestrator.runtime.resume.recovery import WAITING
+from earmark.orchestrator.runtime.tree.scope import Scope, has_passed
 from earmark.orchestrator.workflow.board import Board, Executor, Job
 
 BranchT = TypeVar("BranchT", bound=Scope)

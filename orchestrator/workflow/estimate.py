@@ -11,9 +11,9 @@ from earmark.agents.messages import Message
 from earmark.agents.text import clip_evenly
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.runtime.branch import Branch
-from earmark.orchestrator.runtime.fit import Fit
-from earmark.orchestrator.runtime.screening import Quote
-from earmark.orchestrator.runtime.transcript import Transcript
+from earmark.orchestrator.runtime.call.screening import Quote
+from earmark.orchestrator.runtime.talk.fit import Fit
+from earmark.orchestrator.runtime.talk.transcript import Transcript
 from earmark.orchestrator.wire.api import Variant
 
 LEAST_FINDINGS_CHARS = 1_500

@@ -11,11 +11,11 @@ from earmark.agents.text import clip
 from earmark.guards import Refusal
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
 from earmark.orchestrator.runtime.branch import Branch
-from earmark.orchestrator.runtime.fingerprint import digest
-from earmark.orchestrator.runtime.recovery import WAITING
 from earmark.orchestrator.runtime.result import Result, Status, Unfunded, conclude
+from earmark.orchestrator.runtime.resume.fingerprint import digest
+from earmark.orchestrator.runtime.resume.recovery import WAITING
 from earmark.orchestrator.runtime.runner import describe, perform
-from earmark.orchestrator.runtime.scope import Scope
+from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.workflow.board import Board, Job, Planned
 from earmark.orchestrator.workflow.estimate import trimmed
 from earmark.orchestrator.workflow.team import Goal, Team

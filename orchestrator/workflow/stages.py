@@ -5,8 +5,8 @@ from typing import Generic, TypeVar
 
 from earmark.orchestrator.budget.envelope import Envelope, affordable
 from earmark.orchestrator.budget.money import Pico
-from earmark.orchestrator.runtime.recovery import WAITING
-from earmark.orchestrator.runtime.scope import Scope
+from earmark.orchestrator.runtime.resume.recovery import WAITING
+from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.workflow.board import Board, Executor, Funding, Job, Planned
 from earmark.orchestrator.workflow.crew import Crew
 

@@ -14,7 +14,7 @@ from earmark.guards.limits import narrow
 from earmark.orchestrator.budget.envelope import RESERVE_PERCENT, WORKERS, Envelope, Needs, Split
 from earmark.orchestrator.budget.money import Pico, shown, to_usd
 from earmark.orchestrator.runtime.branch import Branch
-from earmark.orchestrator.runtime.screening import Quote
+from earmark.orchestrator.runtime.call.screening import Quote
 from earmark.orchestrator.workflow.board import Funding
 from earmark.orchestrator.workflow.estimate import LEAST_FINDINGS_CHARS, first_call
 

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from earmark.orchestrator.ledger import Account
-from earmark.orchestrator.runtime import charge, journal, records
+from earmark.orchestrator.runtime import records
+from earmark.orchestrator.runtime.call import charge
+from earmark.orchestrator.runtime.resume import journal
 from earmark.orchestrator.store import calls, runs
 
 

@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from earmark.orchestrator.cli.options import default_prices
-from earmark.orchestrator.review import pricing
+from earmark.orchestrator.planning import pricing
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from earmark.agents.messages import Reply
 from earmark.orchestrator.providers.failures import MAX_RETRY_AFTER_S, CallFailed
-from earmark.orchestrator.runtime.attempt import attempt
-from earmark.orchestrator.runtime.draft import Draft
+from earmark.orchestrator.runtime.call.attempt import attempt
+from earmark.orchestrator.runtime.call.draft import Draft
 
 if TYPE_CHECKING:
     from tenacity import RetryCallState

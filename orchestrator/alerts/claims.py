@@ -7,8 +7,8 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from earmark.guards.amounts import EXACT
+from earmark.orchestrator.alerts.message import Alert
 from earmark.orchestrator.budget.money import optional_usd, to_usd
-from earmark.orchestrator.review.alerts_message import Alert
 from earmark.orchestrator.store import tenants
 from earmark.orchestrator.store.calls import DAY_S
 from earmark.orchestrator.store.database import Database

@@ -11,12 +11,12 @@ from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, shown, to_pico, to_usd
 from earmark.orchestrator.policy import Shortfall, SkipOptional, Stop, Summarize, SwitchModel, TopUp, Wait
 from earmark.orchestrator.providers.failures import CallFailed
-from earmark.orchestrator.runtime.attempt import attempt
-from earmark.orchestrator.runtime.fit import Fit, Short
-from earmark.orchestrator.runtime.retry import retry
-from earmark.orchestrator.runtime.scope import Scope
-from earmark.orchestrator.runtime.tape import Tape
-from earmark.orchestrator.runtime.transcript import Transcript
+from earmark.orchestrator.runtime.call.attempt import attempt
+from earmark.orchestrator.runtime.call.retry import retry
+from earmark.orchestrator.runtime.resume.tape import Tape
+from earmark.orchestrator.runtime.talk.fit import Fit, Short
+from earmark.orchestrator.runtime.talk.transcript import Transcript
+from earmark.orchestrator.runtime.tree.scope import Scope
 
 _SUMMARY, _MODEL = "summary", "model"
 _SUMMARIZE = (

@@ -6,10 +6,10 @@ from typing import Literal, Self
 from earmark.agents.messages import Usage
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, shown, to_pico
-from earmark.orchestrator.runtime.draft import Draft
-from earmark.orchestrator.runtime.scope import Scope
-from earmark.orchestrator.runtime.screening import Quote
-from earmark.orchestrator.runtime.transcript import Transcript
+from earmark.orchestrator.runtime.call.draft import Draft
+from earmark.orchestrator.runtime.call.screening import Quote
+from earmark.orchestrator.runtime.talk.transcript import Transcript
+from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.wire.api import Variant
 
 WRITE_UP = (

@@ -20,9 +20,9 @@ from earmark.orchestrator.budget.money import Pico, optional_usd, shown, to_usd
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.ledger.rows import ROOT, Identity, check_name
 from earmark.orchestrator.policy import Shortfall
-from earmark.orchestrator.runtime.recovery import WAITING, Earlier
-from earmark.orchestrator.runtime.run import Run
-from earmark.orchestrator.runtime.turn import Turn
+from earmark.orchestrator.runtime.resume.recovery import WAITING, Earlier
+from earmark.orchestrator.runtime.tree.run import Run
+from earmark.orchestrator.runtime.tree.turn import Turn
 from earmark.orchestrator.store.journal import BranchRecord, Entry
 
 CANCELLED = Refusal("cancelled", "The run was cancelled.")

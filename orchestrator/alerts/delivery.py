@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from earmark.agents.callbacks import off_loop
 from earmark.agents.errors import SetupError
-from earmark.orchestrator.review.alerts_message import Alert
+from earmark.orchestrator.alerts.message import Alert
 
 logger = logging.getLogger("earmark.alerts")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from earmark.agents.messages import Message
 from earmark.agents.saving import from_saved, to_saved
-from earmark.orchestrator.runtime.journal import Journal
+from earmark.orchestrator.runtime.resume.journal import Journal
 from earmark.orchestrator.store.journal import Entry
 
 _OPENING = "opening"

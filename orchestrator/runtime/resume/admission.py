@@ -7,7 +7,7 @@ from functools import partial
 
 from earmark.agents.errors import RunNotPermitted
 from earmark.orchestrator.budget.money import Pico, to_usd
-from earmark.orchestrator.runtime.journal import Journal, unavailable
+from earmark.orchestrator.runtime.resume.journal import Journal, unavailable
 from earmark.orchestrator.store import journal, runs, tenants
 from earmark.orchestrator.store.batch import Write
 from earmark.orchestrator.store.database import StoreUnavailable

@@ -6,7 +6,7 @@ from earmark.guards import Call, Refusal
 from earmark.guards.call import Kind
 from earmark.guards.chain import GuardFailed
 from earmark.orchestrator.budget.money import Pico, to_usd
-from earmark.orchestrator.runtime.scope import Scope
+from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.wire.request import Request
 
 

@@ -9,7 +9,7 @@ import anyio
 from earmark.agents.errors import Stopped
 from earmark.agents.shield import to_completion
 from earmark.orchestrator.providers.transport import Chunk
-from earmark.orchestrator.runtime.charge import ABANDONED
+from earmark.orchestrator.runtime.call.charge import ABANDONED
 from earmark.orchestrator.runtime.observer import ObserverError
 
 T = TypeVar("T")

@@ -17,10 +17,9 @@ from genai_prices.data_units import unit_data
 
 from earmark.orchestrator import Price, RunNotPermitted, SetupError
 from earmark.orchestrator.budget import pricelist, update
-from earmark.orchestrator.budget.overrides import load_prices
 from earmark.orchestrator.budget.update import UpdateFailed, reset_prices, update_prices
 from earmark.orchestrator.cli import main
-from earmark.orchestrator.review.pricing import STALE_DAYS, find_prices, list_status, price_of
+from earmark.orchestrator.planning.pricing import STALE_DAYS, find_prices, list_status, price_of
 from earmark.orchestrator.testing import Rates
 
 CLAUDE = "anthropic:claude-sonnet-4-6"
@@ -137,7 +136,7 @@ def test_a_later_process_uses_the_download_without_loading_the_bundled_list(site
     update_prices(site(payload()))
     script = f"""
 import sys
-from earmark.orchestrator.review.pricing import price_of
+from earmark.orchestrator.planning.pricing import price_of
 assert "genai_prices" not in sys.modules
 print(price_of({CLAUDE!r}).bands[0].input, "genai_prices.data" in sys.modules)
 """
@@ -245,36 +244,3 @@ def test_the_command_updates_and_shows_what_changed(site):
     outcome = CliRunner().invoke(main, ["prices", "--update", "--url", site(b"", 404)])
     assert (outcome.exit_code, rates()) == (1, (4, 20)) and "status 404" in outcome.stderr
     assert (CliRunner().invoke(main, ["prices", "--reset"]).exit_code, rates()) == (0, (3, 15))
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        '\ufeff["openai-chat:m"]\r\ninput = 0.5\r\noutput = 1.5\r\ncontext_window = 128_000\r\n',
-        '[" OpenAI-Chat: m "]\nInput =\u00a0"$0.50"\noutput = "1.50"\n"Context Window" = "128k"',
-        '"openai-chat:m" = { input = 0.50, output = 1.5, context-window = "128,000" }',
-    ],
-)
-def test_own_prices_are_read_as_people_save_them(tmp_path, text):
-    (path := tmp_path / "prices.toml").write_bytes(text.encode())
-    price = price_of("openai-chat:m", load_prices(path))
-    assert (price.bands[0].input, price.bands[0].output, price.context_window) == (0.5, 1.5, 128_000)
-
-
-@pytest.mark.parametrize(
-    ("text", "said"),
-    [
-        ('["openai:m"]\ninput = 3e-6\noutput = 1.5e-5', "looks like a price per token"),
-        ('["openai:m"]\ninput = 1\noutput = 2\n["OpenAI:m"]\ninput = 0\noutput = 0', "two tables"),
-        ('["openai:m"]\ninput = 0,50\noutput = 2', r"line 2.*'input = 0,50'"),
-        ('```toml\n["openai:m"]', "'```toml'"),
-        ('["openai:m"]\ninput = "0,50"\noutput = 2', "ambiguous"),
-        ('["openai:m"]\ninput = 1\nouput = 2', "use output"),
-        ('["openai:m"]\ninput = 1\noutput = 2\ncontext_window = "128.000"', "ambiguous"),
-        ("[gpt-4.1]\ninput = 1\noutput = 2", "with the quotes"),
-    ],
-)
-def test_a_fault_in_own_prices_is_named(tmp_path, text, said):
-    (path := tmp_path / "prices.toml").write_text(text)
-    with pytest.raises(SetupError, match=said):
-        load_prices(path)

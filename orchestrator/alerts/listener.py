@@ -1,4 +1,4 @@
-"""Telling someone that a tenant nears its budget, that work was refused, or that a call cost more than its hold."""
+"""The listener that notes events on the call path, and looks into them off it."""
 
 import asyncio
 import secrets
@@ -13,14 +13,12 @@ from earmark.agents.errors import SetupError
 from earmark.agents.shield import to_completion
 from earmark.guards.amounts import EXACT
 from earmark.orchestrator import events
-from earmark.orchestrator.review.alerts_claims import KEPT_S, Claimed, claim, release
-from earmark.orchestrator.review.alerts_delivery import Callback, Destination, Webhook, logger
-from earmark.orchestrator.review.alerts_message import Alert
-from earmark.orchestrator.runtime.recovery import WAITING
+from earmark.orchestrator.alerts.claims import KEPT_S, Claimed, claim, release
+from earmark.orchestrator.alerts.delivery import Callback, Destination, Webhook, logger
+from earmark.orchestrator.alerts.message import Alert
+from earmark.orchestrator.runtime.resume.recovery import WAITING
 from earmark.orchestrator.store.batch import Write
 from earmark.orchestrator.store.store import Store
-
-__all__ = ["Alert", "Alerts"]
 
 DEFAULT_FRACTIONS = (0.8, 1)
 MAX_PENDING = 10_000

@@ -9,8 +9,8 @@ from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.throttle import Throttle
 from earmark.orchestrator.providers.transport import Answer, Sender, Sink
-from earmark.orchestrator.runtime.scope import Scope
-from earmark.orchestrator.runtime.screening import Quote, screen
+from earmark.orchestrator.runtime.call.screening import Quote, screen
+from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.store.journal import Entry
 from earmark.orchestrator.wire.request import Request
 

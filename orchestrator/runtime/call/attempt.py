@@ -8,9 +8,9 @@ from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.ledger.rows import MAX_NAME_CHARS
 from earmark.orchestrator.providers import labels
 from earmark.orchestrator.providers.failures import CallFailed, reported
-from earmark.orchestrator.runtime.charge import Charge
-from earmark.orchestrator.runtime.draft import Draft
-from earmark.orchestrator.runtime.screening import Quote, screen
+from earmark.orchestrator.runtime.call.charge import Charge
+from earmark.orchestrator.runtime.call.draft import Draft
+from earmark.orchestrator.runtime.call.screening import Quote, screen
 from earmark.orchestrator.wire.api import MISSHAPEN, ProviderSaid
 from earmark.orchestrator.wire.encoding import Json
 

@@ -14,7 +14,7 @@ from earmark.agents.text import encode
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger import Row
-from earmark.orchestrator.runtime.recovery import take_stock
+from earmark.orchestrator.runtime.resume.recovery import take_stock
 from earmark.orchestrator.store import runs
 from earmark.orchestrator.store.batch import Write
 from earmark.orchestrator.store.database import StoreUnavailable

@@ -15,11 +15,11 @@ from earmark.orchestrator.budget.envelope import Envelope, Needs
 from earmark.orchestrator.budget.money import Pico, shown, to_usd
 from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.ledger import Account
+from earmark.orchestrator.planning.pricing import offline_routes, priced
 from earmark.orchestrator.providers.route import Route
-from earmark.orchestrator.review.pricing import offline_routes, priced
 from earmark.orchestrator.runtime.branch import Branch
-from earmark.orchestrator.runtime.draft import Draft, with_margin
-from earmark.orchestrator.runtime.run import Run
+from earmark.orchestrator.runtime.call.draft import Draft, with_margin
+from earmark.orchestrator.runtime.tree.run import Run
 from earmark.orchestrator.wire.api import Variant
 from earmark.orchestrator.wire.request import Request
 from earmark.orchestrator.workflow import Workflow

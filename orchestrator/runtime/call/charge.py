@@ -17,7 +17,7 @@ from earmark.orchestrator.ledger import Basis, Overdrawn, Row
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.throttle import Throttle
 from earmark.orchestrator.runtime.observer import CallRefused, ObserverError
-from earmark.orchestrator.runtime.scope import Interrupted, Scope
+from earmark.orchestrator.runtime.tree.scope import Interrupted, Scope
 from earmark.orchestrator.store.journal import Entry
 
 T = TypeVar("T")

@@ -13,9 +13,9 @@ from aiohttp.test_utils import RawTestServer
 
 from earmark.guards import Refusal
 from earmark.orchestrator import RunNotPermitted, Runtime, SetupError, Store, events
+from earmark.orchestrator.alerts import Alerts
+from earmark.orchestrator.alerts import listener as module
 from earmark.orchestrator.gateway import Gateway, create_key
-from earmark.orchestrator.review import alerts as module
-from earmark.orchestrator.review.alerts import Alerts
 from earmark.orchestrator.store.database import StoreUnavailable
 from earmark.orchestrator.testing import Say, ScriptedModel, Simulator
 
@@ -95,7 +95,7 @@ async def test_an_alert_does_not_wait_for_the_end(store, until):
 PROCESS = """
 import asyncio, sys
 from earmark.orchestrator import Runtime, Store
-from earmark.orchestrator.review.alerts import Alerts
+from earmark.orchestrator.alerts import Alerts
 
 async def main():
     store = Store(sys.argv[1])

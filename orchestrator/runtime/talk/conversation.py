@@ -10,14 +10,14 @@ from earmark.orchestrator import events
 from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.transport import Chunk, Sink
-from earmark.orchestrator.runtime import remedies, replay
-from earmark.orchestrator.runtime.attempt import attempt
-from earmark.orchestrator.runtime.fit import Fit, Short
+from earmark.orchestrator.runtime.call.attempt import attempt
+from earmark.orchestrator.runtime.call.retry import retry
 from earmark.orchestrator.runtime.observer import ObserverError
-from earmark.orchestrator.runtime.retry import retry
-from earmark.orchestrator.runtime.scope import Scope
-from earmark.orchestrator.runtime.tape import Tape
-from earmark.orchestrator.runtime.transcript import Transcript
+from earmark.orchestrator.runtime.resume.tape import Tape
+from earmark.orchestrator.runtime.talk import remedies, replay
+from earmark.orchestrator.runtime.talk.fit import Fit, Short
+from earmark.orchestrator.runtime.talk.transcript import Transcript
+from earmark.orchestrator.runtime.tree.scope import Scope
 
 _MAX_REMEDIES = 8
 """For one step. After that the defaults apply, whatever the policy would say."""

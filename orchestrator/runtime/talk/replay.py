@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from earmark.agents.messages import Reply
 from earmark.agents.saving import from_saved, to_saved
 from earmark.guards import Refusal
-from earmark.orchestrator.runtime.fit import Fit
-from earmark.orchestrator.runtime.scope import Scope
-from earmark.orchestrator.runtime.tape import Tape
-from earmark.orchestrator.runtime.transcript import Transcript
+from earmark.orchestrator.runtime.resume.tape import Tape
+from earmark.orchestrator.runtime.talk.fit import Fit
+from earmark.orchestrator.runtime.talk.transcript import Transcript
+from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.store.journal import Entry
 
 

@@ -14,11 +14,11 @@ from earmark.orchestrator.ledger import Account, Row
 from earmark.orchestrator.ledger.rows import call_prefix
 from earmark.orchestrator.policy import Policy, Shortfall
 from earmark.orchestrator.providers.routes import Routes
-from earmark.orchestrator.runtime.journal import Journal
 from earmark.orchestrator.runtime.log import logger
-from earmark.orchestrator.runtime.margin import Margin
 from earmark.orchestrator.runtime.observer import CallCostObserver
-from earmark.orchestrator.runtime.recovery import Recovery
+from earmark.orchestrator.runtime.resume.journal import Journal
+from earmark.orchestrator.runtime.resume.recovery import Recovery
+from earmark.orchestrator.runtime.tree.margin import Margin
 from earmark.orchestrator.store.journal import Entry
 from earmark.orchestrator.wire.raw import Memory
 

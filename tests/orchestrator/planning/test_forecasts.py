@@ -5,8 +5,7 @@ import pytest
 
 from earmark.agents import Planner, Synthesizer, Worker
 from earmark.orchestrator import Envelope, Price, RunNotPermitted, SetupError, Workflow
-from earmark.orchestrator.budget.figures import parse_percent, parse_tokens
-from earmark.orchestrator.review.planning import forecast
+from earmark.orchestrator.planning import forecast
 from earmark.orchestrator.testing import Rates, Say
 
 EXAMPLE = Envelope("2.50", planner="0.40", reserve="0.30", workers=4)
@@ -163,30 +162,3 @@ async def test_a_free_model_has_no_limit_on_calls():
 async def test_what_can_not_be_planned_is_refused(envelope, model, options, said):
     with pytest.raises(SetupError, match=said):
         await forecast(envelope, model, **SIZE | options)
-
-
-@pytest.mark.parametrize(
-    "typed", ["1200", "1,200", " 1 200 ", "1\u202f200", "1_200", "1.2k", "1.2 K tokens", "0.0012M"]
-)
-def test_tokens_are_read_as_people_type_them(typed):
-    assert parse_tokens(typed, "--reply") == 1_200
-
-
-@pytest.mark.parametrize("typed", ["1.200", "20.000", "1,2k", "12,00", "1.5", "0", "-5", "", "k", "1e3", "9" * 5_000])
-def test_unclear_token_counts_are_refused(typed):
-    with pytest.raises(SetupError, match=r"^--reply .* write it"):
-        parse_tokens(typed, "--reply")
-
-
-@pytest.mark.parametrize(
-    ("typed", "fraction"),
-    [("75%", "0.75"), ("75", "0.75"), ("72.5 %", "0.725"), ("0.5%", "0.005"), ("5 percent", "0.05")],
-)
-def test_percentages_are_read_as_people_type_them(typed, fraction):
-    assert parse_percent(typed, "--margin") == Decimal(fraction)
-
-
-@pytest.mark.parametrize("typed", ["0.75", ".75", "1", "101%", "-5%", "72,5%", "75%%", "most"])
-def test_unclear_percentages_are_refused(typed):
-    with pytest.raises(SetupError, match=r"^--margin .* write it"):
-        parse_percent(typed, "--margin")

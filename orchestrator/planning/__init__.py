@@ -1,0 +1,7 @@
+"""Before a run: what models cost, and what an envelope would buy. Nothing here calls a provider."""
+
+from earmark.orchestrator.budget.overrides import load_prices
+from earmark.orchestrator.planning.forecasts import Forecast, Share, forecast
+from earmark.orchestrator.planning.pricing import ListStatus, ModelPrice, list_status, price_of
+
+__all__ = ["Forecast", "ListStatus", "ModelPrice", "Share", "forecast", "list_status", "load_prices", "price_of"]

@@ -1,0 +1,1 @@
+"""The tree of branches in one run: their money, their turns and their lifetimes."""
