@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from temporalio import activity
@@ -42,6 +42,8 @@ _CHANGED = Refusal("workflow_changed", "A worker has another version of the work
 _TRIES_WITHOUT_STORE = 10
 _MAX_TASKS = 10_000
 """More would not fit in one of Temporal's payloads."""
+_RUNS_REMEMBERED = 64
+"""Their plans are read once by each process, or a run's cost would grow with the square of its width."""
 _MOVED = Refusal("cancelled", "Its worker process is shutting down.")
 
 
@@ -66,6 +68,7 @@ def _activity(name: str, kind: type[P], work: Callable[[P], Awaitable[object]]) 
 class Activities:
     def __init__(self, runtime: Runtime, store: Store, workflow: Workflow[Any], deps: Any) -> None:
         self._runtime, self._store, self._team, self._deps = runtime, store, workflow.team, deps
+        self._plans: Callable[[str], dict[str, Any]] = lru_cache(_RUNS_REMEMBERED)(lambda token: {})
         self.roles = [_activity("perform", Assignment, self._perform)]
         self.bookkeeping = [
             _activity("prepare", Order, self._prepare),
@@ -122,7 +125,8 @@ class Activities:
 
     async def _act(self, assignment: Assignment, journal: Journal) -> Report:
         order, board, claim = assignment.order, assignment.board, journal.claim
-        paths = [*board.plans, *(job.path for job in board.jobs if job.path)]
+        plans = self._plans(order.application.claim.token)
+        paths = [*(path for path in board.plans if path not in plans), *(job.path for job in board.jobs if job.path)]
         saved, past = await self._apply(order, lambda db, _: (rules.goal(db, claim), rules.others(db, claim, paths)))
         goal = Goal.of(list(map(from_saved, saved)))
         root = self._root(order, journal, assignment.share, assignment.extra)
@@ -131,10 +135,9 @@ class Activities:
         except RunNotPermitted as changed:
             return Report(changed.reason, root.account.spent)
         root.shared.whole_cap = assignment.cap
-        asks, roles = (
-            Asks(root.shared, journal, assignment),
-            Roles(self._team, goal, self._results(Journal(self._store, claim, past))),
-        )
+        results = plans | self._results(Journal(self._store, claim, past))
+        plans.update({path: results[path] for path in board.plans})
+        asks, roles = Asks(root.shared, journal, assignment), Roles(self._team, goal, results)
         root.emit(events.RunStarted, tenant=root.tenant, feature=root.feature, budget=root.share, spent=root.spent)
         branch = _branch(root, journal, assignment)
         asks.intercept()

@@ -6,6 +6,7 @@ from decimal import Decimal
 import pytest
 from pydantic import BaseModel
 from temporalio.client import Client
+from temporalio.worker import Replayer
 
 from earmark.agents import Approve, Context, Deny, Planner, Synthesizer, Wait, Worker, tool
 from earmark.guards import Limits, Refusal
@@ -55,6 +56,10 @@ async def waiting(handle):
     return needs
 
 
+async def history_of(temporal, result):
+    return await (await Client.connect(temporal)).get_workflow_handle(f"earmark//{result.run_id}").fetch_history()
+
+
 def outline(result):
     agents = [(a.path, a.stop_reason, a.steps, a.spent, a.text) for a in result.agents]
     return result.status, result.output, result.spent, agents, result.unfunded, result.notes
@@ -86,6 +91,29 @@ async def test_a_run_gives_the_same_answer_and_spend_as_in_one_process(spread, s
     assert there.output.startswith("Answer from FACT-")
     assert there.spent == sim.bill
     assert not sim.rejections
+
+
+@pytest.mark.parametrize("case", CASES)
+async def test_a_process_that_takes_over_a_run_replays_the_same_decisions(spread, temporal, case):
+    script, workflow, envelope = CASES[case]
+    _, _, cluster = await spread(script, workflow)
+    result = await cluster.run("Dig.", envelope, **named())
+
+    replay = await Replayer(workflows=[coordinator.Coordinator]).replay_workflow(await history_of(temporal, result))
+
+    assert replay.replay_failure is None
+
+
+async def test_a_process_reads_a_plan_once_however_many_workers_it_has(spread, monkeypatch):
+    workflow, reads = team(), []
+    read = Planner.read
+    monkeypatch.setattr(Planner, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    _, _, cluster = await spread(digging(list("abcdefgh"), steps=1), workflow, slots=1)
+
+    result = await cluster.run("Dig.", "10", **named())
+
+    assert result.output.count("FACT-") == 8
+    assert len(reads) <= 3  # for the workers, for the conclusion, and for the submitter
 
 
 async def test_the_answer_has_its_type_and_tools_get_the_workers_deps(spread):
@@ -120,7 +148,7 @@ async def test_history_holds_no_text_and_refusals_are_not_retried(spread, tempor
     result = await cluster.run("SECRET task", EXAMPLE, **named())
 
     assert [agent.stop_reason for agent in result.agents] == ["completed", "completed", "not_b", "completed"]
-    history = await (await Client.connect(temporal)).get_workflow_handle(f"earmark//{result.run_id}").fetch_history()
+    history = await history_of(temporal, result)
     kept = b"".join(event.SerializeToString() for event in history.events)
     assert b"not_b" in kept
     assert not re.search(b"SECRET|FACT|dig dig", kept)
