@@ -1,11 +1,12 @@
 """A request that grows one message at a time, and always knows a bound on its input."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import orjson
 
 from earmark.orchestrator.wire.api import Api
 from earmark.orchestrator.wire.encoding import Json, encode, most_tokens, strings
+from earmark.orchestrator.wire.prose import Prose
 from earmark.orchestrator.wire.terms import Terms
 
 FRAMING = 64
@@ -13,10 +14,6 @@ FRAMING = 64
 _NO_LABELS: dict[str, str] = {}
 TOOL_CHOICE = 256
 _BYTES_PER_TOKEN = 3
-_NOT_PROSE = frozenset(
-    {"type", "role", "id", "call_id", "tool_use_id", "tool_call_id", "status", "media_type", "detail"}
-    | {"signature", "encrypted_content", "image_url", "url", "file_data"}
-)
 
 
 def rendered_again(arguments: str) -> int:
@@ -69,7 +66,7 @@ class Request:
         self._opaque: tuple[int, ...] = (
             (0,) if head.terms.opaque else ()
         )  # positions, from 1, of items whose bytes bound nothing
-        self._prose: list[str] | None = None
+        self._prose: Prose | None = None
         for encoded in head.opening:
             self._append(encoded)
 
@@ -116,7 +113,8 @@ class Request:
         """Drop later messages, and all that was known of them."""
         self.items = self.items[:items]
         del self._sizes[items + 1 :]
-        self._prose = self._prose and self._prose[: items + 1]
+        if self._prose:
+            self._prose.truncate(items)
         while self.anchors[-1].items > items:
             self.anchors.pop()
         self._opaque = tuple([position for position in self._opaque if position <= items])
@@ -156,11 +154,8 @@ class Request:
     @property
     def prompt(self) -> str:
         """All the text that the model would be shown."""
-        if not self._prose:
-            fields = self.head.fields
-            self._prose = [_prose([fields.get("system"), fields.get("instructions")])]
-        self._prose.extend(_prose(orjson.loads(item)) for item in self.items[len(self._prose) - 1 :])
-        return "\n".join(filter(None, self._prose))
+        self._prose = self._prose or Prose(self.head.fields)
+        return self._prose.of(self.items)
 
     def body(self, limit: int, *, stream: bool) -> bytes:
         head = self.head
@@ -170,15 +165,3 @@ class Request:
 
     def count_body(self) -> bytes:
         return encode(self.head.api.count_body(self.head.fields, list(map(orjson.loads, self.items))))
-
-
-def _prose(value: Any) -> str:
-    if isinstance(value, list):
-        return "\n".join(filter(None, map(_prose, value)))
-    if not isinstance(value, dict):
-        return value if isinstance(value, str) else ""
-    if value.get("type") == "tool_use":  # its keys are the tool's own, and may have any name
-        return encode(value.get("input")).decode()
-    if value.get("type") in ("base64", "redacted_thinking", "ephemeral"):
-        return ""
-    return _prose([part for key, part in value.items() if key not in _NOT_PROSE])

@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import re
 from decimal import Decimal
 
 import pytest
@@ -151,6 +152,22 @@ async def test_old_results_are_clipped_to_fit_the_context_window(serve, model, k
     assert bool(sim.rejections) != known
     assert result.spent == sim.bill
     assert all(len(m.results[0].text) == 16_000 for m in result.messages if hasattr(m, "results"))
+
+
+async def test_a_guard_sees_the_results_as_they_are_sent_after_clipping(serve, model):
+    seen, price = [], Price("3", "15", context_window=20_000)
+    sim, runtime = await serve(
+        lambda prompt: use("dig", page=prompt.step) if prompt.step < 12 else "All read.",
+        prices={model: price},
+        guards=[lambda call: seen.append(call.prompt) if call.kind != "count" else None],
+    )
+
+    result = await runtime.run(digger(model, prompt_tokens=100, result_chars=16_000), "Dig.", "5")
+
+    assert "clipped_tool_results" in kinds(result)
+    for shown, exchange in zip(seen, sim.exchanges, strict=True):
+        assert re.findall(r"FACT-\d+", shown) == re.findall(r"FACT-\d+", exchange.prompt.text)
+        assert len(shown) == pytest.approx(len(exchange.prompt.text), abs=500)
 
 
 async def test_a_prompt_that_can_never_fit_says_so(serve, model):
