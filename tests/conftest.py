@@ -3,7 +3,7 @@ import ipaddress
 import os
 import secrets
 import socket
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 import pytest
@@ -71,24 +71,29 @@ async def serve():
         yield start
 
 
-@pytest.fixture
-def new_postgres():
-    """Makes empty databases on the server at EARMARK_TEST_POSTGRES, and gives their URLs."""
+@pytest.fixture(scope="session")
+def temporary_postgres():
+    """A context manager for the URL of an empty database on the server at EARMARK_TEST_POSTGRES."""
     if not (server := os.environ.get("EARMARK_TEST_POSTGRES")):
         pytest.skip("Set EARMARK_TEST_POSTGRES to the URL of a PostgreSQL server on loopback.")
     import psycopg
 
-    names = []
-    with psycopg.connect(server, autocommit=True) as admin:
-
-        def create():
-            names.append(f"earmark_test_{secrets.token_hex(6)}")
-            admin.execute(f"CREATE DATABASE {names[-1]}")
-            return urlsplit(server)._replace(path=names[-1]).geturl()
-
-        yield create
-        for name in names:
+    @contextmanager
+    def database():
+        name = f"earmark_test_{secrets.token_hex(6)}"
+        with psycopg.connect(server, autocommit=True) as admin:
+            admin.execute(f"CREATE DATABASE {name}")
+            yield urlsplit(server)._replace(path=name).geturl()
             admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+    return database
+
+
+@pytest.fixture
+def new_postgres(temporary_postgres):
+    """Makes empty databases that last for the test, and gives their URLs."""
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(temporary_postgres())
 
 
 def _location(request, tmp_path):

@@ -66,9 +66,8 @@ class Simulation:
         with (
             patch.object(asyncio.Timeout, "__hash__", in_order),
             patch("earmark.orchestrator.store.store.Writer", SteppedWriter),
-            patch(
-                "earmark.orchestrator.runtime.resume.admission._LONGEST_PAUSE_S", 10
-            ),  # or most of the time goes on polls
+            # Without longer pauses, most of the time goes on polls.
+            patch("earmark.orchestrator.runtime.resume.admission._LONGEST_PAUSE_S", 10),
         ):
             try:
                 loop.run_until_complete(self._play())

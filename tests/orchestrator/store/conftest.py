@@ -1,9 +1,6 @@
 import asyncio
-import os
-import secrets
 import time
 from contextlib import closing, contextmanager, suppress
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -92,19 +89,10 @@ def process():
 
 
 @pytest.fixture(scope="session")
-def lasting_postgres():
+def lasting_postgres(temporary_postgres):
     """One database for most tests, since making one takes longer than they do."""
-    if not (server := os.environ.get("EARMARK_TEST_POSTGRES")):
-        pytest.skip("Set EARMARK_TEST_POSTGRES to the URL of a PostgreSQL server on loopback.")
-    import psycopg
-
-    name = f"earmark_test_{secrets.token_hex(6)}"
-    with psycopg.connect(server, autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name}")
-        url = urlsplit(server)._replace(path=name).geturl()
-        with closing(schema.connect(url, create=True)) as db:
-            yield url, db
-        admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+    with temporary_postgres() as url, closing(schema.connect(url, create=True)) as db:
+        yield url, db
 
 
 def emptied(request, tmp_path):

@@ -98,8 +98,9 @@ async def test_a_process_that_takes_over_a_run_replays_the_same_decisions(spread
     script, workflow, envelope = CASES[case]
     _, _, cluster = await spread(script, workflow)
     result = await cluster.run("Dig.", envelope, **named())
+    replayer = Replayer(workflows=[coordinator.Coordinator])
 
-    replay = await Replayer(workflows=[coordinator.Coordinator]).replay_workflow(await history_of(temporal, result))
+    replay = await replayer.replay_workflow(await history_of(temporal, result), raise_on_replay_failure=False)
 
     assert replay.replay_failure is None
 
