@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal, NamedTuple, TypeAlias
 
-from earmark.guards.history import Progress, Turn
+from earmark.guards.history import Progress, StepDigest
 
 Kind: TypeAlias = Literal["text", "structured", "stream", "count", "tool"]
 
@@ -67,7 +67,7 @@ class Call(NamedTuple):
     """What the caller's share has left; None if it spends straight from the run."""
     workflow_remaining: Decimal | None = None
     """What the run has left for this caller; None if the run has no cap."""
-    turns: Sequence[Turn] = ()
+    turns: Sequence[StepDigest] = ()
     """The agent's recent turns, oldest first."""
     idle_steps: int = 0
     """How many steps have passed since anything moved."""

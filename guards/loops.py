@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from earmark.guards.call import Call, Refusal
-from earmark.guards.history import Turn
+from earmark.guards.history import StepDigest
 
 LONGEST_CYCLE = 8
 _REWORDING_GRACE = 2
@@ -26,7 +26,7 @@ class PromptLoop:
             "check its tools, or declare the one that it waits on as polling.",
         )
 
-    def warning(self, turns: Sequence[Turn]) -> str | None:
+    def warning(self, turns: Sequence[StepDigest]) -> str | None:
         if not self._looping(turns, early=1) or self._looping(turns, early=0):
             return None
         return (
@@ -34,13 +34,13 @@ class PromptLoop:
             "Do something different or give your answer now: one more repeat will stop you."
         )
 
-    def _looping(self, turns: Sequence[Turn], early: int) -> bool:
+    def _looping(self, turns: Sequence[StepDigest], early: int) -> bool:
         if not turns or not turns[-1].repeated:
             return False
-        exact, gists = [turn.exact for turn in turns], [turn.gist for turn in turns]
+        exact_keys, fuzzy_keys = [turn.exact for turn in turns], [turn.fuzzy_key for turn in turns]
         for period in range(1, LONGEST_CYCLE + 1):
             length = max(self.repeats, (self.repeats - 1) * period) - early
-            if _cycles(exact, period, length) or _cycles(gists, period, length + _REWORDING_GRACE):
+            if _cycles(exact_keys, period, length) or _cycles(fuzzy_keys, period, length + _REWORDING_GRACE):
                 return True
         return False
 

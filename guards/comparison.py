@@ -30,15 +30,16 @@ _DONE = re.compile(
     re.I,
 )
 _FAILED = re.compile(r"\b(?:no|not|nothing|cannot|can't|unable|invalid|denied|error\w*|exception|fail\w*)\b", re.I)
-_SCANNED = 32_000
-BRIEF = 300
+_SCANNED_CHARS = 32_000
+SHORT_RESULT_CHARS = 300
 """A result up to this many characters may be a receipt for an action, rather than information."""
 
 
-def steady(result: str) -> str:
+def normalize_result(result: str) -> str:
     """A result without the times and ids that differ on every try."""
-    if len(result) > 2 * _SCANNED:  # times and ids stand near the ends of a long result; its middle is taken as it is
-        return f"{steady(result[:_SCANNED])}\n{hash(result[_SCANNED:-_SCANNED])}\n{steady(result[-_SCANNED:])}"
+    if len(result) > 2 * _SCANNED_CHARS:  # times and ids stand near the ends of a long result
+        start, end = normalize_result(result[:_SCANNED_CHARS]), normalize_result(result[-_SCANNED_CHARS:])
+        return f"{start}\n{hash(result[_SCANNED_CHARS:-_SCANNED_CHARS])}\n{end}"
     if ":" in result or "." in result:
         result = _VOLATILE.sub("", result)
     lowered = result.lower()
@@ -48,12 +49,12 @@ def steady(result: str) -> str:
     return result
 
 
-def canonical(arguments: str) -> bytes:
+def normalize_arguments(arguments: str) -> bytes:
     """Arguments in one spelling, whatever their order and spacing."""
     return orjson.dumps(_parse(arguments), option=orjson.OPT_SORT_KEYS)
 
 
-def split(arguments: str) -> tuple[bytes, frozenset[str]]:
+def split_arguments(arguments: str) -> tuple[bytes, frozenset[str]]:
     """Arguments as their target (paths, ids, numbers, commands) and the words of their prose."""
     target, words = {}, set()
     for name, value in _parse(arguments).items():
@@ -64,18 +65,22 @@ def split(arguments: str) -> tuple[bytes, frozenset[str]]:
     return orjson.dumps(target, option=orjson.OPT_SORT_KEYS), frozenset(words)
 
 
-def overlap(words: frozenset[str], others: frozenset[str]) -> bool:
+def same_topic(words: frozenset[str], others: frozenset[str]) -> bool:
     """Whether two pieces of prose are about the same thing."""
     return 3 * len(words & others) >= min(len(words), len(others))
 
 
 def is_failure(result: str) -> bool:
-    return _FAILED.search(result, 0, BRIEF) is not None
+    return _FAILED.search(result, 0, SHORT_RESULT_CHARS) is not None
 
 
 def is_receipt(result: str) -> bool:
     """Whether a result only confirms that the action was carried out."""
-    return len(result) <= BRIEF and not is_failure(result) and (not result.strip() or bool(_DONE.search(result)))
+    return (
+        len(result) <= SHORT_RESULT_CHARS
+        and not is_failure(result)
+        and (not result.strip() or bool(_DONE.search(result)))
+    )
 
 
 def _parse(arguments: str) -> dict[str, object]:
