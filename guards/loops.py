@@ -37,7 +37,7 @@ class PromptLoop:
     def _looping(self, turns: Sequence[StepDigest], early: int) -> bool:
         if not turns or not turns[-1].repeated:
             return False
-        exact_keys, fuzzy_keys = [turn.exact for turn in turns], [turn.fuzzy_key for turn in turns]
+        exact_keys, fuzzy_keys = [turn.exact_key for turn in turns], [turn.fuzzy_key for turn in turns]
         for period in range(1, LONGEST_CYCLE + 1):
             length = max(self.repeats, (self.repeats - 1) * period) - early
             if _cycles(exact_keys, period, length) or _cycles(fuzzy_keys, period, length + _REWORDING_GRACE):
