@@ -33,7 +33,7 @@ def claim(
         key = _key(alert.kind, alert.tenant, alert.reason or alert.model)
         db.run("DELETE FROM alerts WHERE key = ? AND at < ? AND at <> ?", key, now - repeat_s, stamp)
         return _won(db, now, stamp, [Claimed(key, alert)])
-    tenant = tenants.standing(db, alert.tenant or "", now)
+    tenant = tenants.load(db, alert.tenant or "", now)
     alert = replace(alert, spent=to_usd(tenant.spent), budget=optional_usd(tenant.budget), period=tenant.period)
     crossing = (tenant.period, tenants.first_day(tenant.period, now), tenant.name, tenant.budget)
     if alert.kind == "refusal":
@@ -51,7 +51,7 @@ def release(db: Database, _now: float, *, stamp: float, key: str | None) -> None
 
 def _won(db: Database, now: float, stamp: float, wanted: list[Claimed]) -> list[Claimed]:
     db.insert("alerts (key, at)", [(key, stamp) for key, _ in wanted])
-    ours = db.among("SELECT key FROM alerts WHERE key IN (*) AND at = ?", [key for key, _ in wanted], stamp)
+    ours = db.run_for_keys("SELECT key FROM alerts WHERE key IN (*) AND at = ?", [key for key, _ in wanted], stamp)
     if ours:
         db.run("DELETE FROM alerts WHERE at < ? AND key NOT LIKE ?", now - KEPT_S, "lifetime %")
     return [claimed for claimed in wanted if (claimed.key,) in ours]

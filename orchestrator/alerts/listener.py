@@ -118,7 +118,7 @@ class Alerts:
 
     def _note(self, alert: Alert) -> None:
         subject = _subject(alert)
-        if subject in self._pending or self._resting.get(subject, 0) > self._store.now():
+        if subject in self._pending or self._resting.get(subject, 0) > self._store._backend.now():
             return
         if self._watcher is None:
             self._complain("Alerts are being dropped, because they are not open; enter them with `async with`.")
@@ -150,11 +150,11 @@ class Alerts:
             await asyncio.wait(self._sending)
 
     async def _judge(self, pending: _Pending) -> None:
-        alert, stamp = pending.alert, pending.stamp or self._store.now() + secrets.randbits(22) / 2**22
+        alert, stamp = pending.alert, pending.stamp or self._store._backend.now() + secrets.randbits(22) / 2**22
         rule = partial(claim, alert=alert, stamp=stamp, fractions=self._fractions, repeat_s=self._repeat_s)
         try:
             async with asyncio.timeout(self._timeout_s):
-                won = await self._store.apply(rule, alert.tenant or "")
+                won = await self._store._backend.apply(rule, alert.tenant or "")
         except asyncio.CancelledError:
             self._release(alert, stamp)
             raise
@@ -190,11 +190,11 @@ class Alerts:
                 self._rest(alert, _REST_S)
 
     def _release(self, alert: Alert, stamp: float, key: str | None = None) -> None:
-        self._store.put(Write(alert.tenant or "", "", rule=partial(release, stamp=stamp, key=key)))
+        self._store._backend.put(Write(alert.tenant or "", "", rule=partial(release, stamp=stamp, key=key)))
 
     def _rest(self, alert: Alert, seconds: float) -> None:
         self._resting.pop(subject := _subject(alert), None)
-        self._resting[subject] = self._store.now() + seconds
+        self._resting[subject] = self._store._backend.now() + seconds
         if len(self._resting) > MAX_PENDING:
             del self._resting[next(iter(self._resting))]
 

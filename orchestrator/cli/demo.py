@@ -76,7 +76,7 @@ async def _week(location: str, count: int, faults: bool, json_output: bool) -> N
     week = story.Week(time.time() - _WEEK_S, faults=faults)
     # The clock jumps hours between runs, which a lease of the usual length would not outlast.
     async with Store(location, lease_s=2 * _WEEK_S, clock=lambda: week.now) as store:
-        await store.apply(simulated.start_afresh)
+        await store._backend.apply(simulated.start_afresh)
         bill = await _live_through(week, store, count)
         week.now = time.time()
         await _set_budgets(store)

@@ -45,10 +45,10 @@ def command(
 ) -> None:
     """Serve the Messages, Responses and Chat APIs to any SDK, and hold every call against its budgets."""
     with explained():
-        books = Store(store, lease_s=lease_s, timeout_s=10)
-        alerts = alert_listeners(books, options.pop("alert_webhook"), options.pop("alert_at"))
+        opened = Store(store, lease_s=lease_s, timeout_s=10)
+        alerts = alert_listeners(opened, options.pop("alert_webhook"), options.pop("alert_at"))
         gateway = Gateway(
-            books,
+            opened,
             listeners=alerts,
             prices=own_prices(prices),
             guards=[load_object(name, "--guard") for name in guards],
@@ -78,7 +78,7 @@ async def _serve(gateway: Gateway) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
     async with gateway:
-        has_keys = any(not key.revoked for key in await gateway.store.apply(lambda db, _: keys.listed(db)))
+        has_keys = any(not key.revoked for key in await gateway.store._backend.apply(lambda db, _: keys.listed(db)))
         click.echo(f"Serving {' and '.join(gateway.upstreams.served)} at {gateway.url}", err=True)
         if not has_keys:
             click.echo("Every request needs a key, and there is none yet; run `earmark key create TENANT`.", err=True)

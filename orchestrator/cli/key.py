@@ -29,7 +29,7 @@ def create(tenant: str, run: str | None, feature: str | None, store: str) -> Non
     tenant = tenant.strip()
     with explained():
         click.echo(asyncio.run(create_key(Store(store), tenant, run=run, feature=feature)))
-        if not asyncio.run(Store(store).read(lambda db, now: tenants.standing(db, tenant, now))).is_set_up:
+        if not asyncio.run(Store(store)._backend.read(lambda db, now: tenants.load(db, tenant, now))).is_set_up:
             how = "`earmark tenant set`, naming this same store with --store"
             click.echo(plain(f"{tenant} has no budget yet; give it one with {how}."), err=True)
 
@@ -40,7 +40,7 @@ def create(tenant: str, run: str | None, feature: str | None, store: str) -> Non
 def list_(store: str, json_output: bool) -> None:
     """Every key, by its id."""
     with explained():
-        found = asyncio.run(Store(store).read(lambda db, _: keys.listed(db)))
+        found = asyncio.run(Store(store)._backend.read(lambda db, _: keys.listed(db)))
     if json_output:
         print_json([key._asdict() for key in found])
     elif found:
@@ -57,7 +57,7 @@ def revoke(key: str, store: str) -> None:
     """Stop KEY from working, at once. Give its id, or the key itself."""
     key_id = key.strip().lower().removeprefix(KEY_PREFIX).partition("_")[0]
     with explained():
-        asyncio.run(Store(store).read(lambda db, _: None))
-        if not asyncio.run(Store(store).apply(partial(keys.revoke, key_id=key_id))):
+        asyncio.run(Store(store)._backend.read(lambda db, _: None))
+        if not asyncio.run(Store(store)._backend.apply(partial(keys.revoke, key_id=key_id))):
             raise SetupError("No key here has that id; `earmark key list` shows them.")
     click.echo(f"Revoked {key_id}.")

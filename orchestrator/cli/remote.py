@@ -49,7 +49,7 @@ async def _show(handle: RunHandle[Any], store: Store, tenant: str, envelope: Env
     if live.console.is_terminal:
         live.start()
     while live.is_started or sys.stdin.isatty():
-        branches = await store.apply(lambda db, _: db.run(_BRANCHES, handle.run_id, tenant))
+        branches = await store._backend.apply(lambda db, _: db.run(_BRANCHES, handle.run_id, tenant))
         live.update(Tree.of_totals(envelope.total, branches), refresh=live.is_started)
         for need in await handle.waiting() if sys.stdin.isatty() else ():
             if isinstance(need, Approval):

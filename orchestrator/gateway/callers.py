@@ -33,10 +33,12 @@ async def create_key(store: Store, tenant: str, *, run: str | None = None, featu
     for name, what in ((tenant, "A tenant's name"), (run, "A run's id"), (feature, "A feature")):
         if name is not None:
             check_name(name, what)
-    key_id, secret = keys.mint(labels.KEY_PREFIX)
+    key_id, secret = keys.generate(labels.KEY_PREFIX)
     async with store:
-        await store.serve("gateway")
-        await store.apply(lambda db, now: keys.add(db, keys.Key(key_id, tenant, run, feature, now, None), secret))
+        await store._backend.serve("gateway")
+        await store._backend.apply(
+            lambda db, now: keys.add(db, keys.Key(key_id, tenant, run, feature, now, None), secret)
+        )
     return secret
 
 
@@ -69,7 +71,7 @@ class Callers:
             digest, now = keys.digest(secret), time.monotonic()
             if (known := self._known.get(digest)) and now < known[0]:
                 return known[1]
-            if key := await self._store.apply(lambda db, _: keys.find(db, digest)):
+            if key := await self._store._backend.apply(lambda db, _: keys.find(db, digest)):
                 self._known[digest] = now + _TRUSTED_S, key
                 return key
             self._known.pop(digest, None)

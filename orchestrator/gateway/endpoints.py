@@ -13,9 +13,9 @@ from aiohttp import web
 from earmark.agents.errors import Stopped
 from earmark.guards import Chain
 from earmark.orchestrator.budget.money import optional_usd, to_usd
-from earmark.orchestrator.gateway import anchors
-from earmark.orchestrator.gateway.books import Books, Lines
+from earmark.orchestrator.gateway import shared_usage
 from earmark.orchestrator.gateway.callers import Caller
+from earmark.orchestrator.gateway.holds import GatewayHolds, WaitQueues
 from earmark.orchestrator.gateway.metrics import Metrics
 from earmark.orchestrator.gateway.passage import Passage
 from earmark.orchestrator.gateway.refusals import refusal
@@ -29,7 +29,7 @@ from earmark.orchestrator.runtime.call.screening import Quote, screen
 from earmark.orchestrator.runtime.tree.margin import Margin
 from earmark.orchestrator.runtime.tree.run import Listener, Run
 from earmark.orchestrator.runtime.tree.scope import Scope
-from earmark.orchestrator.store.ceilings import Pots
+from earmark.orchestrator.store.ceilings import Ceilings
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.wire import APIS
@@ -53,20 +53,20 @@ class Endpoints:
         upstreams: Upstreams,
         routes: Routes,
         chain: Chain,
-        lines: Lines,
+        queues: WaitQueues,
         metrics: Metrics,
         listeners: list[Listener],
     ) -> None:
         self._store, self._upstreams, self._routes, self._chain = store, upstreams, routes, chain
-        self._lines, self._metrics, self._listeners = lines, metrics, listeners
+        self._queues, self._metrics, self._listeners = queues, metrics, listeners
         self._memory = Memory(65_536)
         self._margins: Callable[[str, str], dict[str, Margin]] = lru_cache(4_096)(lambda tenant, run: {})
 
     async def call(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
         route, parsed, _ = await self._parse(api, request, caller)
         scope = self._scope(caller)
-        scope.shared.books = books = Books(self._store, self._lines, caller)
-        passage = Passage(scope, route, parsed, caller, books)
+        scope.shared.books = holds = GatewayHolds(self._store, self._queues, caller)
+        passage = Passage(scope, route, parsed, caller, holds)
         try:
             return await passage.carry(request)
         except Stopped as stop:
@@ -91,21 +91,21 @@ class Endpoints:
         tenant = caller.key.tenant
 
         def read(db: Database, now: float) -> Json:
-            pots = Pots(db, now)
-            run = pots.run(caller.run, tenant, caller.feature or "", create=False) if caller.run else None
+            ceilings = Ceilings(db, now)
+            run = ceilings.run(caller.run, tenant, caller.feature or "", create=False) if caller.run else None
             return {
-                what: pot
+                what: ceiling
                 and {
                     "name": name,
-                    "cap": optional_usd(pot.cap),
-                    "remaining": optional_usd(pot.left),
-                    "spent": to_usd(pot.spent),
-                    "held": to_usd(pot.held),
+                    "cap": optional_usd(ceiling.cap),
+                    "remaining": optional_usd(ceiling.left),
+                    "spent": to_usd(ceiling.spent),
+                    "held": to_usd(ceiling.held),
                 }
-                for what, name, pot in (("run", caller.run, run), ("tenant", tenant, pots.tenant(tenant)[1]))
+                for what, name, ceiling in (("run", caller.run, run), ("tenant", tenant, ceilings.tenant(tenant)[1]))
             }
 
-        figures = await self._store.apply(read, tenant)
+        figures = await self._store._backend.apply(read, tenant)
         return web.Response(
             body=orjson.dumps(figures, default=lambda amount: f"{amount:f}"), content_type="application/json"
         )
@@ -123,7 +123,7 @@ class Endpoints:
         headers, tenant = _forwarded(request), caller.key.tenant
         parsed = self._memory.parse(api, body, listed=route.listed, headers=headers, owner=tenant)
         if caller.run and caller.input_bound and caller.input_bound < parsed.request.bound:
-            await anchors.recall(self._store, caller, self._memory)
+            await shared_usage.recall(self._store, caller, self._memory)
             parsed = self._memory.parse(api, body, listed=route.listed, headers=headers, owner=tenant)
         return route, parsed, body
 

@@ -8,9 +8,9 @@ from aiohttp import web
 from earmark.agents.errors import Stopped
 from earmark.agents.messages import Reply
 from earmark.orchestrator.budget.money import Pico, to_usd
-from earmark.orchestrator.gateway import anchors
-from earmark.orchestrator.gateway.books import Books, TooLarge
+from earmark.orchestrator.gateway import shared_usage
 from earmark.orchestrator.gateway.callers import Caller
+from earmark.orchestrator.gateway.holds import GatewayHolds, TooLarge
 from earmark.orchestrator.gateway.relay import Relay
 from earmark.orchestrator.providers import labels
 from earmark.orchestrator.providers.route import Route
@@ -29,27 +29,27 @@ _FITTINGS = 3
 class Passage(Draft):
     """A limit that the client named is kept, unless it says how far it may be lowered."""
 
-    def __init__(self, scope: Scope, route: Route, parsed: Parsed, caller: Caller, books: Books) -> None:
+    def __init__(self, scope: Scope, route: Route, parsed: Parsed, caller: Caller, holds: GatewayHolds) -> None:
         request, (limit, floor) = parsed.request, output_limits(parsed)
         if parsed.limit is not None or caller.min_output:
             floor = min(limit, caller.min_output or limit)
         if parsed.limit is not None and limit < request.terms.least_output:  # whether to take it is for the provider
             request.terms = replace(request.terms, least_output=max(1, limit))
         super().__init__(scope, route, request, limit, floor, None)
-        self._parsed, self._caller, self._books = parsed, caller, books
+        self._parsed, self._caller, self._holds = parsed, caller, holds
         self._room: Pico | None = None
         self.throttle = None  # a provider's 429 is for the client to act on
 
     async def quote(self) -> Quote:
         """First at the cheap bound, which the store takes if there is plenty of room. Then as tight as it can be."""
-        books, route, room = self._books, self.route, self._room
+        holds, route, room = self._holds, self.route, self._room
         quote = await super().quote()
-        is_tight = room is not None or books.line_ahead or (self._caller.input_bound or 2**62) < quote.input_bound
+        is_tight = room is not None or holds.queue_ahead or (self._caller.input_bound or 2**62) < quote.input_bound
         if is_tight:
             quote = self.lowered(await self.counted(always=True))
-        books.is_rough = not (is_tight or self.request.is_counted) and route.countable and route.transport.can_count
+        holds.is_rough = not (is_tight or self.request.is_counted) and route.countable and route.transport.can_count
         least = quote if self.min_tokens == self.max_tokens else quote.at(min(quote.limit, self.floor))
-        books.least = least.hold
+        holds.least = least.hold
         if room is None or quote.hold <= room:
             return quote
         return least if room < least.hold else quote.at(quote.output_within(room))
@@ -68,7 +68,7 @@ class Passage(Draft):
         else:
             await self._remember(reply)
         finally:
-            self._books.leave_line()
+            self._holds.leave_queue()
             self.sink = None  # it refers back here, and a cycle would keep the bodies until the next collection
         if relay.stream is None:
             assert relay.fetched
@@ -93,18 +93,18 @@ class Passage(Draft):
         if reply.usage and self.answer:
             seen = self.scope.shared.memory.remember(self._parsed, reply.usage, self.answer.body)
             if seen and self._caller.input_bound and self._caller.run:
-                await anchors.share(self._books.store, self._caller, self._parsed.key, seen)
+                await shared_usage.share(self._holds.store, self._caller, self._parsed.key, seen)
 
     def figures(self) -> dict[str, str]:
         """What is known now. For a stream that is its hold, and what remains while that is held."""
-        row, verdict, figures, returned = self.row, self._books.verdict, {}, 0
-        if not (row and verdict):
+        row, decision, figures, returned = self.row, self._holds.decision, {}, 0
+        if not (row and decision):
             return {}
-        if verdict.is_held:
+        if decision.is_held:
             figures[labels.HOLD] = row.hold
             if row.basis:
                 figures[labels.COST], returned = row.charge, row.hold - row.charge
-        for name, left in ((labels.RUN_REMAINING, verdict.run_left), (labels.TENANT_REMAINING, verdict.tenant_left)):
+        for name, left in ((labels.RUN_REMAINING, decision.run_left), (labels.TENANT_REMAINING, decision.tenant_left)):
             if left is not None:
                 figures[name] = max(0, left + returned)
         return {name: f"{to_usd(amount):f}" for name, amount in figures.items()}

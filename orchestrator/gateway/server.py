@@ -14,9 +14,9 @@ from earmark.agents.errors import SetupError, Stopped
 from earmark.agents.shield import to_completion
 from earmark.guards import Chain, Guard, Limits
 from earmark.orchestrator.budget.prices import Price
-from earmark.orchestrator.gateway.books import Lines
 from earmark.orchestrator.gateway.callers import Caller, Callers
 from earmark.orchestrator.gateway.endpoints import CALLS, COUNTS, MAX_BODY_BYTES, MODELS, REMAINING, Endpoints
+from earmark.orchestrator.gateway.holds import WaitQueues
 from earmark.orchestrator.gateway.metrics import Metrics
 from earmark.orchestrator.gateway.refusals import refusal
 from earmark.orchestrator.gateway.upstream import Upstreams
@@ -61,19 +61,19 @@ class Gateway:
         self.store = store if isinstance(store, Store) else Store(store, timeout_s=10)
         self._host, self._port, self._drain_s = host, port, drain_s
         self.upstreams = Upstreams({"anthropic": anthropic_url, "openai": openai_url}, provider_keys or {})
-        self._callers, self._metrics, lines = Callers(self.store), Metrics(), Lines(wait_s)
+        self._callers, self._metrics, queues = Callers(self.store), Metrics(), WaitQueues(wait_s)
         routes, chain = Routes(self.upstreams, prices or {}, {}), Chain(limits, guards)
-        self._endpoints = Endpoints(self.store, self.upstreams, routes, chain, lines, self._metrics, list(listeners))
+        self._endpoints = Endpoints(self.store, self.upstreams, routes, chain, queues, self._metrics, list(listeners))
         self._handling: set[asyncio.Task[object] | None] = set()
         self._is_draining = False
         self._idle = asyncio.Event()
         self._metrics.in_flight.set_function(self._handling.__len__)
-        self._metrics.waiting.set_function(lines.lengths.total)
+        self._metrics.waiting.set_function(queues.lengths.total)
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self.store)
-            await self.store.serve("gateway")
+            await self.store._backend.serve("gateway")
             self.upstreams.start()
             stack.push_async_callback(self.upstreams.close)
             server = web.Server(self._handle, request_factory=_request, access_log=None)
@@ -147,7 +147,7 @@ class Gateway:
         state = "draining" if self._is_draining else "ok"
         try:
             async with asyncio.timeout(_HEALTH_S):
-                await self.store.apply(lambda db, _: None)
+                await self.store._backend.apply(lambda db, _: None)
         except OSError:
             state = "store_unavailable"
         return web.json_response({"status": state}, status=200 if state == "ok" else 503)

@@ -65,7 +65,7 @@ async def read(
         _check_known(db, "feature", feature, ("spend", "runs"))
         return question(Selection(db, float(now), _start(since, now), tenant, feature))
 
-    return await (store if isinstance(store, Store) else Store(store)).read(ask)
+    return await (store if isinstance(store, Store) else Store(store))._backend.read(ask)
 
 
 def moment(seconds: float) -> datetime:

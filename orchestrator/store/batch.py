@@ -23,7 +23,7 @@ class Write:
     token: str | None = None
     """The claim that its hold, branch and entries depend on. A settlement depends on none."""
     hold: Row | None = None
-    pooled: ceilings.Ask | None = None
+    gateway_hold: ceilings.HoldRequest | None = None
     settlement: Row | None = None
     branch: BranchRecord | None = None
     entries: Sequence[Entry] = ()
@@ -39,10 +39,12 @@ def apply(db: Database, now: float, lease: Lease, writes: Sequence[Write], *, ag
     _record(db, [write for write in writes if write.branch or write.entries])
     if settlements := [write.settlement for write in writes if write.settlement]:
         calls.settle(db, settlements)
-    if pooled := [write for write in writes if write.pooled]:
-        verdicts = ceilings.hold(db, now, lease, [write.pooled for write in pooled if write.pooled], again=again)
-        for write, verdict in zip(pooled, verdicts, strict=True):
-            write.result = verdict
+    if asking := [write for write in writes if write.gateway_hold]:
+        decisions = ceilings.hold(
+            db, now, lease, [write.gateway_hold for write in asking if write.gateway_hold], again=again
+        )
+        for write, decision in zip(asking, decisions, strict=True):
+            write.result = decision
     for write in writes:
         if write.rule:
             write.result = write.rule(db, now)
@@ -50,7 +52,7 @@ def apply(db: Database, now: float, lease: Lease, writes: Sequence[Write], *, ag
 
 def _hold(db: Database, lease: Lease, writes: list[Write]) -> None:
     if writes:
-        lost = runs.ousted(db, {write.token or "" for write in writes}, even_if_lapsed=True)
+        lost = runs.lost_claims(db, {write.token or "" for write in writes}, even_if_lapsed=True)
         for write in writes:
             write.result = runs.LOST if write.token in lost else None
         calls.place(db, [(write.hold, write.token) for write in writes if write.hold and not write.result], lease.id)
@@ -59,7 +61,7 @@ def _hold(db: Database, lease: Lease, writes: list[Write]) -> None:
 def _record(db: Database, writes: list[Write]) -> None:
     """A reply that comes after its lease is kept, unless a new owner has begun a history of its own."""
     if writes:
-        lost = runs.ousted(db, {write.token or "" for write in writes}, even_if_lapsed=False)
+        lost = runs.lost_claims(db, {write.token or "" for write in writes}, even_if_lapsed=False)
         kept = [write for write in writes if write.token not in lost]
         journal.write_branches(db, [write.branch for write in kept if write.branch])
         journal.write_entries(db, [entry for write in kept for entry in write.entries])

@@ -13,7 +13,7 @@ from earmark.orchestrator.ledger.rows import Identity
 from earmark.orchestrator.store.database import Database
 
 DAY_S = 86_400
-LAPSED = "lease_expired"
+LEASE_EXPIRED = "lease_expired"
 """The error of a call that was charged its hold because its process was gone."""
 
 HELD = "id, run, tenant, feature, agent, provider, model, kind, hold, attempt, input_bound, output_limit, declared"
@@ -32,10 +32,10 @@ def settle(db: Database, rows: Sequence[Row]) -> None:
     """A call is settled once, except that the owner of a lapsed one may still correct it, once."""
     latest = {row.call_id: row for row in rows}
     ids = list(latest)
-    db.among("DELETE FROM holds WHERE id IN (*)", ids)
+    db.run_for_keys("DELETE FROM holds WHERE id IN (*)", ids)
     changes = []
-    for earlier in map(settled_row, db.among(f"SELECT {SETTLED} FROM calls WHERE id IN (*)", ids)):
-        if earlier.error == LAPSED:
+    for earlier in map(settled_row, db.run_for_keys(f"SELECT {SETTLED} FROM calls WHERE id IN (*)", ids)):
+        if earlier.error == LEASE_EXPIRED:
             changes.append((earlier, -1))
         else:
             del latest[earlier.call_id]
@@ -43,11 +43,11 @@ def settle(db: Database, rows: Sequence[Row]) -> None:
     _add_up(db, changes + [(row, 1) for row in latest.values()])
 
 
-def lapse(db: Database, now: float, where: str, *values: Any) -> None:
+def charge_expired(db: Database, now: float, where: str, *values: Any) -> None:
     """Charge holds whose owner is gone. The provider may have billed them."""
     rows = [held_row(found) for found in db.run(f"SELECT {HELD} FROM holds WHERE {where}", *values)]
     for row in rows:
-        row.charge, row.basis, row.outcome, row.error, row.ended = row.hold, "assumed", "abandoned", LAPSED, now
+        row.charge, row.basis, row.outcome, row.error, row.ended = row.hold, "assumed", "abandoned", LEASE_EXPIRED, now
     settle(db, rows)
 
 

@@ -21,7 +21,7 @@ SELECT (SELECT COALESCE(SUM(spent), 0) FROM branches WHERE run = ? AND tenant = 
 """
 
 
-class Ask(NamedTuple):
+class HoldRequest(NamedTuple):
     row: Row
     key: keys.Key
     run_cap: Pico | None
@@ -33,7 +33,7 @@ class Ask(NamedTuple):
     gives_up: bool = False
 
 
-class Verdict(NamedTuple):
+class HoldDecision(NamedTuple):
     """With neither `refusal` nor `shrink_to`, the hold was placed."""
 
     refusal: Refusal | None = None
@@ -50,7 +50,7 @@ class Verdict(NamedTuple):
 
 
 @dataclass(slots=True)
-class Pot:
+class Ceiling:
     code: str
     name: str
     cap: Pico | None
@@ -69,15 +69,15 @@ class Pot:
         return Refusal(self.code, f"The call needs up to {shown(needed)}, and {has}; ask for less, or raise that cap.")
 
 
-class Pots:
+class Ceilings:
     """The ceilings as they stand, each read once in a transaction."""
 
     def __init__(self, db: Database, now: float) -> None:
         self._db, self._now = db, now
-        self._tenants: dict[str, tuple[tenants.Standing, Pot]] = {}
-        self._runs: dict[tuple[str, str], Pot] = {}
+        self._tenants: dict[str, tuple[tenants.TenantState, Ceiling]] = {}
+        self._runs: dict[tuple[str, str], Ceiling] = {}
         self._asked: dict[tuple[str, str], Pico | None] = {}
-        self._agents: dict[tuple[str, str, str], Pot] = {}
+        self._agents: dict[tuple[str, str, str], Ceiling] = {}
         self._keys: dict[str, bool] = {}
         self._ran_out: set[tuple[str, str]] = set()
 
@@ -86,14 +86,14 @@ class Pots:
             self._keys[key] = keys.is_active(self._db, key)
         return self._keys[key]
 
-    def tenant(self, name: str) -> tuple[tenants.Standing, Pot]:
+    def tenant(self, name: str) -> tuple[tenants.TenantState, Ceiling]:
         if name not in self._tenants:
-            standing = tenants.standing(self._db, name, self._now)
-            pot = Pot("tenant_budget_exceeded", f"the tenant {name}", standing.budget, standing.spent, standing.held)
-            self._tenants[name] = standing, pot
+            state = tenants.load(self._db, name, self._now)
+            ceiling = Ceiling("tenant_budget_exceeded", f"the tenant {name}", state.budget, state.spent, state.held)
+            self._tenants[name] = state, ceiling
         return self._tenants[name]
 
-    def run(self, run: str, tenant: str, feature: str, asked: Pico | None = None, *, create: bool = True) -> Pot:
+    def run(self, run: str, tenant: str, feature: str, asked: Pico | None = None, *, create: bool = True) -> Ceiling:
         """Its cap is the tenant's for the feature of its first call, or the lowest that a client has asked for."""
         db, key = self._db, (run, tenant)
         if key not in self._runs:
@@ -103,71 +103,75 @@ class Pots:
             if create and not (found and cap == recorded):
                 into, row = "runs (run, tenant, feature, cap, started, updated)", (*key, feature, cap, *[self._now] * 2)
                 db.insert(into, [row], "(run, tenant) DO UPDATE SET cap = excluded.cap")
-            self._runs[key] = Pot("workflow_budget_exceeded", f"the run {run}", cap, spent, held)
+            self._runs[key] = Ceiling("workflow_budget_exceeded", f"the run {run}", cap, spent, held)
             self._asked[key] = lowest
             self._ran_out |= {key} if ran_out else set()
-        pot = self._runs[key]
+        ceiling = self._runs[key]
         if (asked := _lowest(asked, self._asked[key])) != self._asked[key]:
-            self._asked[key], pot.cap = asked, _lowest(asked, pot.cap)
-            db.run("UPDATE runs SET asked = ?, cap = ? WHERE run = ? AND tenant = ?", asked, pot.cap, *key)
-        return pot
+            self._asked[key], ceiling.cap = asked, _lowest(asked, ceiling.cap)
+            db.run("UPDATE runs SET asked = ?, cap = ? WHERE run = ? AND tenant = ?", asked, ceiling.cap, *key)
+        return ceiling
 
-    def agent(self, run: str, tenant: str, agent: str, cap: Pico) -> Pot:
+    def agent(self, run: str, tenant: str, agent: str, cap: Pico) -> Ceiling:
         if (key := (run, tenant, agent)) not in self._agents:
-            self._agents[key] = Pot(
+            self._agents[key] = Ceiling(
                 "agent_budget_exceeded", f"the agent {agent}", cap, *self._db.one(_AGENT, *key, *key)
             )
         return self._agents[key]
 
-    def note_refusal(self, run: str, tenant: str, pot: Pot) -> None:
-        if (run, tenant) not in self._ran_out and pot.code in ("workflow_budget_exceeded", "agent_budget_exceeded"):
+    def note_refusal(self, run: str, tenant: str, ceiling: Ceiling) -> None:
+        if (run, tenant) not in self._ran_out and ceiling.code in ("workflow_budget_exceeded", "agent_budget_exceeded"):
             self._ran_out.add((run, tenant))
-            what = "run" if pot.code == "workflow_budget_exceeded" else "agent"
+            what = "run" if ceiling.code == "workflow_budget_exceeded" else "agent"
             self._db.run("UPDATE runs SET ran_out = ? WHERE run = ? AND tenant = ?", what, run, tenant)
 
 
-def hold(db: Database, now: float, lease: Lease, asks: Sequence[Ask], *, again: bool) -> list[Verdict]:
+def hold(db: Database, now: float, lease: Lease, requests: Sequence[HoldRequest], *, again: bool) -> list[HoldDecision]:
     if again:
-        db.among("DELETE FROM holds WHERE id IN (*)", [ask.row.call_id for ask in asks])
-    pots = Pots(db, now)
-    verdicts = [_judge(pots, ask) for ask in asks]
+        db.run_for_keys("DELETE FROM holds WHERE id IN (*)", [request.row.call_id for request in requests])
+    ceilings = Ceilings(db, now)
+    decisions = [_decide(ceilings, request) for request in requests]
     # A call that was given up on while it queued has its settlement on the way, and must not be held after it.
-    admitted = [ask.row for ask, verdict in zip(asks, verdicts, strict=True) if verdict.is_held and not ask.row.basis]
+    admitted = [
+        request.row
+        for request, decision in zip(requests, decisions, strict=True)
+        if decision.is_held and not request.row.basis
+    ]
     calls.place(db, [(row, None) for row in admitted], lease.id)
-    return verdicts
+    return decisions
 
 
-def _judge(pots: Pots, ask: Ask) -> Verdict:
-    (run, _, feature, agent), amount, tenant = ask.row.identity, ask.row.hold, ask.key.tenant
-    if not pots.is_active(ask.key.id):
-        return Verdict(keys.INVALID)
-    standing, of_tenant = pots.tenant(tenant)
+def _decide(ceilings: Ceilings, request: HoldRequest) -> HoldDecision:
+    (run, _, feature, agent), amount, tenant = request.row.identity, request.row.hold, request.key.tenant
+    if not ceilings.is_active(request.key.id):
+        return HoldDecision(keys.INVALID)
+    state, of_tenant = ceilings.tenant(tenant)
     # Code that isn't trusted to name its run must not get a larger cap by naming a feature.
-    pinned = standing.run_cap if ask.key.run and feature != ask.key.feature else None
-    of_run = pots.run(run, tenant, feature or "", _lowest(ask.run_cap, pinned)) if run else None
-    if not standing.is_set_up and not (of_run and of_run.cap is not None):
-        return Verdict(
+    pinned = state.run_cap if request.key.run and feature != request.key.feature else None
+    of_run = ceilings.run(run, tenant, feature or "", _lowest(request.run_cap, pinned)) if run else None
+    if not state.is_set_up and not (of_run and of_run.cap is not None):
+        return HoldDecision(
             Refusal("tenant_not_set_up", f"{tenant} has no budget yet; give it one with `earmark tenant set`.")
         )
-    limits = [Pot("call_budget_exceeded", "", _lowest(standing.call_cap, tenants.MAX_STORED))]
-    if run and agent and standing.agent_cap is not None:
-        limits.append(pots.agent(run, tenant, agent, standing.agent_cap))
+    limits = [Ceiling("call_budget_exceeded", "", _lowest(state.call_cap, tenants.MAX_STORED))]
+    if run and agent and state.agent_cap is not None:
+        limits.append(ceilings.agent(run, tenant, agent, state.agent_cap))
     limits += [of_run, of_tenant] if of_run else [of_tenant]
-    room = min([left for pot in limits if (left := pot.left) is not None])
+    room = min([left for ceiling in limits if (left := ceiling.left) is not None])
     refusal, waits, shrink_to = None, False, None
-    if amount * (2 if ask.is_rough else 1) <= room:
-        for pot in limits:
-            pot.held += amount
-    elif ask.is_rough or ask.least <= room:
+    if amount * (2 if request.is_rough else 1) <= room:
+        for ceiling in limits:
+            ceiling.held += amount
+    elif request.is_rough or request.least <= room:
         shrink_to = room
     else:
-        short = [pot for pot in limits if pot.left is not None and ask.least > pot.left]
-        for_good = [pot for pot in short if pot.spent + ask.least > (pot.cap or 0)]
-        blocker, waits = (for_good or short)[0], not (for_good or ask.gives_up)
-        refusal = blocker.refusal(ask.least)
+        short = [ceiling for ceiling in limits if ceiling.left is not None and request.least > ceiling.left]
+        for_good = [ceiling for ceiling in short if ceiling.spent + request.least > (ceiling.cap or 0)]
+        blocker, waits = (for_good or short)[0], not (for_good or request.gives_up)
+        refusal = blocker.refusal(request.least)
         if not waits:
-            pots.note_refusal(run, tenant, blocker)
-    return Verdict(refusal, waits, shrink_to, of_run.left if of_run else None, of_tenant.left)
+            ceilings.note_refusal(run, tenant, blocker)
+    return HoldDecision(refusal, waits, shrink_to, of_run.left if of_run else None, of_tenant.left)
 
 
 def _lowest(one: Pico | None, other: Pico | None) -> Pico | None:

@@ -69,7 +69,7 @@ class Database(ABC):
                 sql = f"INSERT INTO {into} VALUES {','.join([marks] * len(part))} ON CONFLICT {conflict}"
                 self.run(sql, *[value for row in part for value in row])
 
-    def among(self, sql: str, keys: Sequence[Any], *values: Any) -> list[Any]:
+    def run_for_keys(self, sql: str, keys: Sequence[Any], *values: Any) -> list[Any]:
         """Run a statement whose `IN (*)` stands for `keys`, which come before its other parameters."""
         rows = []
         for part in _parts(keys, _MAX_VALUES):

@@ -38,7 +38,7 @@ class Entry(NamedTuple):
     """It sums up its branch, whose other entries can go."""
 
 
-class Past(NamedTuple):
+class StoredRun(NamedTuple):
     branches: Sequence[BranchRecord] = ()
     rows: Sequence[Row] = ()
     entries: Sequence[tuple[str, str, bytes]] = ()
@@ -69,7 +69,7 @@ def write_entries(db: Database, entries: Sequence[Entry]) -> None:
         db.insert("journal (run, tenant, path, key, data)", part, replace)
 
 
-def load(db: Database, run: str, tenant: str, branch: str = "") -> Past:
+def load(db: Database, run: str, tenant: str, branch: str = "") -> StoredRun:
     """A whole run, or one branch with all below it."""
 
     def select(columns: str, table: str, path: str, order: str = "") -> list[Any]:
@@ -77,7 +77,7 @@ def load(db: Database, run: str, tenant: str, branch: str = "") -> Past:
         sql = f"SELECT {columns} FROM {table} WHERE run = ? AND tenant = ?{below}{order}"
         return db.run(sql, run, tenant, *([branch, f"{branch}/"] if branch else []))
 
-    return Past(
+    return StoredRun(
         [BranchRecord(*found) for found in select(_COLUMNS, "branches", "path", " ORDER BY opened, path")],
         [calls.settled_row(found) for found in select(calls.SETTLED, "calls", "agent", " ORDER BY at, id")],
         select("path, key, data", "journal", "path"),

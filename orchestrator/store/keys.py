@@ -22,7 +22,7 @@ class Key(NamedTuple):
     revoked: float | None
 
 
-def mint(prefix: str) -> tuple[str, str]:
+def generate(prefix: str) -> tuple[str, str]:
     """A new key's id, and the key."""
     key_id = secrets.token_hex(5)
     return key_id, f"{prefix}{key_id}_{secrets.token_hex(24)}"

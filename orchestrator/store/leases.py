@@ -11,7 +11,7 @@ from earmark.orchestrator.store.database import Database, lock_key
 
 
 class Lease:
-    """One process's standing in a store."""
+    """One process's proof to a store that it is alive."""
 
     def __init__(self, length_s: float) -> None:
         import psutil
@@ -25,7 +25,7 @@ class Lease:
     def renew(self, db: Database, now: float) -> None:
         _write(db, self.id, self.host, os.getpid(), self._born, now + self.length_s)
 
-    def give_up(self, db: Database, now: float) -> None:
+    def expire(self, db: Database, now: float) -> None:
         """Let it run out, so that the next sweep clears up anything that was left under it."""
         self.renew(db, now - 2 * self.length_s)
 
@@ -42,7 +42,7 @@ class Lease:
     def _is_gone(self, pid: int, born: float) -> bool:
         return (pid, born) != (os.getpid(), self._born) and not _is_alive(pid, born)
 
-    def clear_up(self, db: Database, now: float, tenant: str, run: str) -> None:
+    def reap_dead(self, db: Database, now: float, tenant: str, run: str) -> None:
         """Under the lock of one tenant, or of a run that has none."""
         whose, name = ("tenant = ?", tenant) if tenant else ("tenant = '' AND run = ?", run)
         for lease in self.dead(db, now):
@@ -55,11 +55,11 @@ class Lease:
         owned = {
             (tenant, "" if tenant else run)
             for table in ("runs", "claims", "holds")
-            for tenant, run in db.among(f"SELECT tenant, run FROM {table} WHERE lease IN (*)", list(dead))
+            for tenant, run in db.run_for_keys(f"SELECT tenant, run FROM {table} WHERE lease IN (*)", list(dead))
         }
         db.lock([lock_key(*key) for key in owned])
         for key in owned:
-            self.clear_up(db, now, *key)
+            self.reap_dead(db, now, *key)
         for lease, expires in dead.items():
             db.run("DELETE FROM leases WHERE id = ? AND expires = ?", lease, expires)
 
@@ -69,19 +69,19 @@ def grant(db: Database, lease: str, expires: float) -> None:
     _write(db, lease, "", 0, 0, expires)
 
 
-def vacate(db: Database, now: float, tenant: str, run: str) -> None:
+def release_run(db: Database, now: float, tenant: str, run: str) -> None:
     """Take a run from all who work on it. What it had not spent stops counting against its tenant."""
-    calls.lapse(db, now, "run = ? AND tenant = ?", run, tenant)
+    calls.charge_expired(db, now, "run = ? AND tenant = ?", run, tenant)
     db.run("UPDATE claims SET lease = NULL WHERE run = ? AND tenant = ?", run, tenant)
     db.run("UPDATE runs SET lease = NULL, queued = NULL, updated = ? WHERE run = ? AND tenant = ?", now, run, tenant)
 
 
 def _reap(db: Database, now: float, lease: str, whose: str, name: str) -> None:
-    calls.lapse(db, now, f"lease = ? AND {whose}", lease, name)
+    calls.charge_expired(db, now, f"lease = ? AND {whose}", lease, name)
     db.run(f"UPDATE claims SET lease = NULL WHERE lease = ? AND {whose}", lease, name)
     sql = f"UPDATE runs SET status = 'interrupted' WHERE lease = ? AND {whose} RETURNING tenant, run"
     for tenant, run in db.run(sql, lease, name):
-        vacate(db, now, tenant, run)
+        release_run(db, now, tenant, run)
 
 
 def _write(db: Database, *lease: object) -> None:

@@ -8,7 +8,7 @@ from earmark.orchestrator.store import calls, leases, tenants
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.leases import Lease
 
-WHOLE = ""
+WHOLE_RUN = ""
 """The branch of a claim on a whole run."""
 LOST = Refusal("lease_lost", "This process lost the run, after a pause or an outage; run its id again to resume it.")
 
@@ -19,10 +19,10 @@ class Claim(NamedTuple):
     run: str
     tenant: str
     token: str
-    branch: str = WHOLE
+    branch: str = WHOLE_RUN
 
 
-class Application(NamedTuple):
+class RunRequest(NamedTuple):
     claim: Claim
     feature: str
     cap: Pico | None
@@ -54,11 +54,11 @@ class Summary(NamedTuple):
     synthesis_spent: Pico | None = None
 
 
-def admit(db: Database, now: float, lease: Lease, application: Application, holder: str) -> Admission:
+def admit(db: Database, now: float, lease: Lease, request: RunRequest, holder: str) -> Admission:
     """Hold what is left of the run's envelope against its tenant, for as long as the lease `holder` lasts."""
-    (run, tenant, token, _), feature, asked, fingerprint = application
+    (run, tenant, token, _), feature, asked, fingerprint = request
     lease.renew(db, now)  # it may have been swept away during a pause, and nothing would clear up after it
-    lease.clear_up(db, now, tenant, run)
+    lease.reap_dead(db, now, tenant, run)
     columns = "asked, cap, spent, calls, lease, queued, fingerprint, finished, pruned"
     fresh = (asked, asked, 0, 0, None, None, None, 0, 0)
     found = db.one(f"SELECT {columns} FROM runs WHERE run = ? AND tenant = ?", run, tenant)
@@ -74,8 +74,8 @@ def admit(db: Database, now: float, lease: Lease, application: Application, hold
         return Admission(had, finished=True, resumed=True)
     cap = had if asked == asked_before else asked  # it keeps its top-ups, unless it is given a new budget
     extra = 0 if cap is None or had is None else max(0, cap - had)
-    if owner and queued is None:  # this very application, repeated
-        return Admission(had, resumed=bool(made_calls), extra=_raised(db, application.claim, token) or 0)
+    if owner and queued is None:  # this very request, repeated
+        return Admission(had, resumed=bool(made_calls), extra=_raised(db, request.claim, token) or 0)
     refusal, waits = _tenant_refusal(db, now, tenant, feature, cap, spent, queued or now)
     if not found:
         db.insert("runs (run, tenant, feature, started, asked, cap)", [(run, tenant, feature, now, asked, cap)])
@@ -83,7 +83,7 @@ def admit(db: Database, now: float, lease: Lease, application: Application, hold
         for table in ("journal", "branches"):
             db.run(f"DELETE FROM {table} WHERE run = ? AND tenant = ?", run, tenant)
     if refusal and not waits:
-        turn_away(db, now, application.claim)
+        mark_refused(db, now, request.claim)
         return Admission(refusal=refusal)
     change = "lease = ?, queued = ?, status = ?, fingerprint = ?, updated = ?"
     status = ((queued or now), "queued") if waits else (None, "running")
@@ -91,27 +91,27 @@ def admit(db: Database, now: float, lease: Lease, application: Application, hold
     if not waits:
         db.run("UPDATE runs SET asked = ?, cap = ? WHERE run = ? AND tenant = ?", asked, cap, run, tenant)
     if extra and not waits:
-        _note_raise(db, application.claim, token, extra)
-    _write_claim(db, application.claim, holder, 0)
+        _note_raise(db, request.claim, token, extra)
+    _write_claim(db, request.claim, holder, 0)
     return Admission(cap, refusal, waits, resumed=bool(made_calls), extra=extra)
 
 
-def turn_away(db: Database, now: float, claim: Claim) -> None:
+def mark_refused(db: Database, now: float, claim: Claim) -> None:
     status = "CASE WHEN calls = 0 THEN 'refused' ELSE 'interrupted' END"
     db.run(f"UPDATE runs SET status = {status} WHERE run = ? AND tenant = ?", claim.run, claim.tenant)
-    leases.vacate(db, now, claim.tenant, claim.run)
+    leases.release_run(db, now, claim.tenant, claim.run)
 
 
 def take_branch(db: Database, now: float, lease: Lease, claim: Claim, epoch: int) -> bool:
     """Take one branch of an admitted run from whoever had it, unless they came later. Their holds are charged."""
     run, tenant, token, branch = claim
-    lease.clear_up(db, now, tenant, run)
+    lease.reap_dead(db, now, tenant, run)
     admitted = "SELECT 1 FROM runs WHERE run = ? AND tenant = ? AND lease IS NOT NULL AND queued IS NULL"
     former = db.one("SELECT token, epoch FROM claims WHERE run = ? AND tenant = ? AND branch = ?", run, tenant, branch)
     if not db.one(admitted, run, tenant) or (former and former[0] != token and former[1] >= epoch):
         return False
     if former:
-        calls.lapse(db, now, "claim = ?", former[0])
+        calls.charge_expired(db, now, "claim = ?", former[0])
     _write_claim(db, claim, lease.id, epoch)
     return True
 
@@ -135,27 +135,29 @@ def release(db: Database, now: float, claim: Claim, summary: Summary | None) -> 
     """Without a summary, a run that never started is turned away. A former owner changes nothing."""
     if not is_current(db, claim):
         return
-    if claim.branch != WHOLE:
+    if claim.branch != WHOLE_RUN:
         db.run("UPDATE claims SET lease = NULL WHERE token = ?", claim.token)
     elif summary is None:
-        turn_away(db, now, claim)
+        mark_refused(db, now, claim)
     else:
         change = ", ".join(f"{name} = ?" for name in summary._fields)
         figures = (summary.status, int(summary.finished), *summary[2:])
         db.run(f"UPDATE runs SET {change} WHERE run = ? AND tenant = ?", *figures, claim.run, claim.tenant)
-        leases.vacate(db, now, claim.tenant, claim.run)
+        leases.release_run(db, now, claim.tenant, claim.run)
 
 
 def is_current(db: Database, claim: Claim) -> bool:
     return bool(db.one("SELECT 1 FROM claims WHERE token = ? AND lease IS NOT NULL", claim.token))
 
 
-def ousted(db: Database, tokens: set[str], *, even_if_lapsed: bool) -> set[str]:
+def lost_claims(db: Database, tokens: set[str], *, even_if_lapsed: bool) -> set[str]:
     """The claims that have been taken over, and with `even_if_lapsed` those that have only run out."""
     where = "token IN (*)" + " AND lease IS NOT NULL" * even_if_lapsed
-    if sum(count for (count,) in db.among(f"SELECT count(*) FROM claims WHERE {where}", list(tokens))) == len(tokens):
+    if sum(count for (count,) in db.run_for_keys(f"SELECT count(*) FROM claims WHERE {where}", list(tokens))) == len(
+        tokens
+    ):
         return set()
-    return tokens - {token for (token,) in db.among(f"SELECT token FROM claims WHERE {where}", list(tokens))}
+    return tokens - {token for (token,) in db.run_for_keys(f"SELECT token FROM claims WHERE {where}", list(tokens))}
 
 
 def _note_raise(db: Database, claim: Claim, name: str, amount: Pico) -> None:
@@ -180,7 +182,7 @@ def _tenant_refusal(
     """Why the tenant can't hold `cap` less what is `covered`, and whether waiting could change that."""
     if not name:
         return None, False
-    tenant = tenants.standing(db, name, now)
+    tenant = tenants.load(db, name, now)
     most = tenants.run_cap(db, tenant, feature)
     if most is not None and (cap is None or cap > most):
         asks = "has no cap" if cap is None else f"asks for {shown(cap)}"

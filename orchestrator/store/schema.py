@@ -129,7 +129,7 @@ def connect(location: str, *, create: bool) -> Database:
     return db
 
 
-def dedicate(db: Database, purpose: str) -> str:
+def set_purpose(db: Database, purpose: str) -> str:
     """A store serves runtimes or gateways, whichever came first. Returns what this one serves."""
     db.run("UPDATE earmark_store SET purpose = ? WHERE purpose IS NULL", purpose)
     serves: str = db.one("SELECT purpose FROM earmark_store")[0]

@@ -44,7 +44,7 @@ class Tenant:
     """Run caps that replace `run_cap` for some features."""
 
 
-class Standing(NamedTuple):
+class TenantState(NamedTuple):
     name: str
     budget: Pico | None = None
     period: Period = "month"
@@ -77,17 +77,17 @@ def first_day(period: str, now: float) -> int:
     return {"day": today, "month": today - datetime.fromtimestamp(now, UTC).day + 1, "lifetime": 0}[period]
 
 
-def standing(db: Database, name: str, now: float, *, figures: bool = False) -> Standing:
+def load(db: Database, name: str, now: float, *, figures: bool = False) -> TenantState:
     """Spend and holds are read if the tenant has a budget to compare them with, or if `figures` asks."""
     found = db.one("SELECT name, budget, period, run_cap, agent_cap, call_cap FROM tenants WHERE name = ?", name)
-    tenant = Standing(*found)._replace(is_set_up=True) if found else Standing(name)
+    tenant = TenantState(*found)._replace(is_set_up=True) if found else TenantState(name)
     if tenant.budget is None and not figures:
         return tenant
     spent, held = db.one(_SPENT_AND_HELD, name, first_day(tenant.period, now), name, name)
     return tenant._replace(spent=spent, held=held)
 
 
-def run_cap(db: Database, tenant: Standing, feature: str) -> Pico | None:
+def run_cap(db: Database, tenant: TenantState, feature: str) -> Pico | None:
     found = feature and db.one(
         "SELECT run_cap FROM feature_caps WHERE tenant = ? AND feature = ?", tenant.name, feature
     )
@@ -95,7 +95,7 @@ def run_cap(db: Database, tenant: Standing, feature: str) -> Pico | None:
 
 
 def describe(db: Database, name: str, now: float) -> Tenant:
-    tenant = standing(db, name, now, figures=True)
+    tenant = load(db, name, now, figures=True)
     caps = db.run("SELECT feature, run_cap FROM feature_caps WHERE tenant = ? ORDER BY feature", name)
     return Tenant(
         name=name,

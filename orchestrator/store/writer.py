@@ -63,7 +63,7 @@ class Writer(threading.Thread):
                 self._deliver(writes, self._commit(writes))
             if self.holds_lease and self._db:
                 with suppress(StoreUnavailable), self._db.writing():
-                    self._lease.give_up(self._db, self.now())
+                    self._lease.expire(self._db, self.now())
         except _Abandoned:
             pass
         finally:

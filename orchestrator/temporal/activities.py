@@ -87,7 +87,7 @@ class Activities:
         return await self._on_whole_run(order, fund)
 
     async def _renew(self, order: Order) -> None:
-        await self._apply(order, partial(rules.keep_held, lease=self._store.lease, order=order))
+        await self._apply(order, partial(rules.keep_held, lease=self._store._backend.lease, order=order))
 
     async def _on_whole_run(self, order: Order, work: Callable[[Branch, Journal, Goal], Awaitable[Start]]) -> Start:
         """Trouble with the store is retried. Any other would come again, so it ends the run and frees its envelope."""
@@ -179,7 +179,7 @@ class Activities:
         order, epoch = assignment.order, int(activity.info().current_attempt_scheduled_time.timestamp() * 1e6)
         claim = order.application.claim._replace(token=secrets.token_hex(12), branch=assignment.path)
         past = await self._apply(
-            order, partial(rules.take, lease=self._store.lease, order=order, claim=claim, epoch=epoch)
+            order, partial(rules.take, lease=self._store._backend.lease, order=order, claim=claim, epoch=epoch)
         )
         return None if past is None else Journal(self._store, claim, past)
 
@@ -189,7 +189,7 @@ class Activities:
 
     async def _apply(self, order: Order, rule: Callable[[Database, float], P]) -> P:
         claim = order.application.claim
-        return await self._store.apply(rule, claim.tenant, claim.run)
+        return await self._store._backend.apply(rule, claim.tenant, claim.run)
 
     def _root(self, order: Order, journal: Journal, cap: Pico | None, extra: Pico = 0) -> Branch:
         claim, feature = order.application[:2]

@@ -64,7 +64,7 @@ class Asks:
     async def _approve(self, approval: Approval) -> Approve | Deny | Wait:
         """A decision sent to the run comes first, then the worker's own approver. With neither, the run waits."""
         run, tenant = self._journal.claim[:2]
-        sent = await self._journal.store.apply(
+        sent = await self._journal.store._backend.apply(
             lambda db, _: rules.recorded(db, run, tenant, rules.decision_key(approval.id))
         )
         if sent:

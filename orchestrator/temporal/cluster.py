@@ -76,7 +76,7 @@ class Cluster(Generic[OutputT]):
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._runtime)
-            await self._store.serve("runtime")
+            await self._store._backend.serve("runtime")
             try:
                 self._client = (
                     await Client.connect(self._temporal) if isinstance(self._temporal, str) else self._temporal
@@ -136,7 +136,7 @@ class Cluster(Generic[OutputT]):
         run, store = self._runtime.new_run(envelope.cap, given), self._store
         mark = fingerprint.of_run(self._workflow.members, messages)
         application = apply_for(run.id, run.tenant, run.feature, envelope.cap, mark)
-        await store.apply(lambda db, now: leases.grant(db, holder_of(application), now + HOLD_S))
+        await store._backend.apply(lambda db, now: leases.grant(db, holder_of(application), now + HOLD_S))
         admission, journal = await admit(store, application, holder_of(application))
         if admission.finished:
             return RunHandle(self._runtime, store, self._workflow, application.claim[:2], None)
@@ -146,7 +146,7 @@ class Cluster(Generic[OutputT]):
         order = Order(application, self.queue, parts, limits, *timing, admission.cap, admission.extra)
         try:
             journal.write(entries=[journal.entry(ROOT, GOAL, [to_saved(message) for message in messages])])
-            await store.apply(lambda db, _: None)
+            await store._backend.apply(lambda db, _: None)
             execution = await self._client.start_workflow(
                 coordinator.NAME,
                 pack(order),

@@ -50,7 +50,7 @@ class RunHandle(Generic[OutputT]):
         claim, cap = await self._standing()
         if refusal:
             raise SetupError(refusal[1]) if refusal[0] == "setup_error" else RunNotPermitted(Refusal(*refusal))
-        past = await self._store.read(lambda db, _: journal.load(db, self.run_id, self._tenant))
+        past = await self._store._backend.read(lambda db, _: journal.load(db, self.run_id, self._tenant))
         run = self._runtime.new_run(cap, {"run_id": self.run_id, "tenant": self._tenant or None})
         records.resume(run, kept := Journal(self._store, claim, past), cap)
         return records.restore_result(Scope(run, run.account, run.chain(run.limits)), kept, self._workflow.members[-1])
@@ -99,4 +99,4 @@ class RunHandle(Generic[OutputT]):
         )
 
     async def _apply(self, rule: Callable[[Database, float], T]) -> T:
-        return await self._store.apply(rule, self._tenant, self.run_id)
+        return await self._store._backend.apply(rule, self._tenant, self.run_id)

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.runtime.resume.recovery import Earlier
-from earmark.orchestrator.store.runs import Application
+from earmark.orchestrator.store.runs import RunRequest
 from earmark.orchestrator.workflow.board import Board, Funding, Job
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ GOAL, NEEDS = "goal", "needs"
 class Order:
     """A run, as it was submitted."""
 
-    application: Application
+    application: RunRequest
     queue: str
     envelope: dict[str, Any]
     limits: dict[str, Any]
@@ -41,7 +41,7 @@ class Order:
         return holder_of(self.application)
 
 
-def holder_of(application: Application) -> str:
+def holder_of(application: RunRequest) -> str:
     return f"temporal {application.claim.token}"
 
 

@@ -9,7 +9,7 @@ from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger.rows import ROOT
 from earmark.orchestrator.store import journal, leases, runs
 from earmark.orchestrator.store.database import Database
-from earmark.orchestrator.store.journal import Past
+from earmark.orchestrator.store.journal import StoredRun
 from earmark.orchestrator.store.leases import Lease
 from earmark.orchestrator.store.runs import Claim
 from earmark.orchestrator.temporal.payloads import GOAL, HOLD_S, NEEDS, Order
@@ -22,7 +22,7 @@ def keep_held(db: Database, now: float, lease: Lease, order: Order) -> bool:
     if runs.is_current(db, claim):
         return True
     lapsed = "SELECT 1 FROM runs WHERE run = ? AND tenant = ? AND status = 'interrupted'"
-    if runs.ousted(db, {claim.token}, even_if_lapsed=False) or not db.one(lapsed, claim.run, claim.tenant):
+    if runs.lost_claims(db, {claim.token}, even_if_lapsed=False) or not db.one(lapsed, claim.run, claim.tenant):
         return False
     admission = runs.admit(db, now, lease, order.application, order.holder)
     if admission.waits:
@@ -30,22 +30,22 @@ def keep_held(db: Database, now: float, lease: Lease, order: Order) -> bool:
     return not admission.refusal
 
 
-def take(db: Database, now: float, lease: Lease, order: Order, claim: Claim, epoch: int) -> Past | None:
+def take(db: Database, now: float, lease: Lease, order: Order, claim: Claim, epoch: int) -> StoredRun | None:
     """One branch with its past, unless the run is lost or a later attempt has the branch."""
     if keep_held(db, now, lease, order) and runs.take_branch(db, now, lease, claim, epoch):
         return journal.load(db, claim.run, claim.tenant, claim.branch)
     return None
 
 
-def others(db: Database, claim: Claim, paths: Sequence[str]) -> Past:
+def others(db: Database, claim: Claim, paths: Sequence[str]) -> StoredRun:
     """The results of other agents, without their steps or their calls."""
     where = "WHERE path IN (*) AND run = ? AND tenant = ?"
     columns = ", ".join(journal.BranchRecord._fields)
-    records = db.among(f"SELECT {columns} FROM branches {where}", paths, claim.run, claim.tenant)
-    ends = db.among(
+    records = db.run_for_keys(f"SELECT {columns} FROM branches {where}", paths, claim.run, claim.tenant)
+    ends = db.run_for_keys(
         f"SELECT path, key, data FROM journal {where} AND key = ?", paths, claim.run, claim.tenant, journal.END
     )
-    return Past([journal.BranchRecord(*record) for record in records], (), ends)
+    return StoredRun([journal.BranchRecord(*record) for record in records], (), ends)
 
 
 def recorded(db: Database, run: str, tenant: str, key: str) -> Any:
@@ -75,5 +75,5 @@ def needs(db: Database, run: str, tenant: str) -> list[dict[str, Any]]:
 def standing(db: Database, run: str, tenant: str) -> tuple[Claim, Pico | None] | None:
     """The claim under which the run was last admitted, and its cap."""
     sql = "SELECT token, cap FROM claims JOIN runs USING (run, tenant) WHERE run = ? AND tenant = ? AND branch = ?"
-    found = db.one(sql, run, tenant, runs.WHOLE)
+    found = db.one(sql, run, tenant, runs.WHOLE_RUN)
     return found and (Claim(run, tenant, found[0]), found[1])

@@ -65,7 +65,7 @@ class Simulation:
         loop.set_exception_handler(lambda _, context: self.world.problems.append(f"unhandled: {context}"))
         with (
             patch.object(asyncio.Timeout, "__hash__", in_order),
-            patch("earmark.orchestrator.store.store.Writer", SteppedWriter),
+            patch("earmark.orchestrator.store.backend.Writer", SteppedWriter),
             # Without longer pauses, most of the time goes on polls.
             patch("earmark.orchestrator.runtime.resume.admission._LONGEST_PAUSE_S", 10),
         ):
@@ -132,7 +132,7 @@ class Simulation:
             await process.writing
         world.check(books.admitted == books.ended and set(books.ended.values()) <= {1}, f"not settled once: {run_id}")
         world.check(not any(branch.held for branch in work.branches), f"left open: a hold in the memory of {run_id}")
-        stored = dict(world.db.among("SELECT id, charge FROM calls WHERE id IN (*)", list(books.charges)))
+        stored = dict(world.db.run_for_keys("SELECT id, charge FROM calls WHERE id IN (*)", list(books.charges)))
         world.check(process.is_dead or stored == books.charges, f"lost settlement: by a live process of {run_id}")
         world.tally.update(lives=1, admitted=len(books.admitted))
         return work.unfinished

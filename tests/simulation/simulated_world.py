@@ -114,7 +114,7 @@ class Process:
         self.world, self.random, self._fault_rate = world, world.random, fault_rate
         self.is_dead, self.silent_until, self.writing = False, 0.0, None
         self.store = Store(":memory:", lease_s=LEASE_S, wait_s=100_000, clock=self._clock)
-        self.store._connect = lambda: _Tapped(world.db, self._writing)
+        self.store._backend._connect = lambda: _Tapped(world.db, self._writing)
 
     def _clock(self):
         self.world.ticks += 1

@@ -54,7 +54,7 @@ def skip_cancelled(observe):
 
 def send_without_waiting(_):
     async def hold(self, row):
-        row.at = self.store.now()
+        row.at = self.store._backend.now()
 
     return hold
 
@@ -72,7 +72,10 @@ def refund_lapsed(_):
 
 
 def add_up_twice(settle):
-    return lambda db, rows: (db.among("DELETE FROM calls WHERE id IN (*)", [r.call_id for r in rows]), settle(db, rows))
+    return lambda db, rows: (
+        db.run_for_keys("DELETE FROM calls WHERE id IN (*)", [r.call_id for r in rows]),
+        settle(db, rows),
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,8 +87,8 @@ def add_up_twice(settle):
         (journal.Journal, "settle", forget_cancelled, "lost settlement"),
         (journal.Journal, "recall", lambda _: lambda *_: None, "bought twice"),
         (records, "resume", forget_spend, "over cap"),
-        (calls, "lapse", lambda _: lambda *_: None, "left open"),
-        (calls, "lapse", refund_lapsed, "bill above ledger"),
+        (calls, "charge_expired", lambda _: lambda *_: None, "left open"),
+        (calls, "charge_expired", refund_lapsed, "bill above ledger"),
         (calls, "settle", add_up_twice, "totals differ"),
         (runs, "_tenant_refusal", lambda _: lambda *_: (None, False), "over budget"),
         (Account, "available", lambda real: property(lambda self: real.fget(self) // 2**20), "unfinished"),

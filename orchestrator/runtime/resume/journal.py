@@ -18,14 +18,14 @@ from earmark.orchestrator.runtime.resume.recovery import take_stock
 from earmark.orchestrator.store import runs
 from earmark.orchestrator.store.batch import Write
 from earmark.orchestrator.store.database import StoreUnavailable
-from earmark.orchestrator.store.journal import BranchRecord, Entry, Past
+from earmark.orchestrator.store.journal import BranchRecord, Entry, StoredRun
 from earmark.orchestrator.store.store import Store
 
 _THREAD = re.compile(r"(\w+)\.(\d+)/")
 
 
 class Journal:
-    def __init__(self, store: Store, claim: runs.Claim, past: Past) -> None:
+    def __init__(self, store: Store, claim: runs.Claim, past: StoredRun) -> None:
         self.store, self.claim = store, claim
         self.rows, self.branches = list(past.rows), take_stock(past)
         self._entries = {(path, key): data for path, key, data in past.entries}
@@ -62,35 +62,37 @@ class Journal:
         return Entry(self.claim.run, self.claim.tenant, path, key, encode(value), is_final)
 
     def write(self, *, branch: BranchRecord | None = None, entries: Sequence[Entry] = ()) -> None:
-        self.store.put(Write(self.claim.tenant, self.claim.run, self.claim.token, branch=branch, entries=entries))
+        self.store._backend.put(
+            Write(self.claim.tenant, self.claim.run, self.claim.token, branch=branch, entries=entries)
+        )
 
     async def hold(self, row: Row) -> Refusal | None:
         """Make a hold durable. Whatever comes of this, the row must be settled afterwards."""
-        row.at = self.store.now()
+        row.at = self.store._backend.now()
         try:
-            refusal: Refusal | None = await self.store.commit(Write(*self._where, self.claim.token, hold=row))
+            refusal: Refusal | None = await self.store._backend.commit(Write(*self._where, self.claim.token, hold=row))
         except StoreUnavailable as trouble:
             return unavailable(trouble)
         return refusal
 
     def settle(self, row: Row, entries: Sequence[Entry]) -> None:
         """The charge and the reply that it bought land together. Nothing waits for them."""
-        row.ended = self.store.now()
+        row.ended = self.store._backend.now()
         row.at = row.at or row.ended
-        self.store.put(Write(*self._where, self.claim.token, settlement=row, entries=entries))
+        self.store._backend.put(Write(*self._where, self.claim.token, settlement=row, entries=entries))
 
     async def grow(self, amount: Pico) -> Refusal | None:
         """Hold more against the tenant."""
         try:
             grown = partial(runs.grow, claim=self.claim, amount=amount, once=secrets.token_hex(8))
-            return await self.store.apply(grown, *self._where)
+            return await self.store._backend.apply(grown, *self._where)
         except StoreUnavailable as trouble:
             return unavailable(trouble)
 
     async def release(self, summary: runs.Summary | None) -> None:
         """If the store is away, this lands when it is back, and the result is not kept waiting for it."""
         with suppress(StoreUnavailable):
-            await self.store.apply(lambda db, now: runs.release(db, now, self.claim, summary), *self._where)
+            await self.store._backend.apply(lambda db, now: runs.release(db, now, self.claim, summary), *self._where)
 
     @property
     def _where(self) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from earmark.agents.result import Adaptation
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
-from earmark.orchestrator.store.journal import END, Past
+from earmark.orchestrator.store.journal import END, StoredRun
 
 WAITING = "waiting"
 _PASSING = (
@@ -53,7 +53,7 @@ class Earlier:
         return [Adaptation(self.path, *each) for each in orjson.loads(self.adapted)]
 
 
-def take_stock(past: Past) -> dict[str, Earlier]:
+def take_stock(past: StoredRun) -> dict[str, Earlier]:
     branches = {record.path: Earlier(*record[2:-1]) for record in past.branches if record.path != ROOT}
     for row in past.rows:
         path = row.identity.agent

@@ -159,7 +159,7 @@ class Scope:
     def save(self, reason: str | None = None, entries: Sequence[Entry] = ()) -> None:
         """Write this branch as it stands to the store, unless an earlier owner has had the last word on it."""
         if (journal := self.shared.journal) and not (self.earlier and self.earlier.is_final):
-            now, changes = journal.store.now(), encode([each[1:] for each in self.adaptations]).decode()
+            now, changes = journal.store._backend.now(), encode([each[1:] for each in self.adaptations]).decode()
             self._opened = self._opened or now
             state = (self.key, self.role, self.account.cap, reason, changes, self._opened, now if reason else None)
             journal.write(branch=BranchRecord(self.run_id, self.tenant or "", self.path, *state), entries=entries)

@@ -139,7 +139,7 @@ async def test_old_claims_are_cleared_away_but_a_lifetime_is_crossed_only_once()
             runtime.alerts(refusal(f"reason_{number}"))
             await spend(runtime, usd)
     assert [alert.kind for alert in told] == ["refusal"]
-    assert await store.read(lambda db, _: db.one("SELECT COUNT(*) FROM alerts")) == (2,)
+    assert await store._backend.read(lambda db, _: db.one("SELECT COUNT(*) FROM alerts")) == (2,)
 
 
 async def test_tenants_without_a_budget_and_runs_without_a_tenant_cross_nothing(store):
@@ -323,7 +323,7 @@ async def test_a_refusal_is_told_once_even_if_the_store_is_away(store, monkeypat
     async def away(*_):
         raise StoreUnavailable("It is away.")
 
-    monkeypatch.setattr(store, "apply", away)
+    monkeypatch.setattr(store._backend, "apply", away)
     async with watched(store) as (runtime, told):
         runtime.alerts(refusal("store_unavailable"))
         await until(lambda: told)
@@ -332,7 +332,7 @@ async def test_a_refusal_is_told_once_even_if_the_store_is_away(store, monkeypat
 
 
 async def test_a_claim_whose_answer_was_lost_is_still_sent(store, monkeypatch, until):
-    apply, lost = store.apply, []
+    apply, lost = store._backend.apply, []
 
     async def flaky(rule, *names):
         answer = await apply(rule, *names)
@@ -341,7 +341,7 @@ async def test_a_claim_whose_answer_was_lost_is_still_sent(store, monkeypatch, u
             raise StoreUnavailable("The answer was lost.")
         return answer
 
-    monkeypatch.setattr(store, "apply", flaky)
+    monkeypatch.setattr(store._backend, "apply", flaky)
     async with watched(store) as (runtime, told):
         await spend(runtime, 8)
         await until(lambda: told)

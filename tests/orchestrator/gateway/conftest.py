@@ -123,8 +123,10 @@ class Client:
     async def charges(self):
         """Every settlement, once nothing is under way: its charge, its basis and its outcome."""
         await self.reaches("in_flight", 0)
-        assert await self.store.apply(lambda db, _: db.run("SELECT id FROM holds")) == []
-        found = await self.store.apply(lambda db, _: db.run("SELECT charge, basis, outcome FROM calls ORDER BY at"))
+        assert await self.store._backend.apply(lambda db, _: db.run("SELECT id FROM holds")) == []
+        found = await self.store._backend.apply(
+            lambda db, _: db.run("SELECT charge, basis, outcome FROM calls ORDER BY at")
+        )
         return [(Decimal(charge) / 10**12, *rest) for charge, *rest in found]
 
 

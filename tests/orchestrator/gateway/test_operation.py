@@ -49,9 +49,9 @@ async def test_nothing_is_sent_while_the_store_is_away_and_no_hold_is_left_behin
 
     with closing(sqlite3.connect(tmp_path / "g.db", timeout=20)) as other:
         other.execute("BEGIN IMMEDIATE")
-        store.timeout_s = 0.2
+        store._backend.timeout_s = 0.2
         answer, health = await front.call(), await front.get("/health")
-        store.timeout_s = 30
+        store._backend.timeout_s = 30
 
     assert (answer.status, answer.reason, answer.headers["x-should-retry"]) == (503, "store_unavailable", "true")
     assert (health.status, health.json) == (503, {"status": "store_unavailable"})
@@ -148,5 +148,5 @@ async def test_flood_over_two_processes_stays_within_every_cap_also_when_one_is_
             await asyncio.sleep(0.01)
     assert statuses["lost"] == 100 and statuses[200] + statuses[429] == 100
     assert 100 * HOLD < bill <= tenant.spent <= Decimal("3.90")
-    runs = await store.read(lambda db, _: db.run("SELECT spent, assumed FROM runs WHERE tenant = 'bereaved'"))
+    runs = await store._backend.read(lambda db, _: db.run("SELECT spent, assumed FROM runs WHERE tenant = 'bereaved'"))
     assert max(spent for spent, _ in runs) <= 2.10e12 and sum(assumed for _, assumed in runs) > 0

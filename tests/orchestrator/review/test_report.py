@@ -35,7 +35,7 @@ async def test_a_run_that_straddles_the_start_or_midnight_is_split_by_its_calls(
     async with runtime.envelope("10") as run:
         for clock.hours, amount in ((3, "1"), (10, "0.2"), (26, "0.03")):
             await pay(run, amount)
-        await store.apply(lambda *_: None)  # every settlement has landed
+        await store._backend.apply(lambda *_: None)  # every settlement has landed
         under_way = await report(store, since=clock.at(9))
     for found in (under_way, await report(store, since=clock.at(9))):
         assert [day.spent for day in found.days.values()] == [Decimal("0.2"), Decimal("0.03")]
@@ -77,7 +77,7 @@ async def test_a_run_under_way_is_in_spend_but_not_yet_in_the_cost_of_a_success(
     _, runtime = await serve(store=store)
     async with runtime.envelope("100", run_id="live") as run:
         await pay(run, "2")
-        await store.apply(lambda *_: None)
+        await store._backend.apply(lambda *_: None)
         found = await report(store)
         assert [each.run_id for each in await runs(store, only="live")] == ["live"]
     assert (found.total.spent, found.total.cost_per_success, found.underused.runs) == (3, 1, 1)

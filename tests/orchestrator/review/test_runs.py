@@ -136,7 +136,7 @@ async def test_a_gateways_store_is_reviewed_with_unnamed_agents_and_calls_outsid
         assert await call(2, run="job", run_cap="1") == await call(3) == 200
         assert await call(10, run="job", agent="team/writer", feature="late") == await call(11) == 200
         assert await call(12, run="poor", run_cap="0.000001") == 429
-    await store.apply(lambda *_: None)
+    await store._backend.apply(lambda *_: None)
     found = await report(store, since=None)
     assert (found.total.spent, found.total.runs, found.total.cost_per_success) == (simulator.bill, 2, None)
     assert ([*found.ran_out.roles], found.ran_out.unanswered, found.underused.runs) == (["run"], 0, 0)

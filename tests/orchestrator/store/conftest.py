@@ -23,9 +23,9 @@ class Process:
         self._is_repeat = False
         self.store = Store(location, clock=lambda: time.time() + self.skipped_s, **options)
         self._awaited = []
-        connect, commit = self.store._connect, self.store.commit
-        self.store._connect = lambda: self._tapped(connect())
-        self.store.commit = lambda write, *timeout: self._awaited.append(write) or commit(write, *timeout)
+        connect, commit = self.store._backend._connect, self.store._backend.commit
+        self.store._backend._connect = lambda: self._tapped(connect())
+        self.store._backend.commit = lambda write, *timeout: self._awaited.append(write) or commit(write, *timeout)
 
     def _tapped(self, db):
         @contextmanager
@@ -36,7 +36,7 @@ class Process:
                 yield
             self.commits += 1
             self.is_cut |= self.commits == self.cut_after
-            is_upkeep = self.store._writer._upkeep_at <= self.store.now()
+            is_upkeep = self.store._backend._writer._upkeep_at <= self.store._backend.now()
             self._is_repeat = self.lose_answers and not (self._is_repeat or is_upkeep)
             if self._is_repeat:
                 raise StoreUnavailable("The answer was lost.")
@@ -49,7 +49,7 @@ class Process:
 
     async def sql(self, statement, *values):
         """It comes after all that this process has written."""
-        return await self.store.apply(lambda db, _: db.run(statement, *values))
+        return await self.store._backend.apply(lambda db, _: db.run(statement, *values))
 
     async def flush(self):
         await self.sql("SELECT 1")
@@ -63,23 +63,23 @@ class Process:
     async def crash(self, work, *, after_commits=None):
         """Lose all that `work` has not written when the line is cut, and let its lease run out. Whether it was cut."""
         self.cut_after = after_commits and self.commits + after_commits
-        task, timeout_s = asyncio.ensure_future(work), self.store.timeout_s
+        task, timeout_s = asyncio.ensure_future(work), self.store._backend.timeout_s
         async with asyncio.timeout(20):
             while not (task.done() or self.is_cut):
                 await asyncio.sleep(0.001)
-            self.store.timeout_s = 0.005
-            self.store._writer._abandoned.set()
+            self.store._backend.timeout_s = 0.005
+            self.store._backend._writer._abandoned.set()
             while not task.done():
                 task.cancel()
                 for write in self._awaited:
-                    self.store._time_out(write.answer)
+                    self.store._backend._time_out(write.answer)
                 await asyncio.wait([task], timeout=0.01)
         with suppress(asyncio.CancelledError):
             task.result()
-        await asyncio.to_thread(self.store._writer.join)
+        await asyncio.to_thread(self.store._backend._writer.join)
         was_cut, self.is_cut, self.cut_after = self.is_cut, False, None
-        self.store.timeout_s = timeout_s
-        self.skipped_s += 2 * self.store.lease_s
+        self.store._backend.timeout_s = timeout_s
+        self.skipped_s += 2 * self.store._backend.lease_s
         return was_cut
 
 

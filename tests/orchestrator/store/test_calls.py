@@ -22,7 +22,7 @@ async def test_hold_can_be_seen_by_another_process_when_the_request_arrives(comm
     seen = []
 
     async def script(prompt):
-        seen.extend(await process(common).store.read(lambda db, _: db.run("SELECT id, hold FROM holds")))
+        seen.extend(await process(common).store._backend.read(lambda db, _: db.run("SELECT id, hold FROM holds")))
         return "Done."
 
     _, runtime = await serve(script, store=common)
@@ -39,7 +39,7 @@ async def test_settlement_that_is_repeated_counts_once_at_every_level(here, cent
     async with Runtime(store=here.store).envelope("1", tenant="acme") as run, run.child("a", usd="0.50") as child:
         await child.call(cents(4, fail), "Go.", max_tokens=10)
         if here.is_cut:
-            await until(lambda: here.store._writer.trouble)
+            await until(lambda: here.store._backend._writer.trouble)
             here.is_cut = False
         assert await here.sql(LEVELS) == [(4 * CENT, 4 * CENT, 4 * CENT, 4 * CENT, 1, 0)]
         assert [(branch.spent, branch.held) for branch in (run, child)] == [(Decimal("0.04"), 0)] * 2
@@ -63,7 +63,7 @@ async def test_only_the_first_settlement_of_a_call_counts(here):
     for charge in (4, 9):
         row = Row("call_1", Identity("run_1", "acme", None, "a"), "openai", "m", "text", 10, charge=charge)
         row.basis = "measured"
-        await here.store.apply(lambda db, _, row=row: calls.settle(db, [row, row]))
+        await here.store._backend.apply(lambda db, _, row=row: calls.settle(db, [row, row]))
     assert await here.sql(LEVELS) == [(4, 4, 4, 4, 1, 0)]
 
 
@@ -77,7 +77,7 @@ async def test_stored_rows_explain_every_charge(here, serve, model):
     agent = Agent(model, tools=[look], instructions="Be thorough. " * 1000)
     result = await runtime.run(agent, "Go.", "5", tenant="acme", feature="report", run_id="run_1")
 
-    rows = (await here.store.read(lambda db, _: journal.load(db, "run_1", "acme"))).rows
+    rows = (await here.store._backend.read(lambda db, _: journal.load(db, "run_1", "acme"))).rows
     assert [row.settlement() for row in rows] == result.calls
     assert {row.identity for row in rows} == {("run_1", "acme", "report", "agent")}
     assert [(row.basis, row.outcome, row.charge) for row in rows[:2]] == [
@@ -113,7 +113,7 @@ async def test_bad_write_does_not_take_the_rest_of_its_batch_with_it(here):
         return Write("", "", rule=lambda db, _: db.run("INSERT INTO alerts VALUES (?, 0) RETURNING key", name))
 
     async with here.store as store:
-        answers = await asyncio.gather(*(store.commit(write(name)) for name in "aab"), return_exceptions=True)
+        answers = await asyncio.gather(*(store._backend.commit(write(name)) for name in "aab"), return_exceptions=True)
     assert [answers[0], isinstance(answers[1], Exception), answers[2]] == [[("a",)], True, [("b",)]]
 
 

@@ -47,7 +47,7 @@ async def full(process, location):
             yield
             connection.execute("DROP TRIGGER fail ON earmark.journal")
     else:
-        db, pages = process.store._writer._db, [1]
+        db, pages = process.store._backend._writer._db, [1]
 
         def run(sql, *values):
             if sql.startswith("BEGIN"):
@@ -71,14 +71,14 @@ async def test_nothing_is_sent_during_trouble_and_the_paid_reply_lands_afterward
         if prompt.step:
             return "Done."
         await outage.__aenter__()
-        here.store.timeout_s = 0.1
+        here.store._backend.timeout_s = 0.1
         return Say(long, [("look", {})], output_tokens=100)
 
     agent = Agent(ScriptedModel(script), tools=[look])
     async with Runtime(store=here.store) as runtime:
         stopped = await runtime.run(agent, "Go.", "1", tenant="acme", run_id="run_1")
         await outage.__aexit__(None, None, None)
-        here.store.timeout_s = 30
+        here.store._backend.timeout_s = 30
         assert (stopped.agents[0].stop_reason, agent.model.calls) == ("store_unavailable", 1)
         assert "A long finding." in stopped.text
         tenant = await here.store.tenant("acme")
@@ -104,10 +104,10 @@ async def test_run_that_was_refused_during_an_outage_holds_nothing_afterwards(he
     async with Runtime(store=here.store) as runtime:
         async with runtime.envelope(0):
             pass
-        here.is_cut, here.store.timeout_s = True, 0.02
+        here.is_cut, here.store._backend.timeout_s = True, 0.02
         with pytest.raises(RunNotPermitted, match="Nothing is sent until it can be recorded"):
             await runtime.run(Agent(cents()), "Go.", "1", tenant="acme")
-        here.is_cut, here.store.timeout_s = False, 30
+        here.is_cut, here.store._backend.timeout_s = False, 30
         assert (await here.store.tenant("acme")).held == 0
 
 
@@ -148,7 +148,7 @@ async def test_connection_that_the_server_ends_is_made_again(new_postgres):
 
 async def test_holds_are_durable_on_a_server_that_is_set_to_commit_lazily(new_postgres):
     store = Store(f"{new_postgres()}?options=-csynchronous_commit%3Doff")
-    assert await store.apply(lambda db, _: db.run("SHOW synchronous_commit")) == [("on",)]
+    assert await store._backend.apply(lambda db, _: db.run("SHOW synchronous_commit")) == [("on",)]
 
 
 @pytest.mark.parametrize(

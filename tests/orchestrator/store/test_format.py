@@ -71,7 +71,9 @@ async def test_store_of_the_first_format_opens_and_its_runs_resume(tmp_path):
 async def test_migrated_store_has_the_same_tables_as_a_new_one(tmp_path):
     execute(tmp_path / "old.db", DUMP.read_text(encoding="utf-8"))
     tables = "SELECT name, sql FROM sqlite_master ORDER BY name"
-    old, new = [await Store(tmp_path / name).apply(lambda db, _: db.run(tables)) for name in ("old.db", "new.db")]
+    old, new = [
+        await Store(tmp_path / name)._backend.apply(lambda db, _: db.run(tables)) for name in ("old.db", "new.db")
+    ]
     assert old == new
 
 
@@ -79,7 +81,7 @@ async def test_older_store_is_migrated_once_by_many_and_then_refused_by_older_co
     first = await run(shared_location, run_id="run_1")
     with monkeypatch.context() as later:
         later.setattr(schema, "STEPS", [*schema.STEPS, "ALTER TABLE runs ADD COLUMN note TEXT DEFAULT 'new'"])
-        notes = (Store(shared_location).apply(lambda db, _: db.run("SELECT note FROM runs")) for _ in range(4))
+        notes = (Store(shared_location)._backend.apply(lambda db, _: db.run("SELECT note FROM runs")) for _ in range(4))
         assert await asyncio.gather(*notes) == [[("new",)]] * 4
         assert (await run(shared_location, run_id="run_1")).calls == first.calls
     await assert_refused(shared_location, "upgrade Earmark")
@@ -90,7 +92,7 @@ async def test_migration_that_fails_leaves_the_store_as_it_was(shared_location, 
     with monkeypatch.context() as later, pytest.raises(Exception, match="nonsense"):
         later.setattr(schema, "STEPS", [*schema.STEPS, "DROP TABLE calls; nonsense"])
         await run(shared_location)
-    assert await Store(shared_location).read(lambda db, _: db.run("SELECT count(*) FROM calls")) == [(6,)]
+    assert await Store(shared_location)._backend.read(lambda db, _: db.run("SELECT count(*) FROM calls")) == [(6,)]
 
 
 async def test_many_may_create_one_store_at_once(shared_location):
@@ -168,6 +170,6 @@ async def test_folder_is_not_a_store(tmp_path):
 
 async def test_store_serves_runtimes_or_gateways_and_never_both(here):
     async with here.store as store:
-        await store.serve("gateway")
+        await store._backend.serve("gateway")
     with pytest.raises(SetupError, match="belongs to a gateway"):
         await run(here.store)

@@ -48,7 +48,7 @@ async def figures(process):
 async def test_dead_process_is_charged_its_hold_and_the_rest_returns(here, cents):
     await here.store.set_tenant("acme", budget="1")
     assert await here.crash(Runtime(store=here.store).run(Agent(cents(4, here.die), max_tokens=10), "Go.", "1", **RUN))
-    here.store.wait_s = 0
+    here.store._backend.wait_s = 0
     async with Runtime(store=here.store).envelope("0.90", tenant="acme"):
         assert await here.sql(CALLS) == [(10 * CENT, "assumed", "lease_expired")]
     assert await here.sql("SELECT status, assumed FROM runs WHERE run = 'run_1'") == [("interrupted", 10 * CENT)]
@@ -58,7 +58,7 @@ async def test_any_live_process_clears_up_after_a_run_with_no_tenant(here, cents
     await here.crash(Runtime(store=here.store).run(Agent(cents(4, here.die), max_tokens=10), "Go.", "1"))
     async with Runtime(store=here.store).envelope("1", tenant="unrelated"):
         assert await here.sql(CALLS) == [(10 * CENT, "assumed", "lease_expired")]
-        assert await here.sql("SELECT id FROM leases") == [(here.store.lease.id,)]
+        assert await here.sql("SELECT id FROM leases") == [(here.store._backend.lease.id,)]
 
 
 async def test_late_settlement_corrects_the_charge_once(pair, cents, until):
@@ -119,7 +119,7 @@ async def test_lease_is_renewed_while_nothing_else_is_written(common, process):
     async with Runtime(store=owner.store).envelope("1"):
         seen = set()
         for _ in range(2000):
-            seen |= set(await process(common).store.read(lambda db, _: db.run("SELECT expires FROM leases")))
+            seen |= set(await process(common).store._backend.read(lambda db, _: db.run("SELECT expires FROM leases")))
             if len(seen) > 2:
                 return
             await asyncio.sleep(0.01)

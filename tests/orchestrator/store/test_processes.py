@@ -93,7 +93,7 @@ async def drain(location, start, restart=None):
     assert ([child.exitcode for child in children], len(restarts)) == ([0] * 8, bool(restart))
     assert BUDGET * Decimal("0.95") < simulator.bill <= tenant.spent <= BUDGET
     assert tenant.held == 0
-    billed = await store.read(lambda db, _: db.run("SELECT id FROM calls WHERE charge > 0"))
+    billed = await store._backend.read(lambda db, _: db.run("SELECT id FROM calls WHERE charge > 0"))
     assert len(billed) == len(simulator.exchanges)
 
 
@@ -137,7 +137,10 @@ async def test_run_killed_at_a_random_moment_resumes_to_an_answer_and_buys_no_re
             child.kill()
             await asyncio.to_thread(child.join)
             sql = "SELECT data FROM journal WHERE run = ?"
-            recorded = b"".join(data for (data,) in await store.apply(lambda db, _: db.run(sql, run_id), "acme"))  # noqa: B023
+            recorded = b"".join(
+                data
+                for (data,) in await store._backend.apply(lambda db, _: db.run(sql, run_id), "acme")  # noqa: B023
+            )
 
             result = await work.research(common, simulator.url, run_id)
 

@@ -81,7 +81,7 @@ async def test_run_that_raises_returns_its_envelope(here):
 
 
 async def test_run_that_can_never_fit_is_refused_with_the_figures_and_does_not_queue(here, cents):
-    here.store.wait_s = 3600
+    here.store._backend.wait_s = 3600
     await here.store.set_tenant("acme", budget="1")
     await spend(here.store, cents(40), 50)
     refused = await refusal(here.store, "0.61")
@@ -150,7 +150,7 @@ async def test_turns_are_kept_across_processes(common, process):
 
 
 async def test_wait_ends_at_its_deadline_and_leaves_the_queue(here):
-    here.store.wait_s = 0.02
+    here.store._backend.wait_s = 0.02
     await here.store.set_tenant("acme", budget="10")
     async with Runtime(store=here.store) as runtime, runtime.envelope("6", tenant="acme"):
         refused = await refusal(here.store, "5")
@@ -161,7 +161,7 @@ async def test_wait_ends_at_its_deadline_and_leaves_the_queue(here):
 
 
 async def test_waiting_run_is_refused_once_the_money_is_spent(here, cents):
-    here.store.wait_s = 3600
+    here.store._backend.wait_s = 3600
     await here.store.set_tenant("acme", budget="10")
     async with Runtime(store=here.store).envelope("6", tenant="acme") as run:
         waiting = asyncio.create_task(refusal(here.store, "5"))

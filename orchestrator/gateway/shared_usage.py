@@ -19,7 +19,7 @@ _OF_AGENT = "SELECT key, data FROM journal WHERE run = ? AND tenant = ? AND path
 
 async def recall(store: Store, caller: Caller, memory: Memory) -> None:
     run, tenant = caller.run, caller.key.tenant
-    for key, data in await store.apply(lambda db, _: db.run(_OF_AGENT, run, tenant, caller.agent), tenant):
+    for key, data in await store._backend.apply(lambda db, _: db.run(_OF_AGENT, run, tenant, caller.agent), tenant):
         tokens, said = orjson.loads(bytes(data))
         memory.learn(bytes.fromhex(key), Seen(tokens, tuple(said)))
 
@@ -28,4 +28,4 @@ async def share(store: Store, caller: Caller, key: bytes, seen: Seen) -> None:
     """It lands before the client has its reply, since the next step may go straight to another gateway."""
     entry = journal.Entry(caller.run, caller.key.tenant, caller.agent, key.hex(), orjson.dumps(tuple(seen)))
     with suppress(StoreUnavailable):
-        await store.apply(lambda db, _: journal.write_entries(db, [entry]), entry.tenant)
+        await store._backend.apply(lambda db, _: journal.write_entries(db, [entry]), entry.tenant)
