@@ -10,11 +10,12 @@ class Approval:
     """A tool call that waits for a decision."""
 
     id: str
-    """The same each time that the run is resumed."""
+    """Names this call of this run, with these arguments, and no other. It is the same when the run is resumed."""
     run_id: str
     agent: str
     tool: str
     arguments: Mapping[str, Any]
+    tenant: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

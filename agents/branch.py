@@ -71,6 +71,10 @@ class Conversation(Protocol):
     def is_over(self) -> bool:
         """Whether the last reply was the last one allowed."""
 
+    @property
+    def position(self) -> int:
+        """How many messages it has."""
+
     def add(self, message: Message) -> None: ...
 
     async def reply(self) -> Reply:
@@ -117,6 +121,9 @@ class Branch(Protocol):
         """Whether anyone reads the run's events."""
 
     def emit(self, event: type[Event], **fields: Any) -> None: ...
+
+    def unique_key(self, *parts: object) -> str:
+        """A digest of `parts` that no other branch, run or tenant shares, and that resuming the run doesn't change."""
 
     def wait_for(self, need: Approval) -> Refusal: ...
 

@@ -17,10 +17,12 @@ DepsT = TypeVar("DepsT", default=Any)
 class Context(Generic[DepsT]):
     """Given to a tool parameter that has this type. The model never sees it."""
 
-    __slots__ = ("_branch", "_calls", "_funds", "cut_short", "reported")
+    __slots__ = ("_branch", "_calls", "_funds", "_occasion", "cut_short", "reported")
 
-    def __init__(self, branch: Branch, calls: int = 1, funds: Decimal | None = None) -> None:
-        self._branch, self._calls, self._funds = branch, calls, funds
+    def __init__(
+        self, branch: Branch, occasion: tuple[object, ...] = (), calls: int = 1, funds: Decimal | None = None
+    ) -> None:
+        self._branch, self._occasion, self._calls, self._funds = branch, occasion, calls, funds
         self.reported = Progress.NONE
         self.cut_short: list[str] = []
         """The reports of helpers that were interrupted along with the tool."""
@@ -42,6 +44,11 @@ class Context(Generic[DepsT]):
     @property
     def tenant(self) -> str | None:
         return self._branch.tenant
+
+    @property
+    def idempotency_key(self) -> str:
+        """Names this tool call and no other. If a crash makes the call run again, the key is the same."""
+        return self._branch.unique_key(*self._occasion)
 
     @property
     def remaining(self) -> Decimal | None:

@@ -12,6 +12,8 @@ CONTENT = {"content": True}
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
     run_id: str
+    tenant: str | None = None
+    """A run id is unique only within its tenant."""
     agent: str
     """The path of the branch where it happened."""
     at: float = field(default_factory=time.time)

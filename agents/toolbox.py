@@ -46,14 +46,25 @@ class Toolbox:
         """Run the calls at once and add their results. Each gets one, even if the agent is cancelled midway."""
         results = not_run(calls, "The agent was stopped before this call finished.")
         actions: list[Action] = []
+        position = conversation.position
         try:
             if len(calls) == 1:
-                await self._answer(_Use(calls[0], 0, branch, conversation, Context(branch)), results[0], actions)
+                await self._answer(
+                    _Use(calls[0], 0, branch, conversation, Context(branch, (position, 0, calls[0]))),
+                    results[0],
+                    actions,
+                )
             else:
                 funds = branch.available
                 async with asyncio.TaskGroup() as group:
                     for index, call in enumerate(calls):
-                        use = _Use(call, index, branch, conversation, Context(branch, len(calls), funds))
+                        use = _Use(
+                            call,
+                            index,
+                            branch,
+                            conversation,
+                            Context(branch, (position, index, call), len(calls), funds),
+                        )
                         group.create_task(self._answer(use, results[index], actions))
         finally:
             conversation.add(ToolResults(results))
@@ -122,9 +133,8 @@ async def _approved(tool: Tool, arguments: dict[str, Any], use: _Use) -> Mapping
     branch, tape, key = use.branch, use.conversation.tape, f"approval {use.place}"
     if tape is not None and (recorded := tape.recall(key)) is not None:
         return dict(recorded)
-    question = Approval(
-        f"{branch.path}#{branch.steps}.{use.place}", branch.run_id, branch.path, tool.name, dict(arguments)
-    )
+    approval_id = f"approval_{use.context.idempotency_key}"
+    question = Approval(approval_id, branch.run_id, branch.path, tool.name, dict(arguments), branch.tenant)
     decision: object = Deny("Nobody is there to approve it.")
     if branch.approver is not None:
         decision = await off_loop(branch.approver, question)

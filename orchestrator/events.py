@@ -28,7 +28,6 @@ __all__ = [
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunStarted(Event):
-    tenant: str | None
     feature: str | None
     budget: Decimal | None
     spent: Decimal = Decimal(0)
@@ -95,7 +94,6 @@ class Settled(Event):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Refused(Event):
-    tenant: str | None
     feature: str | None
     reason: str
     message: str = field(metadata=CONTENT)  # a custom guard may quote the prompt

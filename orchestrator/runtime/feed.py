@@ -62,7 +62,7 @@ class RunStream(Generic[OutputT]):
             await self._news.wait()
         if self._missed:
             count, self._missed = self._missed, 0
-            return Missed(run_id=self._backlog[0].run_id, agent=ROOT, count=count)
+            return Missed(run_id=self._backlog[0].run_id, tenant=self._backlog[0].tenant, agent=ROOT, count=count)
         return self._backlog.popleft()
 
     async def result(self) -> Result[OutputT]:

@@ -142,7 +142,7 @@ class Runtime:
             root = Branch(run, run.account, run.chain(run.limits))
             if (deadline_s := options.get("deadline_s")) is not None:
                 root.deadline = asyncio.get_running_loop().time() + deadline_s
-            root.emit(events.RunStarted, tenant=root.tenant, feature=root.feature, budget=root.share, spent=root.spent)
+            root.emit(events.RunStarted, feature=root.feature, budget=root.share, spent=root.spent)
             status = "aborted"
             try:
                 yield root

@@ -138,7 +138,7 @@ class Activities:
         results = plans | self._results(Journal(self._store, claim, past))
         plans.update({path: results[path] for path in board.plans})
         asks, roles = Asks(root.shared, journal, assignment), Roles(self._team, goal, results)
-        root.emit(events.RunStarted, tenant=root.tenant, feature=root.feature, budget=root.share, spent=root.spent)
+        root.emit(events.RunStarted, feature=root.feature, budget=root.share, spent=root.spent)
         branch = _branch(root, journal, assignment)
         asks.intercept()
         branch.sponsor = asks if assignment.role == "worker" else None

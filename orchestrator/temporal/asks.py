@@ -65,7 +65,7 @@ class Asks:
         """A decision sent to the run comes first, then the worker's own approver. With neither, the run waits."""
         run, tenant = self._journal.claim[:2]
         sent = await self._journal.store._backend.apply(
-            lambda db, _: rules.recorded(db, run, tenant, rules.decision_key(approval.id))
+            lambda db, _: rules.decision(db, run, tenant, approval), tenant, run
         )
         if sent:
             return Approve(sent["arguments"]) if "arguments" in sent else Deny(sent["reason"])

@@ -167,4 +167,4 @@ class Cluster(Generic[OutputT]):
 
 
 def _workflow_id(run: str, tenant: str) -> str:
-    return f"earmark/{tenant.replace('/', '//')}/{run}"
+    return f"earmark/{tenant.replace('%', '%25').replace('/', '%2F')}/{run}"

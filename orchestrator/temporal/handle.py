@@ -12,10 +12,8 @@ from temporalio.service import RPCError, RPCStatusCode
 from earmark.agents.approval import Approval, Approve, Deny
 from earmark.agents.errors import RunNotPermitted, SetupError
 from earmark.agents.result import OutputT
-from earmark.agents.text import as_text
 from earmark.guards import Refusal
 from earmark.guards.amounts import Amount
-from earmark.orchestrator.ledger.rows import ROOT
 from earmark.orchestrator.policy import Shortfall
 from earmark.orchestrator.runtime import records
 from earmark.orchestrator.runtime.result import Result
@@ -62,19 +60,19 @@ class RunHandle(Generic[OutputT]):
     async def waiting(self) -> list[Approval | Shortfall]:
         """The tool calls that wait for `decide`, and the agents that wait for `top_up`."""
         needs = await self._apply(lambda db, _: rules.needs(db, self.run_id, self._tenant))
-        return TypeAdapter(list[Approval | Shortfall]).validate_python(needs)
+        return TypeAdapter(list[Approval | Shortfall]).validate_python(needs.values())
 
     async def decide(self, approval_id: str, decision: Approve | Deny) -> None:
         """The decision goes into the store, since it may hold arguments. Temporal is told only that there is one."""
-        approvals = (need for need in await self.waiting() if isinstance(need, Approval))
-        if not (approval := next((each for each in approvals if each.id == approval_id), None)):
+        needs = await self._apply(lambda db, _: rules.needs(db, self.run_id, self._tenant))
+        stored_ids = (key for key, need in needs.items() if "id" in need and approval_id in (key, need["id"]))
+        if not (stored_id := next(stored_ids, None)):
             raise SetupError(f"No tool call of {self.run_id} is waiting under the id {approval_id!r}; see waiting().")
         said = (
             {"reason": decision.reason} if isinstance(decision, Deny) else {"arguments": dict(decision.arguments or {})}
         )
-        entry = journal.Entry(self.run_id, self._tenant, ROOT, rules.decision_key(approval_id), as_text(said).encode())
-        await self._apply(lambda db, _: journal.write_entries(db, [entry]))
-        await self._signal("decided", approval.agent.partition("/")[0])
+        await self._apply(lambda db, _: rules.record_decision(db, self.run_id, self._tenant, stored_id, said))
+        await self._signal("decided", needs[stored_id]["agent"].partition("/")[0])
 
     async def top_up(self, usd: Amount) -> None:
         """Raise the run's cap. Agents that wait for money share it; otherwise it funds queued tasks, or synthesis."""

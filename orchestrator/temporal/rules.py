@@ -5,8 +5,11 @@ from typing import Any
 
 import orjson
 
+from earmark.agents.approval import Approval
+from earmark.agents.text import to_json
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger.rows import ROOT
+from earmark.orchestrator.runtime.resume.fingerprint import digest
 from earmark.orchestrator.store import journal, leases, runs
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.journal import StoredRun
@@ -59,17 +62,46 @@ def goal(db: Database, claim: Claim) -> Any:
     return recorded(db, claim.run, claim.tenant, GOAL)
 
 
-def decision_key(approval_id: str) -> str:
-    return f"decision {approval_id}"
+def record_decision(db: Database, run: str, tenant: str, approval_id: str, decision: object) -> None:
+    entry = journal.Entry(run, tenant, ROOT, _decision_key(approval_id), to_json(decision).encode())
+    journal.write_entries(db, [entry])
 
 
-def needs(db: Database, run: str, tenant: str) -> list[dict[str, Any]]:
-    """What the run's branches are waiting for, less the approvals that have been decided."""
+def decision(db: Database, run: str, tenant: str, approval: Approval) -> Any:
+    """What was decided about a call. A decision under a format 1 id moves to the call's own id, and so serves once."""
+    if found := recorded(db, run, tenant, _decision_key(approval.id)):
+        return found
+    call = {"agent": approval.agent, "tool": approval.tool, "arguments": orjson.loads(to_json(approval.arguments))}
+    for need in _stored_needs(db, run, tenant):
+        if "#" in need.get("id", "") and call.items() <= need.items():
+            move = "UPDATE journal SET key = ? WHERE run = ? AND tenant = ? AND path = ? AND key = ? RETURNING data"
+            if moved := db.one(move, _decision_key(approval.id), run, tenant, ROOT, _decision_key(need["id"])):
+                return orjson.loads(moved[0])
+    return None
+
+
+def needs(db: Database, run: str, tenant: str) -> dict[str, dict[str, Any]]:
+    """What the run's branches are waiting for, less the approvals that have been decided, by their stored ids."""
+    waiting = {}
+    for number, need in enumerate(_stored_needs(db, run, tenant)):
+        if "id" not in need:
+            waiting[str(number)] = need
+        elif not recorded(db, run, tenant, _decision_key(stored_id := need["id"])):
+            # In format 1 an id was only a place in its run, like `worker-1#2.0`, which other runs have too.
+            unique_id = f"approval_{digest(tenant, run, stored_id)}" if "#" in stored_id else stored_id
+            waiting[stored_id] = need | {"id": unique_id, "tenant": tenant or None}
+    return waiting
+
+
+def _stored_needs(db: Database, run: str, tenant: str) -> list[dict[str, Any]]:
     found = db.run(
         "SELECT data FROM journal WHERE run = ? AND tenant = ? AND key = ? ORDER BY path", run, tenant, NEEDS
     )
-    every = [need for (data,) in found for need in orjson.loads(data)]
-    return [need for need in every if "id" not in need or not recorded(db, run, tenant, decision_key(need["id"]))]
+    return [need for (data,) in found for need in orjson.loads(data)]
+
+
+def _decision_key(approval_id: str) -> str:
+    return f"decision {approval_id}"
 
 
 def standing(db: Database, run: str, tenant: str) -> tuple[Claim, Pico | None] | None:

@@ -36,6 +36,10 @@ class Conversation:
     def is_over(self) -> bool:
         return self._scope.ending is not None
 
+    @property
+    def position(self) -> int:
+        return len(self._messages)
+
     def add(self, message: Message) -> None:
         self._messages.append(message)
         self._transcript.add(message)

@@ -70,7 +70,7 @@ class Run:
     asking: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def __post_init__(self) -> None:
-        self._call_prefix = call_prefix()
+        self.call_prefix = call_prefix()
         self.whole_cap = self.account.cap
 
     def chain(self, limits: Limits) -> Chain:
@@ -84,7 +84,7 @@ class Run:
         return None if self.policy else self.whole_cap
 
     def new_call_id(self) -> str:
-        return f"{self._call_prefix}{len(self.rows) + 1}"
+        return f"{self.call_prefix}{len(self.rows) + 1}"
 
     def learn_from(self, row: Row) -> None:
         """Widen the bounds of a model that has passed one."""

@@ -20,6 +20,7 @@ from earmark.orchestrator.budget.money import Pico, optional_usd, shown, to_usd
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.ledger.rows import ROOT, Identity, check_name
 from earmark.orchestrator.policy import Shortfall
+from earmark.orchestrator.runtime.resume.fingerprint import digest
 from earmark.orchestrator.runtime.resume.recovery import WAITING, Earlier
 from earmark.orchestrator.runtime.tree.run import Run
 from earmark.orchestrator.runtime.tree.turn import Turn
@@ -127,7 +128,12 @@ class Scope:
 
     def emit(self, event: type[Event], **fields: Any) -> None:
         if self.shared.listeners:
-            self.shared.tell(event(run_id=self.shared.id, agent=self.path, **fields))
+            self.shared.tell(event(run_id=self.shared.id, tenant=self.shared.tenant, agent=self.path, **fields))
+
+    def unique_key(self, *parts: object) -> str:
+        run = self.shared
+        # Without a store nothing is resumed, so a second run under the same id is another run.
+        return digest(run.tenant, run.id, None if run.journal else run.call_prefix, self.path, *parts)
 
     def adapted(self, kind: str, detail: str) -> None:
         self.adaptations.append(Adaptation(self.path, kind, detail))
@@ -141,7 +147,7 @@ class Scope:
     def refuse(self, refusal: Refusal) -> RunNotPermitted:
         if refusal.code in _OUT_OF_MONEY:
             self.shared.ran_out.add(self.role or "branch")
-        self.emit(events.Refused, tenant=self.tenant, feature=self.feature, reason=refusal.code, message=str(refusal))
+        self.emit(events.Refused, feature=self.feature, reason=refusal.code, message=str(refusal))
         return RunNotPermitted(refusal)
 
     def short_of(self, needed: Pico, purpose: str = "its next call") -> Refusal:

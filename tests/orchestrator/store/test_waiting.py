@@ -136,3 +136,41 @@ async def test_waiting_without_a_store_names_the_remedy():
     agent = Agent(ScriptedModel(digging), tools=[dig], max_tokens=2000)
     result = await Runtime(policy=lambda short: Wait()).run(agent, "Go.", "0.20")
     assert "give the Runtime a store" in result.agents[0].message
+
+
+async def test_approval_of_one_run_does_not_answer_another(here, refund, refunds):
+    decisions = {}
+    runtime = Runtime(store=here.store, approver=lambda question: decisions.get(question.id, Wait()))
+
+    async def ask(usd, **names):
+        model = ScriptedModel(lambda prompt: "Done." if prompt.step else use("refund", usd=usd))
+        return await runtime.run(Agent(model, tools=[refund]), "Refund me", "1", **names)
+
+    [question] = (await ask(5, **RUN)).waiting
+    decisions[question.id] = Approve()
+    assert ((await ask(5, **RUN)).status, question.tenant) == ("complete", "acme")
+    others = [
+        await ask(9000, tenant="globex", run_id="run_2"),
+        await ask(5, tenant="globex", run_id="run_1"),
+        await ask(5, tenant="acme", run_id="run_2"),
+        await ask(5, run_id="run_1"),
+    ]
+    assert ({result.status for result in others}, refunds) == ({"waiting"}, [5])
+
+
+async def test_approval_answers_one_call_of_its_run(here, refund, refunds):
+    twice, decisions = Say(tool_calls=[("refund", {"usd": 5})] * 2), {}
+    agent = Agent(ScriptedModel(lambda prompt: twice if prompt.step < 2 else "Done."), tools=[refund])
+    runtime = Runtime(store=here.store, approver=lambda question: decisions.get(question.id, Wait()))
+    for paid in range(4):
+        result = await runtime.run(agent, "Refund me", "1", **RUN)
+        assert (result.status, len(refunds)) == ("waiting", paid)
+        decisions[result.waiting[0].id] = Approve()
+
+
+async def test_without_a_store_a_repeated_run_id_gets_new_approval_ids(refund):
+    asked = []
+    runtime = Runtime(approver=lambda question: asked.append(question.id) or Approve())
+    for _ in range(2):
+        await runtime.run(Agent(ScriptedModel(support), tools=[refund]), "refund", "1", **RUN)
+    assert len(set(asked)) == 2
