@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import click
 from rich.table import Table
@@ -10,6 +11,7 @@ from rich.text import Text
 
 from earmark.agents.errors import SetupError
 from earmark.orchestrator import review
+from earmark.orchestrator.cli import export_file
 from earmark.orchestrator.cli.options import json_option, store_option
 from earmark.orchestrator.cli.runs import label_simulated, print_heading, print_rows
 from earmark.orchestrator.cli.terminal import (
@@ -50,6 +52,8 @@ def command(run_id: str, tenant: str | None, prompts: bool, store: str, json_out
         if json_output and html is not None:
             raise SetupError("Choose --json or --html, not both.")
         detail = asyncio.run(review.show(store, run_id, tenant=tenant, prompts=prompts))
+        if prompts and html in (None, "", "-"):
+            export_file.make_redirected_output_private()
         if html is not None:
             _write_page(detail, html)
         elif json_output:
@@ -65,10 +69,12 @@ def _write_page(detail: RunDetail, path: str) -> None:
     if path == "-" or not (path or sys.stdout.isatty()):
         click.echo(page, nl=False)
         return
-    stem = "".join(each if each.isalnum() else "_" for each in detail.run.run_id)[:60]
-    with click.open_file(path or f"{stem}.html", "wb" if path else "xb") as file:  # a name of ours replaces nothing
-        file.write(page)
-    click.echo(plain(f"Wrote {file.name}, {'with' if detail.content else 'without'} prompts."), err=True)
+    if not path:
+        path = "".join(each if each.isalnum() else "_" for each in detail.run.run_id)[:60] + ".html"
+        if Path(path).exists():  # it may be the page of another run with a similar id
+            raise SetupError(f"{path} exists; name the file to write, as in --html {path}.")
+    export_file.save(page, Path(path), private=detail.content is not None)
+    click.echo(plain(f"Wrote {path}, {'with' if detail.content else 'without'} prompts."), err=True)
 
 
 def _print_run(detail: RunDetail) -> None:

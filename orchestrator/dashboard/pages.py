@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -17,6 +18,9 @@ from earmark.orchestrator.review import BranchSummary, RunDetail, words
 
 _HERE = Path(__file__).parent
 _MOST_BRANCHES = 300
+_STANDALONE_HEAD = re.compile(
+    r'<!doctype html>.*? · Earmark( \(simulated\))?</title>\s*<meta http-equiv="Content-Security-Policy"'.encode(), re.S
+)
 
 
 def render(template: str, **values: Any) -> str:
@@ -30,6 +34,12 @@ def standalone(detail: RunDetail) -> str:
     policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
     file = {"styles": Markup(styles), "policy": policy}
     return render("run", detail=detail, branches=detail.branches, simulated=detail.run.simulated, file=file)
+
+
+def is_standalone(path: Path) -> bool:
+    """Whether a file is a page that `standalone` made."""
+    with path.open("rb") as file:
+        return bool(_STANDALONE_HEAD.match(file.read(16_384)))
 
 
 def most_telling(branches: Sequence[BranchSummary]) -> list[BranchSummary]:
