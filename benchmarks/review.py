@@ -85,11 +85,14 @@ def command_s(repeats: int, *arguments: str) -> float:
 async def pages_s(repeats: int, store: str, paths: dict[str, str]) -> dict[str, float]:
     async def once(path: str) -> float:
         start = time.perf_counter()
-        async with client.get(path) as response:
+        async with client.get(root + path) as response:
             await response.read()
         return time.perf_counter() - start
 
-    async with Dashboard(store) as page, aiohttp.ClientSession(page.url, raise_for_status=True) as client:
+    cookies = aiohttp.CookieJar(unsafe=True)  # by default it keeps none for an IP address
+    async with Dashboard(store) as page, aiohttp.ClientSession(cookie_jar=cookies, raise_for_status=True) as client:
+        async with client.get(page.url) as first:
+            root = str(first.url.with_query(None)).rstrip("/")
         return {name: statistics.median([await once(path) for _ in range(repeats)]) for name, path in paths.items()}
 
 

@@ -1,13 +1,14 @@
 """`earmark dashboard`"""
 
 import asyncio
-import signal
+import tempfile
 import webbrowser
+from pathlib import Path
 
 import click
 
 from earmark.orchestrator.cli.options import store_option
-from earmark.orchestrator.cli.terminal import explained
+from earmark.orchestrator.cli.terminal import explained, on_interrupt
 from earmark.orchestrator.dashboard.server import Dashboard
 
 
@@ -19,17 +20,23 @@ from earmark.orchestrator.dashboard.server import Dashboard
 @click.option("--open", "opens", is_flag=True, help="Open it in your browser.")
 @click.option("--prompts", is_flag=True, help="Show each run's answer, its prompts and all that the models wrote.")
 def command(store: str, port: int, opens: bool, prompts: bool) -> None:
-    """Serve a read-only page over a runtime's or a gateway's store, to this machine only."""
+    """Serve a read-only page over a runtime's or a gateway's store, to whoever has the address that it prints."""
     with explained():
         asyncio.run(_serve(Dashboard(store, port=port, prompts=prompts), opens))
 
 
 async def _serve(dashboard: Dashboard, opens: bool) -> None:
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
-    async with dashboard:
-        click.echo(f"The dashboard is at {dashboard.url} (Ctrl-C stops it).")
-        if opens:
-            await asyncio.to_thread(webbrowser.open, dashboard.url)
-        await stop.wait()
+    stop = asyncio.Event()
+    with on_interrupt(stop.set), tempfile.TemporaryDirectory(prefix="earmark-") as private_folder:
+        async with dashboard:
+            click.echo(f"The dashboard is at {dashboard.url} (Ctrl-C stops it).")
+            if opens:
+                await asyncio.to_thread(webbrowser.open, _redirect_page(dashboard.url, Path(private_folder)))
+            await stop.wait()
+
+
+def _redirect_page(url: str, folder: Path) -> str:
+    """Every user of the machine can read a browser's arguments, so it is given a file that leads to the token."""
+    page = folder / "dashboard.html"
+    page.write_text(f'<!doctype html><meta http-equiv="refresh" content="0; url={url}">', encoding="utf-8")
+    return page.as_uri()

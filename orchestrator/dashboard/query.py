@@ -41,11 +41,12 @@ class Query(NamedTuple):
         return {name: value for name, value in asked.items() if value and value != self._field_defaults[name]}
 
     def link(self, path: str, **changes: Any) -> str:
+        """Relative, because the pages are served under a random path."""
         of_the_list = {} if path == "/runs" else {"only": "", "order": ""}
         stated = self.stated(**of_the_list | changes)
-        return f"{path}?{urlencode(stated)}" if stated else path
+        return f".{path}?{urlencode(stated)}" if stated else f".{path}"
 
 
 def run_link(run_id: str, tenant: str | None) -> str:
     """Not in the path, where an id like `..` would lead elsewhere."""
-    return f"/run?{urlencode({'id': run_id, 'tenant': tenant or ''})}"
+    return f"./run?{urlencode({'id': run_id, 'tenant': tenant or ''})}"

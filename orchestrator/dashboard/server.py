@@ -1,23 +1,21 @@
-"""Serving the pages, to this machine only."""
+"""Serving the pages."""
 
-import re
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Self
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from earmark.agents.errors import SetupError
 from earmark.orchestrator import review
 from earmark.orchestrator.dashboard import pages
+from earmark.orchestrator.dashboard.access import Access
 from earmark.orchestrator.dashboard.query import Query
 from earmark.orchestrator.review import directory
 from earmark.orchestrator.review.selection import NotFound, Source
 from earmark.orchestrator.store.database import StoreError, StoreUnavailable
 from earmark.orchestrator.store.store import Store
 
-_LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", re.I)
-"""Another site can point its own name at this address, and its scripts could then read the pages."""
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -31,11 +29,9 @@ _HEADERS = {
 _RUNS_PER_PAGE = 50
 _MOST_ATTEMPTS = 500
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-
 
 class Dashboard:
-    """It serves at `url` for as long as it is entered with `async with`.
+    """It serves at `url` for as long as it is entered with `async with`. The URL holds a token, so keep it private.
 
     Args:
         prompts: Whether a run's page has its answer and transcripts.
@@ -47,27 +43,33 @@ class Dashboard:
 
     async def __aenter__(self) -> Self:
         await directory.look_up(self._store)  # a mistyped path is told now, and not on the page
-        app = web.Application(middlewares=[_local_only, _explained])
-        app.router.add_get("/", partial(self._report, "overview", 6))
-        app.router.add_get("/review", partial(self._report, "review", 6))
-        app.router.add_get("/tenants", partial(self._report, "tenants", 50))
-        app.router.add_get("/runs", self._runs)
-        app.router.add_get("/run", self._run)
-        app.router.add_get("/style.css", partial(_fixed, pages.stylesheet(), "text/css"))
-        app.router.add_get("/live.js", partial(_fixed, pages.asset("live.js"), "text/javascript"))
-        app.router.add_get("/mark.svg", partial(_fixed, pages.asset("mark.svg"), "image/svg+xml"))
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        access = Access()
+        app = web.Application(middlewares=[_with_headers, access.check, _explained])
+        app.add_routes(web.get(access.prefix + path, handler) for path, handler in self._routes().items())
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)  # an access log would hold the token
         await self._runner.setup()
         try:
             await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
         except OSError:
             await self._runner.cleanup()
             raise SetupError(f"The dashboard can't listen on port {self._port}; choose another, or 0.") from None
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/?token={access.token}"
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._runner.cleanup()
+
+    def _routes(self) -> dict[str, Handler]:
+        return {
+            "/": partial(self._report, "overview", 6),
+            "/review": partial(self._report, "review", 6),
+            "/tenants": partial(self._report, "tenants", 50),
+            "/runs": self._runs,
+            "/run": self._run,
+            "/style.css": partial(_fixed, pages.stylesheet(), "text/css"),
+            "/live.js": partial(_fixed, pages.asset("live.js"), "text/javascript"),
+            "/mark.svg": partial(_fixed, pages.asset("mark.svg"), "image/svg+xml"),
+        }
 
     async def _report(self, template: str, limit: int, request: web.Request) -> web.Response:
         query = Query.parse(request.query)
@@ -84,7 +86,8 @@ class Dashboard:
 
     async def _filtered(self, template: str, request: web.Request, query: Query, **values: Any) -> web.Response:
         known = await directory.look_up(self._store)
-        return _page(template, path=request.path, query=query, known=known, simulated=known.simulated, **values)
+        path = f"/{request.url.name}"
+        return _page(template, path=path, query=query, known=known, simulated=known.simulated, **values)
 
     async def _run(self, request: web.Request) -> web.Response:
         run_id, tenant = request.query.get("id", ""), request.query.get("tenant")
@@ -94,11 +97,8 @@ class Dashboard:
 
 
 @web.middleware
-async def _local_only(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if _LOCAL_HOST.fullmatch(request.headers.get("Host", "")):
-        response = await handler(request)
-    else:
-        response = web.Response(status=403, text="The dashboard answers only to localhost and 127.0.0.1.")
+async def _with_headers(request: web.Request, handler: Handler) -> web.StreamResponse:
+    response = await handler(request)
     response.headers.update(_HEADERS)
     return response
 

@@ -2,6 +2,13 @@
 const main = document.querySelector("main");
 const toggle = document.querySelector("#live");
 
+// The cookie has taken over, so the token need not stay where it could be seen or copied with a link.
+const address = new URL(location.href);
+if (address.searchParams.has("token")) {
+  address.searchParams.delete("token");
+  history.replaceState(null, "", address);
+}
+
 function morph(old, fresh) {
   if (old.nodeName !== fresh.nodeName || old.id !== fresh.id) return old.replaceWith(fresh);
   if (old.nodeType !== Node.ELEMENT_NODE) {
@@ -26,11 +33,20 @@ function show(state) {
   toggle.title = state === "Paused" ? "Resume updates" : "Pause updates";
 }
 
+function askForNewAddress() {
+  show("Reconnecting");
+  toggle.textContent = "Open the new address";
+  toggle.title = "The dashboard was restarted, and has printed an address with a new token.";
+  toggle.disabled = true;
+}
+
 async function refresh() {
   const response = await fetch(location.href, { signal: AbortSignal.timeout(10_000) });
+  if (response.status === 403) return "Restarted";
   if (!response.ok) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   if (!isPaused()) morph(main, page.querySelector("main"));
+  return "Live";
 }
 
 async function follow() {
@@ -40,7 +56,8 @@ async function follow() {
   while (main.dataset.live) {
     await new Promise((resolve) => setTimeout(resolve, Number(main.dataset.live)));
     if (isPaused() || document.hidden) continue;
-    const state = await refresh().then(() => "Live", () => "Reconnecting");
+    const state = await refresh().catch(() => "Reconnecting");
+    if (state === "Restarted") return askForNewAddress();
     if (!isPaused()) show(state);
   }
   toggle.hidden = true;

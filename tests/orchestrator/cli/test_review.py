@@ -124,7 +124,7 @@ def test_dashboard_serves_until_it_is_stopped(record):
     record(run_id="run_1")
     with subprocess.Popen([*EARMARK, "dashboard", "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
         try:
-            with urlopen(re.search(r"http://127\.0\.0\.1:\d+", server.stdout.readline())[0] + "/runs") as page:
+            with urlopen(re.search(r"http://\S+", server.stdout.readline())[0].replace("/?", "/runs?")) as page:
                 assert b"run_1" in page.read()
         finally:
             server.send_signal(signal.SIGTERM)

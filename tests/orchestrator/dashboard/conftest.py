@@ -19,11 +19,12 @@ def week(tmp_path_factory):
 
 @pytest.fixture
 async def dashboard():
-    """Start one over a store, and give its URL."""
+    """Start one over a store, and give a function from a page's path to its address with the token."""
     async with AsyncExitStack() as stack:
 
         async def start(store, **options):
-            return (await stack.enter_async_context(Dashboard(store, **options))).url
+            origin, _, token = (await stack.enter_async_context(Dashboard(store, **options))).url.partition("/?")
+            return lambda path="/": f"{origin}{path}{'&' if '?' in path else '?'}{token}"
 
         yield start
 

@@ -1,4 +1,5 @@
 import asyncio
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -38,18 +39,18 @@ async def test_every_view_fits_reads_well_and_loads_only_from_itself(page, dashb
     await page.emulate_media(color_scheme=scheme)
     await page.set_viewport_size({"width": width, "height": 800})
     for view in VIEWS:
-        assert (await page.goto(url + view)).ok
+        assert (await page.goto(url(view))).ok
         await expect(page.get_by_text("Simulated data")).to_be_visible()
         assert await page.evaluate(OVERFLOW) == 0, view
         assert await page.evaluate(WORST_CONTRAST) >= 4.5, view
     red = await page.evaluate("parseInt(getComputedStyle(document.body).backgroundColor.slice(4))")
     assert (red < 50) == (scheme == "dark")
-    assert all(fetched.startswith(url) for fetched in page.fetched)
+    assert all(fetched.startswith(url().partition("?")[0]) for fetched in page.fetched)
 
 
 async def test_the_overview_shows_the_reports_figures_and_draws_them_to_scale(page, dashboard, week):
     figures = await report(week, since=None)
-    await page.goto(await dashboard(week) + "/?since=all")
+    await page.goto((await dashboard(week))("/?since=all"))
     await expect(page.locator(".stats dd").first).to_have_text(words.cents(figures.total.spent))
     heights = await page.locator(".days .measured").evaluate_all("all => all.map((bar) => bar.getBBox().height)")
     measured = [float(day.measured) for day in figures.days.values()]
@@ -70,7 +71,7 @@ async def test_the_keyboard_alone_leads_from_the_overview_to_a_run(page, dashboa
         async with page.expect_navigation():
             await page.keyboard.press("Enter")
 
-    await page.goto(await dashboard(week))
+    await page.goto((await dashboard(week))())
     await tab_to(page.get_by_label("Tenant", exact=True))
     await page.keyboard.type("acme")
     await enter()
@@ -85,7 +86,7 @@ async def test_the_keyboard_alone_leads_from_the_overview_to_a_run(page, dashboa
 
 
 async def test_pages_of_runs_follow_each_other(page, dashboard, week):
-    await page.goto(await dashboard(week) + "/runs?since=all")
+    await page.goto((await dashboard(week))("/runs?since=all"))
     await page.get_by_role("link", name="Next").click()
     await expect(page.locator("a.id")).to_have_text([f"sim_{number:04}" for number in range(10, 0, -1)])
 
@@ -101,7 +102,7 @@ async def test_a_live_run_turns_its_hold_into_a_charge_without_losing_focus(page
     agent = Agent(claude, max_tokens=1000)
     running = asyncio.create_task(runtime.run(agent, "Go", "0.03", run_id="live", tenant="a"))
     await until(lambda: simulator.exchanges)
-    await page.goto(await dashboard(runtime.store) + "/run?id=live")
+    await page.goto((await dashboard(runtime.store))("/run?id=live"))
     await expect(page.locator("#calls tbody")).to_contain_text("in flight")
     await expect(page.locator("#tree rect.held")).to_have_count(1)
     await (link := page.get_by_role("link", name="a", exact=True)).focus()
@@ -117,12 +118,12 @@ async def test_a_live_run_turns_its_hold_into_a_charge_without_losing_focus(page
     assert charge / hold == pytest.approx(float(call.charge / call.worst_case), abs=0.01)
 
 
-async def test_updates_can_be_paused_and_outlast_the_server(page, serve, claude):
+async def test_updates_can_be_paused_and_a_restarted_server_asks_for_its_new_address(page, serve, claude):
     _, runtime = await serve(store=":memory:")
     await runtime.run(Agent(claude), "Go", "1", run_id="first")
     await page.clock.install()
     async with Dashboard(runtime.store) as first:
-        await page.goto(first.url + "/runs")
+        await page.goto(first.url.replace("/?", "/runs?"))
         await page.get_by_role("button", name="Live").click()
         requests = page.fetched.count(page.url)
         await page.clock.run_for(10_000)
@@ -131,11 +132,13 @@ async def test_updates_can_be_paused_and_outlast_the_server(page, serve, claude)
     await page.locator("#live").click()
     await expect(page.locator("#live")).to_have_text("Reconnecting")
     await runtime.run(Agent(claude), "Go", "1", run_id="second")
-    async with Dashboard(runtime.store, port=int(first.url.rpartition(":")[2])):
-        await expect(page.locator("a.id")).to_have_text(["second", "first"])
-        await expect(page.locator("#live")).to_have_text("Live")
+    async with Dashboard(runtime.store, port=urlsplit(first.url).port) as second:
+        await expect(page.locator("#live")).to_have_text("Open the new address")
+        await page.goto(second.url.replace("/?", "/runs?"))
+        await runtime.run(Agent(claude), "Go", "1", run_id="third")
+        await expect(page.locator("a.id")).to_have_text(["third", "second", "first"])
         await page.goto("about:blank")
-    page.errors[:] = [error for error in page.errors if "ERR_CONNECTION" not in error]
+    page.errors[:] = [error for error in page.errors if "ERR_CONNECTION" not in error and "403" not in error]
 
 
 async def test_names_and_model_text_stay_text_and_long_ones_fit(page, dashboard, serve, claude, tmp_path):
@@ -147,7 +150,7 @@ async def test_names_and_model_text_stay_text_and_long_ones_fit(page, dashboard,
     (tmp_path / "run.html").write_text(standalone(await show(runtime.store, "../", prompts=True)), encoding="utf-8")
     url = await dashboard(runtime.store, prompts=True)
     await page.set_viewport_size({"width": 360, "height": 800})
-    for address in (*(url + view for view in VIEWS[:-1]), "its link", (tmp_path / "run.html").as_uri()):
+    for address in (*(url(view) for view in VIEWS[:-1]), "its link", (tmp_path / "run.html").as_uri()):
         await (page.locator("a.id").click() if address == "its link" else page.goto(address))
         await expect(page.locator("main")).to_contain_text(markup)
         assert await page.locator("img, body script").count() == 0
@@ -161,4 +164,4 @@ async def test_a_saved_run_is_styled_and_fetches_nothing(page, week, tmp_path):
     await expect(page.locator("#calls tbody tr")).to_have_count(len(detail.attempts))
     await expect(page.locator("#tree rect.measured").first).to_have_css("fill", "rgb(18, 133, 122)")
     assert page.fetched == [path.as_uri()]
-    assert await page.locator("script, link, a[href^='/']").count() == 0
+    assert await page.locator("script, link, a[href^='/'], a[href^='.']").count() == 0

@@ -19,19 +19,19 @@ async def fetch(url, method="GET", **options):
 
 async def test_only_a_local_host_header_is_answered(dashboard, week):
     url = await dashboard(week)
-    assert url.startswith("http://127.0.0.1:")
+    assert url().startswith("http://127.0.0.1:")
     for host in ("localhost:4100", "LOCALHOST", "127.0.0.1:9", "[::1]:4100"):
-        assert (await fetch(url, headers={"Host": host}))[0].status == 200
+        assert (await fetch(url(), headers={"Host": host}))[0].status == 200
     for host in ("other.example", "localhost.other.example", "127.0.0.1.other.example:80", "localhost:1@other", ""):
         for path in ("/", "/style.css", "/missing"):
-            response, text = await fetch(url + path, headers={"Host": host})
+            response, text = await fetch(url(path), headers={"Host": host})
             assert response.status == 403 and "acme" not in text
 
 
 async def test_every_answer_forbids_outside_and_inline_content(dashboard, week):
     url = await dashboard(week)
     for path in (*PAGES, "/live.js", "/missing"):
-        policy = (await fetch(url + path))[0].headers["Content-Security-Policy"]
+        policy = (await fetch(url(path)))[0].headers["Content-Security-Policy"]
         assert policy.startswith("default-src 'none'") and "unsafe" not in policy and "frame-ancestors 'none'" in policy
 
 
@@ -51,7 +51,7 @@ async def test_every_answer_forbids_outside_and_inline_content(dashboard, week):
     ],
 )
 async def test_a_bad_request_gets_a_sentence(dashboard, week, method, path, status, said):
-    response, text = await fetch(await dashboard(week) + path, method)
+    response, text = await fetch((await dashboard(week))(path), method)
     assert response.status == status and said in text
 
 
@@ -60,7 +60,7 @@ async def test_an_empty_store_says_how_to_fill_it(dashboard, location):
     await store.set_tenant("a", budget=0)
     url = await dashboard(store)
     for path in PAGES:
-        response, text = await fetch(url + path)
+        response, text = await fetch(url(path))
         assert response.status == 200 and "earmark demo --week" in text and "Simulated data" not in text
 
 
@@ -71,16 +71,16 @@ async def test_runs_without_cap_calls_tenant_or_money_can_be_drawn(dashboard, se
         pass
     url = await dashboard(runtime.store)
     for path in (*PAGES, "/?since=all", "/run?id=uncapped", "/run?id=zero"):
-        response, text = await fetch(url + path)
+        response, text = await fetch(url(path))
         assert response.status == 200 and "private task" not in text and "None" not in text
-    assert "private task" in (await fetch(await dashboard(runtime.store, prompts=True) + "/run?id=uncapped"))[1]
+    assert "private task" in (await fetch((await dashboard(runtime.store, prompts=True))("/run?id=uncapped")))[1]
 
 
 async def test_a_store_that_goes_away_is_told_on_the_page(dashboard, tmp_path):
     await Store(path := tmp_path / "runs.db").set_tenant("a")
     url = await dashboard(path)
     path.unlink()
-    response, text = await fetch(url)
+    response, text = await fetch(url())
     assert response.status == 503 and "no store" in text
 
 
@@ -105,5 +105,5 @@ async def test_a_huge_run_is_cut_to_size_and_says_so(dashboard, serve, tmp_path)
         for number in range(510):
             async with run.child(f"part-{number}") as child:
                 await child.pay("fee", "0.01", nothing)
-    text = (await fetch(await dashboard(runtime.store) + "/run?id=huge"))[1]
+    text = (await fetch((await dashboard(runtime.store))("/run?id=huge")))[1]
     assert "300 of 511 branches" in text and "10 earlier ones are left out" in text and "$5.1000" in text
