@@ -17,7 +17,7 @@ from rich.progress import track
 from earmark.guards import Limits
 from earmark.guards.amounts import dollars
 from earmark.orchestrator import RunNotPermitted, Runtime, SetupError, Store
-from earmark.orchestrator.cli import story
+from earmark.orchestrator.cli import demo_week, demo_workflow
 from earmark.orchestrator.cli.options import default_store
 from earmark.orchestrator.cli.receipt import INTERRUPTED, as_json, print_result
 from earmark.orchestrator.cli.terminal import console, explained, plain, print_json
@@ -56,11 +56,13 @@ def command(week: bool, store: str | None, count: int | None, no_faults: bool, j
 async def _demo(json_output: bool) -> int:
     if not json_output:
         console().print(BANNER, style="bold yellow")
-        console().print(f"Task: {story.TASK}\n")
+        console().print(f"Task: {demo_workflow.TASK}\n")
     pace_s = 0.4 if sys.stderr.isatty() else 0  # slow enough to follow, if anyone is looking
-    async with Simulator(story.Script(pace_s), caching=False) as simulator:
+    async with Simulator(demo_workflow.DemoScript(pace_s), caching=False) as simulator:
         runtime = Runtime(clients=simulator.clients)
-        result, tree, exit_code = await watch(runtime, story.workflow(), story.TASK, story.ENVELOPE)
+        result, tree, exit_code = await watch(
+            runtime, demo_workflow.workflow(), demo_workflow.TASK, demo_workflow.ENVELOPE
+        )
     if json_output:
         print_json({"simulated": True, "simulator_bill": simulator.bill, **as_json(result)})
     else:
@@ -73,7 +75,7 @@ async def _demo(json_output: bool) -> int:
 async def _week(location: str, count: int, faults: bool, json_output: bool) -> None:
     if not json_output:
         console().print(BANNER, style="bold yellow")
-    week = story.Week(time.time() - _WEEK_S, faults=faults)
+    week = demo_week.WeekScript(time.time() - _WEEK_S, faults=faults)
     # The clock jumps hours between runs, which a lease of the usual length would not outlast.
     async with Store(location, lease_s=2 * _WEEK_S, clock=lambda: week.now) as store:
         await store._backend.apply(simulated.start_afresh)
@@ -95,11 +97,11 @@ async def _week(location: str, count: int, faults: bool, json_output: bool) -> N
         click.echo(plain(f"  earmark {words} --store {shlex.quote(shown)}"))
 
 
-async def _live_through(week: story.Week, store: Store, count: int) -> Decimal:
+async def _live_through(week: demo_week.WeekScript, store: Store, count: int) -> Decimal:
     """Returns the provider's bill."""
-    dice, features, progress = random.Random(7), story.features(), console(stderr=True)
+    dice, features, progress = random.Random(7), demo_week.features(), console(stderr=True)
     starts = _starts(dice, week.now + _SLACK_S, week.now + _WEEK_S - _SLACK_S, count)
-    await store.set_tenant(story.TRIAL, budget=6, period="lifetime")
+    await store.set_tenant(demo_week.TRIAL, budget=6, period="lifetime")
     async with (
         Simulator(week) as simulator,
         Runtime(store=store, clients=simulator.clients, limits=Limits(backoff_s=0)) as runtime,
@@ -107,12 +109,17 @@ async def _live_through(week: story.Week, store: Store, count: int) -> Decimal:
         shown = track(starts, "Running", console=progress, transient=True, disable=not progress.is_terminal)
         for number, start in enumerate(shown, 1):
             (feature,) = dice.choices(features, [each.weight for each in features])
-            (tenant,) = dice.choices(list(story.TENANTS), list(story.TENANTS.values()))
+            (tenant,) = dice.choices(list(demo_week.TENANTS), list(demo_week.TENANTS.values()))
             run_id, luck = f"{simulated.RUN_PREFIX}{number:04}", dice.random()
             week.begin(number, feature, start)
             with suppress(RunNotPermitted):  # the trial's budget runs out
                 result = await runtime.run(
-                    feature.work, story.TASK, feature.envelope, tenant=tenant, feature=feature.name, run_id=run_id
+                    feature.work,
+                    demo_workflow.TASK,
+                    feature.envelope,
+                    tenant=tenant,
+                    feature=feature.name,
+                    run_id=run_id,
                 )
                 if result.status == "partial" and luck < 0.6:
                     await store.mark(run_id, useful=luck < 0.45, tenant=tenant)

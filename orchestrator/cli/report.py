@@ -15,12 +15,12 @@ from earmark.orchestrator.cli.runs import (
     print_rows,
     print_runs,
     start_of,
-    whose_options,
+    tenant_and_feature_options,
 )
 from earmark.orchestrator.cli.terminal import console, explained, many, money, one_line, print_json, print_table, when
-from earmark.orchestrator.review import Cost, Report, RunSummary, words
-from earmark.orchestrator.review.doubts import Doubt
+from earmark.orchestrator.review import Cost, Report, RunSummary, formatting
 from earmark.orchestrator.review.export import as_csv, as_json
+from earmark.orchestrator.review.flagged_charges import FlaggedCharges
 
 _LINES_PER_LISTED_RUN = 4
 _SPARE = ("per run", "succeeded", "under 1/4", "ran out")
@@ -28,29 +28,29 @@ _SPARE = ("per run", "succeeded", "under 1/4", "ran out")
 
 @click.command()
 @click.option("--since", default="7d", show_default=True, metavar="WHEN", help="Like 12h, 7d, 2027-01-31 or all.")
-@whose_options
+@tenant_and_feature_options
 @click.option("-n", "--limit", type=click.IntRange(1, 10**6), default=5, metavar="N", help="The length of each list.")
 @store_option
 @json_option
 @click.option("--csv", "csv_output", is_flag=True, help="Print one row for each tenant and feature.")
-def command(since: str, limit: int, store: str, json_output: bool, csv_output: bool, **whose: Any) -> None:
+def command(since: str, limit: int, store: str, json_output: bool, csv_output: bool, **names: Any) -> None:
     """Review a period: what it cost, which envelopes were too small or too large, and what to try instead."""
     with explained():
         if json_output and csv_output:
             raise SetupError("Choose --json or --csv, not both.")
-        report = asyncio.run(review.report(store, since=start_of(since), limit=limit, **whose))
+        report = asyncio.run(review.report(store, since=start_of(since), limit=limit, **names))
     if json_output:
         print_json(as_json(report))
     elif csv_output:
         click.echo(as_csv(report), nl=False)
     elif report.is_empty:
-        click.echo(words.nothing_in(report))
+        click.echo(formatting.nothing_in(report))
     else:
         label_simulated(report.simulated)
         _print_totals(report)
         _print_costs(report, limit * _LINES_PER_LISTED_RUN)
         _print_envelopes(report)
-        _print_doubts(report)
+        _print_flagged_charges(report)
         _print_suggestions(report)
 
 
@@ -83,9 +83,9 @@ def _print_costs(report: Report, most: int) -> None:
         print_heading("Tenants nearest their budgets")
     print_rows(
         [
-            {"tenant": tenant.name, "period": words.PERIODS[tenant.period]}
+            {"tenant": tenant.name, "period": formatting.PERIODS[tenant.period]}
             | {name: money(getattr(tenant, name)) for name in ("spent", "held", "budget")}
-            | {"used": words.percent(tenant.spent, tenant.budget)}
+            | {"used": formatting.percent(tenant.spent, tenant.budget)}
             for tenant in report.budgets
         ]
     )
@@ -106,12 +106,12 @@ def _figures(line: Cost) -> dict[str, str]:
 def _print_envelopes(report: Report) -> None:
     short, idle = report.ran_out, report.underused
     print_heading("Hit their envelope")
-    _say(f"{words.shortage(short)}." if short.runs else "None.")
+    _say(f"{formatting.shortage(short)}." if short.runs else "None.")
     for role, shortage in short.roles.items():
-        _say(f"  {one_line(role)}: {words.shortage(shortage)}")
+        _say(f"  {one_line(role)}: {formatting.shortage(shortage)}")
     _print_latest(short.latest, short.runs, "ran-out")
     print_heading("Used under a quarter")
-    used = f"{many(idle.runs, 'run')} spent {words.cents(idle.spent)} of {words.cents(idle.budget)}."
+    used = f"{many(idle.runs, 'run')} spent {formatting.cents(idle.spent)} of {formatting.cents(idle.budget)}."
     _say(used if idle.runs else "None.")
     _print_latest(idle.latest, idle.runs, "underused")
 
@@ -122,22 +122,22 @@ def _print_latest(latest: Sequence[RunSummary], count: int, kind: str) -> None:
         _say(f"and {count - len(latest):,} more; `earmark runs --only {kind}` lists them.", "dim")
 
 
-def _print_doubts(report: Report) -> None:
-    _print_doubt("Assumed spend", report.assumed, words.ASSUMED)
-    _print_doubt("Breaches", report.breaches, words.BREACH)
-    _print_doubt("Stale holds", report.stale, words.STALE)
+def _print_flagged_charges(report: Report) -> None:
+    _print_charges("Assumed spend", report.assumed, formatting.ASSUMED)
+    _print_charges("Breaches", report.breaches, formatting.BREACH)
+    _print_charges("Stale holds", report.stale, formatting.STALE)
 
 
-def _print_doubt(title: str, doubt: Doubt, meaning: str) -> None:
+def _print_charges(title: str, charges: FlaggedCharges, meaning: str) -> None:
     print_heading(title)
-    _say(f"{money(doubt.amount)} in {many(doubt.calls, 'call')}, {meaning}" if doubt.calls else "None.")
-    for name, cause in doubt.causes.items():
+    _say(f"{money(charges.amount)} in {many(charges.calls, 'call')}, {meaning}" if charges.calls else "None.")
+    for name, cause in charges.causes.items():
         _say(f"  {one_line(name)}: {money(cause.amount)} in {many(cause.calls, 'call')}")
     print_rows(
         [
             {"run": call.run_id, "started": when(call.started.timestamp()), "tenant": call.tenant, "agent": call.agent}
-            | {"hold": money(call.hold), "charge": money(call.charge), "outcome": words.ending(call)}
-            for call in doubt.latest
+            | {"hold": money(call.hold), "charge": money(call.charge), "outcome": formatting.ending(call)}
+            for call in charges.latest
         ],
         spare=("started", "agent", "tenant"),
     )
@@ -145,14 +145,14 @@ def _print_doubt(title: str, doubt: Doubt, meaning: str) -> None:
 
 def _print_suggestions(report: Report) -> None:
     print_heading("Suggested splits")
-    _say(words.HOW_SPLIT if report.suggestions else words.NO_SPLIT, "dim")
+    _say(formatting.HOW_SPLIT if report.suggestions else formatting.NO_SPLIT, "dim")
     for split in report.suggestions:
-        now = "" if split.current is None else f", in place of {words.cents(split.current)}"
+        now = "" if split.current is None else f", in place of {formatting.cents(split.current)}"
         unknown = f"; {split.ran_out:,} ran out, and may need more" * bool(split.ran_out)
-        _say(f"{one_line(split.feature or 'Runs without a feature')}: {words.cents(split.budget)}{now}", "bold")
-        _say(f"  {words.as_code(split)}", "cyan")
+        _say(f"{one_line(split.feature or 'Runs without a feature')}: {formatting.cents(split.budget)}{now}", "bold")
+        _say(f"  {formatting.as_code(split)}", "cyan")
         covered = f"It would have covered {split.covered:,} of {many(split.runs, 'run')}{unknown}."
-        _say(f"  A worker gets {words.cents(split.share)}. {covered}")
+        _say(f"  A worker gets {formatting.cents(split.share)}. {covered}")
 
 
 def _say(text: str, style: str = "") -> None:

@@ -11,15 +11,15 @@ from rich.text import Text
 from earmark.orchestrator import review
 from earmark.orchestrator.cli.options import F, json_option, moment, store_option
 from earmark.orchestrator.cli.terminal import console, explained, money, one_line, print_json, print_table, when
-from earmark.orchestrator.review import RunSummary, words
+from earmark.orchestrator.review import RunSummary, formatting
 from earmark.orchestrator.review.export import as_json
-from earmark.orchestrator.review.listing import KINDS
+from earmark.orchestrator.review.run_list import KINDS
 
 _WRAPPED_AT = {"notes": 16, "outcome": 16}
 """Columns of words, which can go on in a second line."""
 
 
-def whose_options(command: F) -> F:
+def tenant_and_feature_options(command: F) -> F:
     command = click.option("--feature", metavar="NAME", help="Only this feature.")(command)
     return click.option("--tenant", metavar="NAME", help="Only this tenant; '' is the work that has none.")(command)
 
@@ -30,24 +30,24 @@ def start_of(since: str) -> datetime | None:
 
 @click.command()
 @click.option("--since", default="all", metavar="WHEN", help="Like 12h, 7d or 2027-01-31. By default all time.")
-@whose_options
+@tenant_and_feature_options
 @click.option("--only", type=click.Choice([kind.replace("_", "-") for kind in KINDS], case_sensitive=False))
 @click.option("--dearest", is_flag=True, help="Order by spend, and not by time.")
 @click.option("-n", "--limit", type=click.IntRange(1, 10**9), default=20, show_default=True, metavar="N")
 @store_option
 @json_option
 def command(
-    since: str, only: str | None, dearest: bool, limit: int, store: str, json_output: bool, **whose: Any
+    since: str, only: str | None, dearest: bool, limit: int, store: str, json_output: bool, **names: Any
 ) -> None:
     """List the latest runs, each with its spend against its envelope. Times are UTC."""
     with explained():
-        filters: dict[str, Any] = {"since": start_of(since), "only": only and only.replace("-", "_"), **whose}
+        filters: dict[str, Any] = {"since": start_of(since), "only": only and only.replace("-", "_"), **names}
         found = asyncio.run(review.runs(store, order="dearest" if dearest else "newest", limit=limit + 1, **filters))
     if json_output:
         print_json(as_json(found[:limit]))
     elif not found:
         is_filtered = any(value is not None for value in filters.values())
-        click.echo("No run matches; leave out a filter, or look further back." if is_filtered else words.NO_RUNS)
+        click.echo("No run matches; leave out a filter, or look further back." if is_filtered else formatting.NO_RUNS)
     else:
         label_simulated(any(run.simulated for run in found))
         print_runs(found[:limit])
@@ -57,7 +57,7 @@ def command(
 
 def label_simulated(is_simulated: bool) -> None:
     if is_simulated:
-        console().print(words.SIMULATED + "\n", style="bold yellow")
+        console().print(formatting.SIMULATED + "\n", style="bold yellow")
 
 
 def print_heading(title: str) -> None:
@@ -74,9 +74,9 @@ def print_runs(runs: Sequence[RunSummary]) -> None:
             "feature": run.feature,
             "status": run.status,
             "spent": money(run.spent),
-            "budget": "" if run.budget is None else words.cents(run.budget),
-            "used": words.percent(run.spent, run.budget),
-            "notes": ", ".join(words.remarks(run)),
+            "budget": "" if run.budget is None else formatting.cents(run.budget),
+            "used": formatting.percent(run.spent, run.budget),
+            "notes": ", ".join(formatting.remarks(run)),
         }
         for run in runs
     ]

@@ -25,9 +25,9 @@ from earmark.orchestrator.cli.terminal import (
     print_table,
     when,
 )
-from earmark.orchestrator.review import BranchSummary, RunDetail, words
+from earmark.orchestrator.review import BranchSummary, RunDetail, formatting
 from earmark.orchestrator.review.export import as_json
-from earmark.orchestrator.review.transcripts import Content
+from earmark.orchestrator.review.transcripts import RunContent
 
 _WIDTH_FOR_BARS = 100
 _COLOURS = {"good": "green", "bad": "red", "warn": "yellow"}
@@ -80,9 +80,9 @@ def _write_page(detail: RunDetail, path: str) -> None:
 def _print_run(detail: RunDetail) -> None:
     run, out = detail.run, console()
     label_simulated(run.simulated)
-    took = f", took {words.duration(run.ended - run.started)}" if run.ended else ""
+    took = f", took {formatting.duration(run.ended - run.started)}" if run.ended else ""
     rows = [
-        ("Run", ", ".join([run.run_id, run.status, *words.remarks(run)])),
+        ("Run", ", ".join([run.run_id, run.status, *formatting.remarks(run)])),
         ("Tenant", run.tenant),
         ("Feature", run.feature),
         ("Started", f"{when(run.started.timestamp())} UTC{took}"),
@@ -98,7 +98,7 @@ def _print_run(detail: RunDetail) -> None:
         print_heading("Attempts")
         _print_attempts(detail)
     if detail.content and detail.pruned:
-        out.print(f"\n{words.PRUNED}")
+        out.print(f"\n{formatting.PRUNED}")
     elif detail.content:
         _print_content(detail.content)
 
@@ -109,18 +109,18 @@ def _tree(detail: RunDetail, width: int) -> Table:
     for heading in [""] * has_bars + ["share", "measured", "assumed", "calls"]:
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("state", overflow="fold")
-    for lead, branch in zip(_leads(detail.branches), detail.branches, strict=True):
-        state = words.state(branch, detail.run)
+    for prefix, branch in zip(_tree_prefixes(detail.branches), detail.branches, strict=True):
+        state = formatting.state(branch, detail.run)
         table.add_row(
-            Text(lead + one_line(branch.name), "" if branch.depth else "bold"),
+            Text(prefix + one_line(branch.name), "" if branch.depth else "bold"),
             *[bar(branch.share, branch.measured, branch.assumed, branch.held)] * has_bars,
             *(money(branch.share), money(branch.measured), money(branch.assumed or None), f"{branch.calls:,}"),
-            Text(one_line(state), _COLOURS.get(words.tone(state), "")),
+            Text(one_line(state), _COLOURS.get(formatting.tone(state), "")),
         )
     return table
 
 
-def _leads(branches: Sequence[BranchSummary]) -> Iterator[str]:
+def _tree_prefixes(branches: Sequence[BranchSummary]) -> Iterator[str]:
     indents: list[str] = []
     for branch in branches:
         indents[branch.depth :] = ["  " if branch.is_last else "│ "]
@@ -134,15 +134,15 @@ def _print_attempts(detail: RunDetail) -> None:
     print_rows(
         [
             {
-                "at": words.duration(call.started - detail.run.started),
-                "took": call.ended and words.duration(call.ended - call.started),
+                "at": formatting.duration(call.started - detail.run.started),
+                "took": call.ended and formatting.duration(call.ended - call.started),
                 "agent": call.agent,
                 "model": len(models) > 1 and call.model,
                 "in": call.usage and f"{call.usage.input_tokens:,}",
                 "out": call.usage and f"{call.usage.output_tokens:,}",
                 "hold": money(call.hold),
                 "charge": money(call.charge),
-                "outcome": words.ending(call),
+                "outcome": formatting.ending(call),
             }
             for call in detail.attempts
         ],
@@ -150,7 +150,7 @@ def _print_attempts(detail: RunDetail) -> None:
     )
 
 
-def _print_content(content: Content) -> None:
+def _print_content(content: RunContent) -> None:
     out = console()
     for transcript in content.transcripts:
         print_heading(transcript.agent)

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from earmark.guards.amounts import dollars
 from earmark.orchestrator.dashboard import charts
 from earmark.orchestrator.dashboard.query import PERIODS, run_link
-from earmark.orchestrator.review import BranchSummary, RunDetail, words
+from earmark.orchestrator.review import BranchSummary, RunDetail, formatting
 
 _HERE = Path(__file__).parent
 _MOST_BRANCHES = 300
@@ -42,7 +42,7 @@ def is_standalone(path: Path) -> bool:
         return bool(_STANDALONE_HEAD.match(file.read(16_384)))
 
 
-def most_telling(branches: Sequence[BranchSummary]) -> list[BranchSummary]:
+def branches_to_show(branches: Sequence[BranchSummary]) -> list[BranchSummary]:
     """As much of a large tree as a live page can bear: its top, and what is at work or went wrong."""
     ranked = sorted(branches, key=lambda each: (each.depth, not each.held, each.stop_reason == "completed"))
     kept = {branch.path for branch in ranked[:_MOST_BRANCHES]}
@@ -67,11 +67,11 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.globals.update(words=words, charts=charts, run_link=run_link, periods=PERIODS, file=None)
+    templates.globals.update(formatting=formatting, charts=charts, run_link=run_link, periods=PERIODS, file=None)
     templates.filters.update(
-        cents=lambda amount: "" if amount is None else words.cents(amount),
+        cents=lambda amount: "" if amount is None else formatting.cents(amount),
         dollars=lambda amount: "" if amount is None else dollars(amount),
-        tick=lambda amount: words.cents(amount).removesuffix(".00"),
+        tick=lambda amount: formatting.cents(amount).removesuffix(".00"),
         n="{:,}".format,
         spaced=lambda code: code.replace("_", " "),
         day=lambda moment: f"{moment:%b} {moment.day}",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from urllib.parse import urlencode
 
 from earmark.agents.errors import SetupError
-from earmark.orchestrator.review.listing import KINDS, ORDERS
+from earmark.orchestrator.review.run_list import KINDS, ORDERS
 
 PERIODS = {"24h": timedelta(days=1), "7d": timedelta(7), "30d": timedelta(30), "90d": timedelta(90), "all": None}
 

@@ -11,7 +11,7 @@ from earmark.orchestrator import review
 from earmark.orchestrator.dashboard import pages
 from earmark.orchestrator.dashboard.access import Access
 from earmark.orchestrator.dashboard.query import Query
-from earmark.orchestrator.review import directory
+from earmark.orchestrator.review import known_names
 from earmark.orchestrator.review.selection import NotFound, Source
 from earmark.orchestrator.store.database import StoreError, StoreUnavailable
 from earmark.orchestrator.store.store import Store
@@ -42,7 +42,7 @@ class Dashboard:
         self._port, self._prompts = port, prompts
 
     async def __aenter__(self) -> Self:
-        await directory.look_up(self._store)  # a mistyped path is told now, and not on the page
+        await known_names.look_up(self._store)  # a mistyped path is told now, and not on the page
         access = Access()
         app = web.Application(middlewares=[_with_headers, access.check, _explained])
         app.add_routes(web.get(access.prefix + path, handler) for path, handler in self._routes().items())
@@ -85,14 +85,14 @@ class Dashboard:
         return await self._filtered("runs", request, query, runs=runs[:_RUNS_PER_PAGE], has_more=more)
 
     async def _filtered(self, template: str, request: web.Request, query: Query, **values: Any) -> web.Response:
-        known = await directory.look_up(self._store)
+        known = await known_names.look_up(self._store)
         path = f"/{request.url.name}"
         return _page(template, path=path, query=query, known=known, simulated=known.simulated, **values)
 
     async def _run(self, request: web.Request) -> web.Response:
         run_id, tenant = request.query.get("id", ""), request.query.get("tenant")
         detail = await review.show(self._store, run_id, tenant=tenant, prompts=self._prompts, limit=_MOST_ATTEMPTS)
-        branches = pages.most_telling(detail.branches)
+        branches = pages.branches_to_show(detail.branches)
         return _page("run", path="/runs", detail=detail, branches=branches, simulated=detail.run.simulated)
 
 

@@ -3,9 +3,9 @@
 from earmark.orchestrator.review.attempts import Attempt
 from earmark.orchestrator.review.branches import BranchSummary
 from earmark.orchestrator.review.costs import Cost
-from earmark.orchestrator.review.detail import RunDetail, show
-from earmark.orchestrator.review.listing import RunSummary, runs
-from earmark.orchestrator.review.overview import Report, report
+from earmark.orchestrator.review.period_report import Report, report
+from earmark.orchestrator.review.run_detail import RunDetail, show
+from earmark.orchestrator.review.run_list import RunSummary, runs
 from earmark.orchestrator.review.spending import Spend
 from earmark.orchestrator.review.splits import Suggestion
 

@@ -12,7 +12,7 @@ from earmark.agents.result import Adaptation
 from earmark.orchestrator.budget.money import Pico, optional_usd, to_pico, to_usd
 from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
-from earmark.orchestrator.review.listing import RunSummary
+from earmark.orchestrator.review.run_list import RunSummary
 from earmark.orchestrator.review.selection import Selection
 from earmark.orchestrator.review.spending import Spend, Totals
 
@@ -38,7 +38,7 @@ class BranchSummary(Spend):
     adaptations: list[Adaptation]
 
 
-class _Stored(NamedTuple):
+class _StoredBranch(NamedTuple):
     role: str = ""
     share: Pico | None = None
     reason: str | None = None
@@ -48,11 +48,11 @@ class _Stored(NamedTuple):
 
 def tree(selection: Selection, run: RunSummary, holds: Sequence[Row]) -> list[BranchSummary]:
     """Depth first, from the root. A gateway keeps rows only for agents that have spent, so the rest are filled in."""
-    columns = f"path, {', '.join(Totals._fields + _Stored._fields)}"
+    columns = f"path, {', '.join(Totals._fields + _StoredBranch._fields)}"
     found = selection.db.run(
         f"SELECT {columns} FROM branches WHERE run = ? AND tenant = ?", run.run_id, run.tenant or ""
     )
-    stored = defaultdict(_Stored, {each[0]: _Stored(*each[5:]) for each in found})
+    stored = defaultdict(_StoredBranch, {each[0]: _StoredBranch(*each[5:]) for each in found})
     share = None if run.budget is None else to_pico(run.budget)
     stored[ROOT] = stored[ROOT]._replace(share=share, reason=run.status)
     totals, held = defaultdict[str, list[Totals]](list), Counter[str]()
@@ -87,7 +87,7 @@ def tree(selection: Selection, run: RunSummary, holds: Sequence[Row]) -> list[Br
     return branches
 
 
-def _place(path: str, branch: _Stored) -> tuple[bool, float, int, str]:
+def _place(path: str, branch: _StoredBranch) -> tuple[bool, float, int, str]:
     """The reserve is opened first and used last. By length, worker-10 follows worker-9."""
     return branch.role == "synthesizer", branch.opened, len(path), path
 

@@ -7,12 +7,12 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from earmark.orchestrator.budget.money import Pico, scaled, to_usd
-from earmark.orchestrator.review import listing
+from earmark.orchestrator.review import run_list
 from earmark.orchestrator.review.selection import Selection
 from earmark.orchestrator.review.spending import Spend, Totals
-from earmark.orchestrator.review.sums import halves, joined
+from earmark.orchestrator.review.sql_sums import join_parts, sum_in_parts
 
-Line = tuple[str, str]
+TenantAndFeature = tuple[str, str]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,11 +51,11 @@ class _Tally(NamedTuple):
     their_cost: Pico = 0
 
 
-def costs(selection: Selection, spend: dict[Line, Totals]) -> Costs:
+def costs(selection: Selection, spend: dict[TenantAndFeature, Totals]) -> Costs:
     tallies = _tallies(selection)
     lines = {line: (*spend.get(line, Totals()), *tallies.get(line, _Tally())) for line in spend.keys() | tallies.keys()}
 
-    def grouped(by: Callable[[Line], Line]) -> list[Cost]:
+    def grouped(by: Callable[[TenantAndFeature], TenantAndFeature]) -> list[Cost]:
         groups = defaultdict(list)
         for line, figures in lines.items():
             groups[by(line)].append(figures)
@@ -70,23 +70,29 @@ def costs(selection: Selection, spend: dict[Line, Totals]) -> Costs:
     )
 
 
-def _tallies(selection: Selection) -> dict[Line, _Tally]:
-    is_over = f"{listing.status(selection)} NOT IN {listing.UNDER_WAY}"
+def _tallies(selection: Selection) -> dict[TenantAndFeature, _Tally]:
+    is_over = f"{run_list.status(selection)} NOT IN {run_list.UNDER_WAY}"
     succeeded = f"{is_over} AND (useful = 1 OR (useful IS NULL AND calls > 0 AND status IN ('complete', 'closed')))"
-    tests = (succeeded, *(listing.condition(selection, kind) for kind in ("ran_out", "underused")), listing.IS_WORKFLOW)
+    tests = (
+        succeeded,
+        *(run_list.condition(selection, kind) for kind in ("ran_out", "underused")),
+        run_list.IS_WORKFLOW,
+    )
     counts = ", ".join(f"count(*) FILTER (WHERE {test})" for test in (*tests, f"calls > 0 AND {is_over}"))
-    cost = halves(f"CASE WHEN {is_over} THEN spent ELSE 0 END")
+    cost = sum_in_parts(f"CASE WHEN {is_over} THEN spent ELSE 0 END")
     found = selection.ask(
         f"SELECT tenant, feature, count(*), {counts}, {cost} FROM runs", "started", then="GROUP BY 1, 2"
     )
-    return {(tenant, feature): _Tally._make([*each, joined(high, low)]) for tenant, feature, *each, high, low in found}
+    return {
+        (tenant, feature): _Tally._make([*each, join_parts(high, low)]) for tenant, feature, *each, high, low in found
+    }
 
 
-def _dearest_first(lines: Mapping[Line, tuple[int, ...]]) -> list[Cost]:
+def _dearest_first(lines: Mapping[TenantAndFeature, tuple[int, ...]]) -> list[Cost]:
     return [_cost(line, lines[line]) for line in sorted(lines, key=lambda line: (-lines[line][0], line))]
 
 
-def _cost(line: Line, figures: tuple[int, ...]) -> Cost:
+def _cost(line: TenantAndFeature, figures: tuple[int, ...]) -> Cost:
     tally = _Tally(*figures[4:])
     return Cost(
         **Totals(*figures[:4]).figures(),

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from earmark.orchestrator.budget.money import to_usd
-from earmark.orchestrator.review import listing
-from earmark.orchestrator.review.listing import RunSummary
+from earmark.orchestrator.review import run_list
+from earmark.orchestrator.review.run_list import RunSummary
 from earmark.orchestrator.review.selection import Selection
-from earmark.orchestrator.review.sums import halves, joined
+from earmark.orchestrator.review.sql_sums import join_parts, sum_in_parts
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,28 +37,28 @@ class Underused:
 
 
 def ran_out(selection: Selection, limit: int) -> RanOut:
-    select = f"SELECT ran_out, {listing.status(selection)}, count(*) FROM runs"
-    found = selection.ask(select, "started", listing.condition(selection, "ran_out"), then="GROUP BY 1, 2")
+    select = f"SELECT ran_out, {run_list.status(selection)}, count(*) FROM runs"
+    found = selection.ask(select, "started", run_list.condition(selection, "ran_out"), then="GROUP BY 1, 2")
     whole, roles = Counter[bool | None](), defaultdict[str, Counter[bool | None]](Counter)
     for short, status, count in found:
         for answers in (whole, *(roles[role] for role in short.split(","))):
-            answers[listing.was_answered(status)] += count
+            answers[run_list.was_answered(status)] += count
     commonest = sorted(roles, key=lambda role: (-roles[role].total(), role))
     return RanOut(
         **_counts(whole),
         roles={role: Shortage(**_counts(roles[role])) for role in commonest},
-        latest=listing.listed(selection, "ran_out", limit) if found else [],
+        latest=run_list.listed(selection, "ran_out", limit) if found else [],
     )
 
 
 def underused(selection: Selection, limit: int) -> Underused:
-    select = f"SELECT count(*), {halves('cap')}, {halves('spent')} FROM runs"
-    ((count, *sums),) = selection.ask(select, "started", listing.condition(selection, "underused"))
+    select = f"SELECT count(*), {sum_in_parts('cap')}, {sum_in_parts('spent')} FROM runs"
+    ((count, *sums),) = selection.ask(select, "started", run_list.condition(selection, "underused"))
     return Underused(
         runs=count,
-        budget=to_usd(joined(*sums[:2])),
-        spent=to_usd(joined(*sums[2:])),
-        latest=listing.listed(selection, "underused", limit) if count else [],
+        budget=to_usd(join_parts(*sums[:2])),
+        spent=to_usd(join_parts(*sums[2:])),
+        latest=run_list.listed(selection, "underused", limit) if count else [],
     )
 
 

@@ -8,7 +8,7 @@ from datetime import date
 from decimal import Decimal
 from typing import Any
 
-from earmark.orchestrator.review.overview import Report
+from earmark.orchestrator.review.period_report import Report
 
 _COLUMNS = ["tenant", "feature", "spent", "measured", "assumed", "calls", "breaches", "runs", "successes"]
 _COLUMNS += ["cost_per_success", "cost_per_run", "ran_out", "underused"]
@@ -35,11 +35,13 @@ def as_csv(report: Report) -> str:
     writer.writerow([*_COLUMNS, "simulated"])
     for line in report.lines:
         figures = [as_json(getattr(line, column)) for column in _COLUMNS[2:]]
-        writer.writerow([_inert(line.tenant), _inert(line.feature), *figures, str(report.simulated).lower()])
+        writer.writerow(
+            [_escape_formula(line.tenant), _escape_formula(line.feature), *figures, str(report.simulated).lower()]
+        )
     return text.getvalue()
 
 
-def _inert(name: str | None) -> str | None:
+def _escape_formula(name: str | None) -> str | None:
     """A spreadsheet runs a cell that starts like a formula. Some start a new cell at a semicolon."""
     if not name:
         return name

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple, Self
 
 from earmark.orchestrator.budget.money import Pico, to_usd
 from earmark.orchestrator.review.selection import Selection, moment
-from earmark.orchestrator.review.sums import halves, joined
+from earmark.orchestrator.review.sql_sums import join_parts, sum_in_parts
 from earmark.orchestrator.store.calls import DAY_S
 
-_TOTALS = f"{halves('spent')}, {halves('assumed')}, SUM(calls), SUM(breaches)"
+_TOTALS = f"{sum_in_parts('spent')}, {sum_in_parts('assumed')}, SUM(calls), SUM(breaches)"
 _ASSUMED = "CASE WHEN basis = 'assumed' THEN charge ELSE 0 END"
-_OF_CALLS = f"{halves('charge')}, {halves(_ASSUMED)}, count(*), SUM(CASE WHEN charge > hold THEN 1 ELSE 0 END)"
+_OF_CALLS = (
+    f"{sum_in_parts('charge')}, {sum_in_parts(_ASSUMED)}, count(*), SUM(CASE WHEN charge > hold THEN 1 ELSE 0 END)"
+)
 _SKEW_S = 600
 """A run's times and its calls' may come from different machines."""
 
@@ -95,4 +97,4 @@ def _part_of_a_day(selection: Selection, next_day: int) -> list[Any]:
 
 
 def _totals(*sums: int) -> Totals:
-    return Totals(joined(*sums[:2]), joined(*sums[2:4]), *sums[4:])
+    return Totals(join_parts(*sums[:2]), join_parts(*sums[2:4]), *sums[4:])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.money import Pico, optional_usd, scaled, to_pico, to_usd
 from earmark.orchestrator.review.costs import Cost
-from earmark.orchestrator.review.listing import IS_WORKFLOW
+from earmark.orchestrator.review.run_list import IS_WORKFLOW
 from earmark.orchestrator.review.selection import Selection
 
 MIN_RUNS, MAX_RUNS = 5, 2_000

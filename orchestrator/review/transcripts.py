@@ -18,7 +18,7 @@ _STEP = re.compile(r"(.*?)(\d+):(?:reply|write-up|result (\d+))")
 """The keys of an agent that has not had its last word, and of direct calls: thread, position, and what came then."""
 
 
-class Line(NamedTuple):
+class TranscriptLine(NamedTuple):
     speaker: Literal["user", "model", "tool call", "tool result"]
     text: str
 
@@ -27,26 +27,26 @@ class Line(NamedTuple):
 class Transcript:
     agent: str
     stop_message: str
-    lines: list[Line]
+    lines: list[TranscriptLine]
     """For a direct call, the store has the reply and not the prompt."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Content:
+class RunContent:
     answer: str
     """Or the findings. Empty if the run has not ended with either."""
     notes: list[str]
     transcripts: list[Transcript]
 
 
-def content(selection: Selection, run: str, tenant: str, paths: Sequence[str]) -> Content:
+def content(selection: Selection, run: str, tenant: str, paths: Sequence[str]) -> RunContent:
     entries = defaultdict[str, dict[str, Any]](dict)
     sql = "SELECT path, key, data FROM journal WHERE run = ? AND tenant = ?"
     for path, key, data in selection.db.run(sql, run, tenant):
         entries[path][key] = orjson.loads(data)
     result = entries[ROOT].get("result", {})
     transcripts = [_transcript(path, entries[path]) for path in paths]
-    return Content(
+    return RunContent(
         answer=result.get("text", ""),
         notes=[*result.get("notes", ()), *(f"Not run: {task} ({why})" for task, why, _ in result.get("unfunded", ()))],
         transcripts=[each for each in transcripts if each.lines or each.stop_message],
@@ -60,18 +60,20 @@ def _transcript(path: str, entries: dict[str, Any]) -> Transcript:
     for step in sorted(steps, key=lambda step: (step[1], int(step[2]), int(step[3] or -1))):
         saved = entries[step[0]]
         if step[3]:
-            lines.append(Line("tool result", saved[0]))
+            lines.append(TranscriptLine("tool result", saved[0]))
         elif isinstance(saved, dict):  # a scoped client's reply is kept as raw bytes of the provider's format
             lines += _lines(from_saved(saved["reply"]))
     return Transcript(agent=path, stop_message=end.get("message", ""), lines=lines)
 
 
-def _lines(message: Message) -> Iterator[Line]:
+def _lines(message: Message) -> Iterator[TranscriptLine]:
     if isinstance(message, ToolResults):
-        yield from (Line("tool result", result.text) for result in message.results)
+        yield from (TranscriptLine("tool result", result.text) for result in message.results)
     elif isinstance(message, Reply):
         if message.text:
-            yield Line("model", message.text)
-        yield from (Line("tool call", f"{call.name}({call.arguments})") for call in message.tool_calls)
+            yield TranscriptLine("model", message.text)
+        yield from (TranscriptLine("tool call", f"{call.name}({call.arguments})") for call in message.tool_calls)
     else:
-        yield Line("user", "\n".join([message.text, *(f"[{each.media_type}]" for each in message.attachments)]))
+        yield TranscriptLine(
+            "user", "\n".join([message.text, *(f"[{each.media_type}]" for each in message.attachments)])
+        )

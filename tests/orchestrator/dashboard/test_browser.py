@@ -7,7 +7,7 @@ from earmark.agents import Agent
 from earmark.orchestrator import Store
 from earmark.orchestrator.dashboard.pages import standalone
 from earmark.orchestrator.dashboard.server import Dashboard
-from earmark.orchestrator.review import report, runs, show, words
+from earmark.orchestrator.review import formatting, report, runs, show
 from earmark.orchestrator.testing import Say
 
 expect = pytest.importorskip("playwright.async_api", reason="Install playwright to test in a browser.").expect
@@ -51,7 +51,7 @@ async def test_every_view_fits_reads_well_and_loads_only_from_itself(page, dashb
 async def test_the_overview_shows_the_reports_figures_and_draws_them_to_scale(page, dashboard, week):
     figures = await report(week, since=None)
     await page.goto((await dashboard(week))("/?since=all"))
-    await expect(page.locator(".stats dd").first).to_have_text(words.cents(figures.total.spent))
+    await expect(page.locator(".stats dd").first).to_have_text(formatting.cents(figures.total.spent))
     heights = await page.locator(".days .measured").evaluate_all("all => all.map((bar) => bar.getBBox().height)")
     measured = [float(day.measured) for day in figures.days.values()]
     scaled = [height * max(measured) / max(heights) for height in heights if height]

@@ -1,7 +1,7 @@
 from decimal import Decimal
 
 from earmark.orchestrator import Envelope
-from earmark.orchestrator.review import report, words
+from earmark.orchestrator.review import formatting, report
 
 
 async def test_runs_that_a_suggestion_claims_to_cover_do_complete_under_it(serve, store, team, reading):
@@ -12,7 +12,7 @@ async def test_runs_that_a_suggestion_claims_to_cover_do_complete_under_it(serve
     (split,) = (await report(store)).suggestions
     assert (split.feature, split.workers, split.runs, split.covered, split.current) == ("reading", 2, 21, 20, 5)
     assert split.budget == split.planner + split.reserve + 2 * split.share < Decimal("0.60")
-    assert eval(words.as_code(split), {"Envelope": Envelope}) == split.envelope
+    assert eval(formatting.as_code(split), {"Envelope": Envelope}) == split.envelope
     results = [await runtime.run(team, f"Read {pages} pages", split.envelope) for pages in (4, 15)]
     assert [result.status for result in results] == ["complete", "partial"]
 

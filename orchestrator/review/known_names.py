@@ -8,18 +8,18 @@ from earmark.orchestrator.review.simulated import is_simulated
 _MOST = 500
 
 
-class Directory(NamedTuple):
+class KnownNames(NamedTuple):
     tenants: list[str]
     features: list[str]
     has_runs: bool
     simulated: bool
 
 
-async def look_up(store: Source) -> Directory:
-    return await read(store, _directory)
+async def look_up(store: Source) -> KnownNames:
+    return await read(store, _known_names)
 
 
-def _directory(selection: Selection) -> Directory:
+def _known_names(selection: Selection) -> KnownNames:
     db, sql = selection.db, f"SELECT DISTINCT {{0}} FROM spend WHERE {{0}} <> '' ORDER BY 1 LIMIT {_MOST}"
     tenants, features = ([name for (name,) in db.run(sql.format(column))] for column in ("tenant", "feature"))
-    return Directory(tenants, features, bool(db.one("SELECT 1 FROM runs LIMIT 1")), is_simulated(db))
+    return KnownNames(tenants, features, bool(db.one("SELECT 1 FROM runs LIMIT 1")), is_simulated(db))

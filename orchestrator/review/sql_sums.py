@@ -5,10 +5,10 @@ from earmark.orchestrator.budget.money import Pico
 _CUT = 2**24
 
 
-def halves(amount: str) -> str:
-    """Two columns of a query, which `joined` makes one sum of."""
+def sum_in_parts(amount: str) -> str:
+    """Two columns of a query, which `join_parts` makes one sum of."""
     return f"COALESCE(SUM(({amount}) / {_CUT}), 0), COALESCE(SUM(({amount}) % {_CUT}), 0)"
 
 
-def joined(high: int, low: int) -> Pico:
+def join_parts(high: int, low: int) -> Pico:
     return high * _CUT + low

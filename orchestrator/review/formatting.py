@@ -7,8 +7,8 @@ from earmark.guards.amounts import EXACT, dollars
 from earmark.orchestrator.review.attempts import Attempt
 from earmark.orchestrator.review.branches import BranchSummary
 from earmark.orchestrator.review.envelopes import Shortage
-from earmark.orchestrator.review.listing import RunSummary
-from earmark.orchestrator.review.overview import Report
+from earmark.orchestrator.review.period_report import Report
+from earmark.orchestrator.review.run_list import RunSummary
 from earmark.orchestrator.review.splits import MIN_RUNS, PERCENTILE, Suggestion
 
 SIMULATED = "SIMULATED: the sim_ runs come from `earmark demo --week`, and cost no money."

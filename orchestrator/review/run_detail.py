@@ -5,12 +5,12 @@ from datetime import datetime
 from functools import partial
 
 from earmark.orchestrator.ledger.rows import check_name
-from earmark.orchestrator.review import listing
+from earmark.orchestrator.review import run_list
 from earmark.orchestrator.review.attempts import Attempt, attempt
 from earmark.orchestrator.review.branches import BranchSummary, tree
-from earmark.orchestrator.review.listing import RunSummary
+from earmark.orchestrator.review.run_list import RunSummary
 from earmark.orchestrator.review.selection import NotFound, Selection, Source, check_count, moment, read
-from earmark.orchestrator.review.transcripts import Content, content
+from earmark.orchestrator.review.transcripts import RunContent, content
 from earmark.orchestrator.store import calls
 
 _NAMED = 5
@@ -28,7 +28,7 @@ class RunDetail:
     """How many earlier attempts `limit` left out."""
     pruned: bool
     """Whether `earmark prune` has dropped its transcripts."""
-    content: Content | None
+    content: RunContent | None
     """Only with `prompts=True`."""
 
 
@@ -68,8 +68,8 @@ def _detail(selection: Selection, run_id: str, prompts: bool, limit: int | None)
 def _find(selection: Selection, name: str) -> RunSummary:
     def matching(among: Selection, test: str) -> list[RunSummary]:
         where, values = among.where(None, test)
-        sql = f"{listing.select(among)} {where} ORDER BY run, tenant LIMIT {_NAMED + 1}"
-        return [listing.summary(each) for each in among.db.run(sql, name, *values)]
+        sql = f"{run_list.select(among)} {where} ORDER BY run, tenant LIMIT {_NAMED + 1}"
+        return [run_list.summary(each) for each in among.db.run(sql, name, *values)]
 
     found = matching(selection, "run = ?") or matching(selection, f"substr(run, 1, {len(name)}) = ?")
     if len(found) == 1:

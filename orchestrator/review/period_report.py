@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 
-from earmark.orchestrator.review import budgets, doubts, envelopes, splits
+from earmark.orchestrator.review import budgets, envelopes, flagged_charges, splits
 from earmark.orchestrator.review.costs import Cost, costs
-from earmark.orchestrator.review.doubts import Doubt
 from earmark.orchestrator.review.envelopes import RanOut, Underused
+from earmark.orchestrator.review.flagged_charges import FlaggedCharges
 from earmark.orchestrator.review.selection import Selection, Since, Source, check_count, moment, read
 from earmark.orchestrator.review.simulated import is_simulated
 from earmark.orchestrator.review.spending import Spend, spending
@@ -36,11 +36,11 @@ class Report:
     ran_out: RanOut
     underused: Underused
     """Runs that went well on less than a quarter of their envelopes."""
-    assumed: Doubt
+    assumed: FlaggedCharges
     """Its causes are error codes."""
-    breaches: Doubt
+    breaches: FlaggedCharges
     """Its causes are models, and its amounts are what was charged above the holds."""
-    stale: Doubt
+    stale: FlaggedCharges
     """Holds whose process has fallen silent, of any age. Its causes are models."""
     suggestions: list[Suggestion]
 
@@ -79,8 +79,8 @@ def _report(selection: Selection, limit: int) -> Report:
         budgets=budgets.fullest(selection, limit),
         ran_out=envelopes.ran_out(selection, limit),
         underused=envelopes.underused(selection, limit),
-        assumed=doubts.assumed(selection, limit),
-        breaches=doubts.breaches(selection, limit),
-        stale=doubts.stale(selection, limit),
+        assumed=flagged_charges.assumed(selection, limit),
+        breaches=flagged_charges.breaches(selection, limit),
+        stale=flagged_charges.stale(selection, limit),
         suggestions=splits.suggest(selection, cost.features, limit),
     )
