@@ -27,7 +27,10 @@ class Unlisted(LookupError):
 
 
 def look_up(vendor: str, model: str, day: date) -> Tariff:
-    return _look_up(in_force(), vendor, model.lower(), day)
+    listing = in_force()
+    tariff = _look_up(listing, vendor, model.lower(), day)
+    listing.warn_if_stale(day)
+    return tariff
 
 
 @lru_cache(maxsize=1024)

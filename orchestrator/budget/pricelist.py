@@ -5,10 +5,12 @@ import logging
 import os
 import re
 import tempfile
+import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
 VENDORS = ("anthropic", "openai")
+STALE_DAYS = 30
 _PAST_EVENT = re.compile(
     r"(?:released|launched|verified|checked)(?: on)? (?:[\d-]{10} and )*(\d{4}-\d\d-\d\d)", re.IGNORECASE
 )
@@ -25,6 +28,12 @@ _PAST_EVENT = re.compile(
 
 logger = logging.getLogger("earmark.prices")
 logger.addHandler(logging.NullHandler())
+_not_yet_warned = threading.Lock()
+"""Taken, and never given back, by the thread that warns of an old list."""
+
+
+class StalePricesWarning(UserWarning):
+    """The price list is old enough for a price to have risen since."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +47,35 @@ class PriceList:
     passed_over: str | None = None
     """Why this list is used although there is a download."""
 
-    @property
+    @cached_property
     def last_noted(self) -> date | None:
         """The list has no date of its own, but it is no older than the last release or check that its notes mention."""
         notes = " ".join(model.price_comments or "" for models in self.models.values() for model in models)
         return max(map(date.fromisoformat, _PAST_EVENT.findall(notes)), default=None)
+
+    @property
+    def as_of(self) -> date | None:
+        return self.fetched or self.last_noted
+
+    def age_days(self, today: date) -> int | None:
+        return None if self.as_of is None else max(0, (today - self.as_of).days)
+
+    def staleness(self, today: date) -> str | None:
+        """What to tell the user, if the list is too old to rely on."""
+        if (age := self.age_days(today)) is not None and age <= STALE_DAYS:
+            return None
+        return (
+            f"The price list is {'of unknown age' if age is None else f'{age:,} days old'}, and a price that has "
+            "risen since would be held too low; run `earmark prices --update`."
+        )
+
+    def warn_if_stale(self, today: date) -> None:
+        """Once in a process."""
+        if (message := self.staleness(today)) and _not_yet_warned.acquire(blocking=False):
+            try:
+                warnings.warn(message, StalePricesWarning, stacklevel=1)
+            except StalePricesWarning:  # warnings are errors here, and the date alone must not fail a run
+                logger.warning(message)
 
 
 def download_path() -> Path:

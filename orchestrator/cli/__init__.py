@@ -3,6 +3,7 @@
 import importlib
 import io
 import sys
+import warnings
 
 import click
 
@@ -42,6 +43,7 @@ class _Lazy(click.Group):
 @click.version_option(package_name="earmark")
 def main() -> None:
     """Teams of agents that cannot overspend and always come back with an answer."""
+    warnings.filterwarnings("ignore", "The price list is")  # the commands say so in their own way
     for stream in (sys.stdout, sys.stderr):  # a character that the terminal lacks must not cost a paid answer
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

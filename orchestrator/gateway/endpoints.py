@@ -4,9 +4,7 @@ import asyncio
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
-import jiter
 import orjson
 from aiohttp import web
 
@@ -35,7 +33,7 @@ from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.api import Api
 from earmark.orchestrator.wire.encoding import Json, encode
-from earmark.orchestrator.wire.raw import Malformed, Memory, Parsed, model_of
+from earmark.orchestrator.wire.raw import Malformed, Memory, Parsed, model_of, parse_json
 
 MAX_BODY_BYTES = 32 * 2**20
 CALLS = {public_path(api.path): api for api in APIS.values()}
@@ -116,7 +114,7 @@ class Endpoints:
 
     async def _parse(self, api: Api, request: web.BaseRequest, caller: Caller) -> tuple[Route, Parsed, Json]:
         """What is sent on is encoded again from what was read here, so it is exactly what was priced."""
-        body = _decoded(await _body(request))
+        body = parse_json(await _body(request))
         route = self._routes[f"{api.name}:{model_of(body)}"]
         if route.model != body["model"]:
             raise Malformed("The model's name has spaces around it.")
@@ -159,16 +157,6 @@ async def _body(request: web.BaseRequest) -> bytes:
         raise too_large from None
     except (web.RequestPayloadError, ConnectionError, TimeoutError):
         raise Malformed("The body did not arrive whole.") from None
-
-
-def _decoded(data: bytes) -> Any:
-    try:
-        return jiter.from_json(
-            data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys"
-        )
-    except ValueError as error:
-        problem = str(error)[:200].replace("recursion limit exceeded", "it is nested more than 200 deep")
-        raise Malformed(f"The body is not usable JSON: {problem}.") from None
 
 
 def _forwarded(request: web.BaseRequest) -> dict[str, str]:

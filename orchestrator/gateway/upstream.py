@@ -8,7 +8,6 @@ from contextlib import suppress
 
 import aiohttp
 import httpx2
-import orjson
 from yarl import URL
 
 from earmark.agents.errors import SetupError, Stopped
@@ -21,6 +20,7 @@ from earmark.orchestrator.providers.streaming import BROKEN, framed, lost, read_
 from earmark.orchestrator.providers.transport import Answer, Chunk, Sink
 from earmark.orchestrator.runtime.call.charge import ABANDONED
 from earmark.orchestrator.wire.api import MISSHAPEN, Api, ProviderSaid
+from earmark.orchestrator.wire.encoding import decode, repaired
 from earmark.orchestrator.wire.request import Request
 
 VENDOR_URLS = {"anthropic": "https://api.anthropic.com", "openai": "https://api.openai.com"}
@@ -60,14 +60,15 @@ class Upstream:
                     return await self._pipe(response, head.api, sink)
                 sink.fetched = status, headers, body = await self._read(response)
             if status == 200:
-                return Answer(orjson.loads(body))
+                sink.fetched = Fetched(status, headers, repaired(body.decode(errors="replace")).encode())
+                return Answer(decode(body))
         except BROKEN as error:
             raise lost(self.host, error) from None
         except MISSHAPEN:
             raise CallFailed("provider_error", f"{self.host} sent something that is not a {path} reply.") from None
         detail = None
-        with suppress(orjson.JSONDecodeError):
-            detail = orjson.loads(body)
+        with suppress(ValueError):
+            detail = decode(body)
         raise rejected(self.host, status, error_in(detail), headers, ())
 
     async def _pipe(self, response: Response, api: Api, relay: Relay) -> Answer:
@@ -116,7 +117,7 @@ class Upstream:
         try:
             fetched = await self.fetch(public_path(api.count_path), request.head.headers, request.count_body())
             self.can_count = fetched.status not in NO_COUNT_ENDPOINT
-            tokens = orjson.loads(fetched.body)["input_tokens"]
+            tokens = decode(fetched.body)["input_tokens"]
         except (Stopped, *MISSHAPEN):
             return None
         return tokens if type(tokens) is int and tokens > 0 else None

@@ -16,8 +16,6 @@ from earmark.orchestrator.providers.transport import Answer, Sink
 from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.request import Request
 
-STALE_DAYS = 30
-
 
 @dataclass(frozen=True, slots=True)
 class Band:
@@ -75,22 +73,16 @@ class ListStatus:
 
 
 def list_status(today: date | None = None) -> ListStatus:
-    listing = pricelist.in_force()
-    as_of = listing.fetched or listing.last_noted
-    age = None if as_of is None else max(0, ((today or datetime.now(UTC).date()) - as_of).days)
-    warnings = [f"The bundled prices are in use, because {listing.passed_over}"] if listing.passed_over else []
-    if is_stale := age is None or age > STALE_DAYS:
-        warnings.append(
-            f"The price list is {'of unknown age' if age is None else f'{age:,} days old'}, and a price that has "
-            "risen since would be held too low; run `earmark prices --update`."
-        )
+    listing, today = pricelist.in_force(), today or datetime.now(UTC).date()
+    passed_over = listing.passed_over and f"The bundled prices are in use, because {listing.passed_over}"
+    staleness = listing.staleness(today)
     return ListStatus(
         source=listing.source,
         is_download=listing.fetched is not None,
-        as_of=as_of,
-        age_days=age,
-        is_stale=is_stale,
-        warnings=warnings,
+        as_of=listing.as_of,
+        age_days=listing.age_days(today),
+        is_stale=staleness is not None,
+        warnings=[warning for warning in (passed_over, staleness) if warning],
     )
 
 

@@ -5,16 +5,18 @@ from weakref import WeakKeyDictionary
 
 from earmark.agents.branch import Settings
 from earmark.agents.errors import SetupError
-from earmark.agents.messages import Usage
+from earmark.agents.messages import Reply, ToolCall, Usage
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.budget.prices import Rates, Tariff, regional
+from earmark.orchestrator.providers.failures import CallFailed, reported
 from earmark.orchestrator.providers.throttle import Throttle
 from earmark.orchestrator.providers.transport import Transport
-from earmark.orchestrator.wire.api import MISSHAPEN, Api, Variant
-from earmark.orchestrator.wire.encoding import encode
+from earmark.orchestrator.wire.api import MISSHAPEN, Api, ProviderSaid, Variant
+from earmark.orchestrator.wire.encoding import Json, encode
 from earmark.orchestrator.wire.request import Head, Request
 from earmark.orchestrator.wire.terms import LONG_WRITES, Terms
+from earmark.orchestrator.wire.usage import is_plausible
 
 _MANAGED = frozenset({"model", "stream", "stream_options", "n"})
 
@@ -92,6 +94,26 @@ class Route:
             return regional(per_input), regional(per_output)
         return per_input, per_output
 
+    def read(self, request: Request, limit: int, body: Json) -> tuple[Usage | None, Reply | CallFailed]:
+        """The usage, if it can be right, and the reply or what is wrong with it. A failed reply may have usage too."""
+        usage, reply = self.api.usage(body), self._reply(body)
+        if usage and not is_plausible(usage, request, body, reply if isinstance(reply, Reply) else None):
+            usage = None
+        if isinstance(reply, Reply) and usage and usage.output_tokens >= limit and self.api.hides_cut_offs(body):
+            reply.finish, reply.items = "cut_off", ()
+        return usage, reply
+
+    def _reply(self, body: Json) -> Reply | CallFailed:
+        try:
+            reply = self.api.reply(body)
+            if isinstance(reply.text, str) and all(map(_is_well_formed, reply.tool_calls)):
+                return reply
+        except ProviderSaid as said:
+            return reported(f"{self.name} failed", said.error)
+        except MISSHAPEN:
+            pass
+        return CallFailed("provider_error", f"The reply of {self.name} is not in the form of {self.api.path}.")
+
     def rates(self, usage: Usage) -> Rates:
         """What the provider charges for this usage, taking a tier that has no known price as the standard one."""
         rates = self.tariff.rates(usage.tier if usage.tier in self.tariff.tiers else None, usage.input_tokens)
@@ -99,3 +121,7 @@ class Route:
 
     def knows_tier(self, usage: Usage) -> bool:
         return usage.tier in self.tariff.tiers or not self.listed
+
+
+def _is_well_formed(call: ToolCall) -> bool:
+    return isinstance(call.id, str) and isinstance(call.name, str) and isinstance(call.arguments, str)

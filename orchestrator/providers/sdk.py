@@ -5,13 +5,13 @@ from types import ModuleType
 from typing import Any
 
 import httpx2
-import orjson
 
 from earmark.orchestrator.providers.failures import CallFailed, error_in, rejected, reported, scrubbed
 from earmark.orchestrator.providers.labels import KEY_PREFIX
 from earmark.orchestrator.providers.streaming import BROKEN, lost, read_stream
 from earmark.orchestrator.providers.transport import Answer, Sink
 from earmark.orchestrator.wire.api import MISSHAPEN, ProviderSaid
+from earmark.orchestrator.wire.encoding import decode, encode
 from earmark.orchestrator.wire.request import Request
 
 COUNT_TIMEOUT_S = 30
@@ -37,7 +37,7 @@ class SdkTransport:
                 path, head.headers | request.labels, request.body(limit, stream=bool(sink)), stream=bool(sink)
             )
             if sink is None:
-                return self._without_keys(Answer(orjson.loads(response.content)))
+                return self._without_keys(Answer(decode(response.content)))
             return self._without_keys(await read_stream(response, head.api.assembler(), sink))
         except self._sdk.APIStatusError as error:
             failure = rejected(self.host, error.status_code, error_in(error.body), error.response.headers, self._keys)
@@ -51,7 +51,7 @@ class SdkTransport:
 
     def _without_keys(self, answer: Answer) -> Answer:
         if error := answer.body.get("error"):
-            answer.body["error"] = orjson.loads(scrubbed(orjson.dumps(error).decode(), self._keys))
+            answer.body["error"] = decode(scrubbed(encode(error).decode(), self._keys).encode())
         return answer
 
     async def count(self, request: Request) -> int | None:
@@ -59,7 +59,7 @@ class SdkTransport:
         try:
             async with asyncio.timeout(COUNT_TIMEOUT_S):
                 response = await self._post(head.api.count_path, head.headers, request.count_body(), stream=False)
-            tokens = orjson.loads(response.content)["input_tokens"]
+            tokens = decode(response.content)["input_tokens"]
         except (self._sdk.APIError, CallFailed, *BROKEN, *MISSHAPEN) as error:
             if getattr(error, "status_code", None) in NO_COUNT_ENDPOINT:
                 self.can_count = False

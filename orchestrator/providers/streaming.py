@@ -1,52 +1,74 @@
 """Reading a stream of server-sent events to its end, and writing one out again."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
 from typing import cast
 
 import aiohttp
 import httpx2
-import orjson
 
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.transport import Answer, Chunk, Sink
 from earmark.orchestrator.wire.api import Assembler, ProviderSaid
+from earmark.orchestrator.wire.encoding import decode, repaired
 
 BROKEN = (httpx2.HTTPError, httpx2.StreamError, aiohttp.ClientError, OSError)
 """What a failing connection raises."""
 _LAST_EVENTS_S = 1
 _MAX_EVENT_BYTES = 64 * 2**20
+_FIRST_HALF = re.compile(r'\\ud[89ab]\w\w(?=")', re.IGNORECASE)
+_SECOND_HALF = re.compile(r'"(\\ud[c-f]\w\w)', re.IGNORECASE)
 
 
 async def read_stream(response: httpx2.Response, assembler: Assembler, sink: Sink) -> Answer:
-    source = cast(AsyncGenerator[httpx2.ServerSentEvent, None], aiter(httpx2.EventSource(response, _MAX_EVENT_BYTES)))
     tail = []
-    async with aclosing(response), aclosing(source) as events:
-        async for event in events:
-            chunk = Chunk(_feed(assembler, event), event.event, event.data)
+    async with aclosing(response), aclosing(_events(response)) as events:
+        async for name, data in events:
+            chunk = Chunk(_feed(assembler, name, data), name, data)
             if assembler.done:
                 tail.append(chunk)
                 break
             await sink(chunk)
         else:
-            assembler.end()
+            assembler.end(said_done=False)
         if not assembler.done:
             raise CallFailed("provider_error", "The stream ended before the reply did.")
         with suppress(*BROKEN):  # reading to the end lets the connection be reused
             async with asyncio.timeout(_LAST_EVENTS_S):
-                tail += [Chunk("", event.event, event.data) async for event in events]
+                tail += [Chunk("", name, data) async for name, data in events]
     return Answer(assembler.body(), tail)
 
 
-def _feed(assembler: Assembler, event: httpx2.ServerSentEvent) -> str:
-    if event.data == "[DONE]":
+async def _events(response: httpx2.Response) -> AsyncGenerator[tuple[str, str], None]:
+    """Each event's name and data. A surrogate pair that is split between two events is joined in the first."""
+    source = cast(AsyncGenerator[httpx2.ServerSentEvent, None], aiter(httpx2.EventSource(response, _MAX_EVENT_BYTES)))
+    waiting: tuple[str, str, int] | None = None  # an event that ends in half a pair, and where the other half belongs
+    async with aclosing(source):
+        async for event in source:
+            data = event.data
+            if waiting:
+                (name, earlier, end), waiting = waiting, None
+                if half := _SECOND_HALF.search(data):
+                    earlier, data = earlier[:end] + half[1] + earlier[end:], data[: half.start(1)] + data[half.end() :]
+                yield name, repaired(earlier)
+            if "\\u" in data and (half := _FIRST_HALF.search(data)):
+                waiting = event.event, data, half.end()
+            else:
+                yield event.event, repaired(data)
+    if waiting:
+        yield waiting[0], repaired(waiting[1])
+
+
+def _feed(assembler: Assembler, name: str, data: str) -> str:
+    if data == "[DONE]":
         assembler.end()
-    elif event.data:
+    elif data:
         try:
-            return assembler.feed(orjson.loads(event.data))
+            return assembler.feed(decode(data.encode()))
         except ProviderSaid as said:
-            said.event = event.event, event.data
+            said.event = name, data
             raise
     return ""
 

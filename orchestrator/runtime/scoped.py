@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import httpx2
-import orjson
 
 from earmark.agents.errors import SetupError, Stopped
 from earmark.agents.messages import Reply
@@ -26,7 +25,7 @@ from earmark.orchestrator.store.journal import Entry
 from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.api import Api
 from earmark.orchestrator.wire.encoding import Json, encode
-from earmark.orchestrator.wire.raw import Malformed, Parsed, model_of
+from earmark.orchestrator.wire.raw import Malformed, Parsed, model_of, parse_json
 
 _NOWHERE = "https://earmark.invalid"
 """A copy of the client that is given another transport reaches nothing, and holds no key."""
@@ -53,8 +52,8 @@ class _Metered(httpx2.AsyncBaseTransport):
             if api is None or request.method != "POST":
                 message = f"{request.method} {path:.80} has no price, so a scoped client can't send it."
                 raise self._scope.refuse(Refusal("unpriced_endpoint", message))
-            return await self._answer(api, request, orjson.loads(await request.aread()))
-        except (Malformed, orjson.JSONDecodeError) as error:
+            return await self._answer(api, request, parse_json(await request.aread()))
+        except Malformed as error:
             return _failure(api or self._apis[0], Stopped("malformed_request", str(error)), 400)
         except SetupError as error:  # raised, it would be retried by one SDK and shown as a connection error
             return _failure(api or self._apis[0], Stopped("setup_error", str(error)), 400)

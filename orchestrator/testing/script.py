@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-import orjson
+from earmark.agents.text import encode
 
 
 class Line(NamedTuple):
@@ -107,5 +107,5 @@ def player(script: Script) -> Callable[[Prompt], Move | Awaitable[Move]]:
 
 def spelled_out(move: Move) -> Say | Fault:
     if isinstance(move, dict):
-        return Say(orjson.dumps(move).decode())
+        return Say(encode(move).decode())
     return Say(move) if isinstance(move, str) else move

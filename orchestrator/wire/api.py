@@ -1,5 +1,6 @@
 """What each wire format provides."""
 
+import re
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ MISSHAPEN = (AttributeError, IndexError, KeyError, RecursionError, TypeError, Va
 NO_TEXT = "(empty)"
 """Stands in for blank text, which providers reject."""
 
+_FAILED = re.compile(r"error|\bfailed|abort|cancel|malformed|insufficient|timeout", re.IGNORECASE)
+
 
 class ProviderSaid(Exception):
     """A reply with status 200 turned out to hold an error."""
@@ -23,6 +26,12 @@ class ProviderSaid(Exception):
 
     def __init__(self, error: Any) -> None:
         self.error: Json = error if isinstance(error, dict) else {"message": str(error)}
+
+
+def raise_if_failed(ending: object) -> None:
+    """An ending that names a failure is worth a retry. One that is merely unknown is read as a cut-off."""
+    if isinstance(ending, str) and _FAILED.search(ending):
+        raise ProviderSaid(f"its reply ended with {ending[:60]!r}")
 
 
 class Variant(NamedTuple):
@@ -45,8 +54,8 @@ class Assembler(ABC):
     @abstractmethod
     def body(self) -> Json: ...
 
-    def end(self) -> None:  # noqa: B027
-        """The stream sent `[DONE]`."""
+    def end(self, *, said_done: bool = True) -> None:  # noqa: B027
+        """The stream sent `[DONE]`, or was closed without it."""
 
 
 class Api(ABC):
@@ -101,7 +110,7 @@ class Api(ABC):
     def _usage(self, body: Json) -> Usage: ...
 
     def usage(self, body: Json) -> Usage | None:
-        """None if it is missing or can't be right. Servers that don't count send zeros."""
+        """None if it is missing or contradicts itself. Servers that don't count send zeros."""
         try:
             usage = self._usage(body)
         except MISSHAPEN:
@@ -109,4 +118,5 @@ class Api(ABC):
         for count in usage[:6]:
             if type(count) is not int or not 0 <= count < 2**31:
                 return None
-        return usage if usage.input_tokens else None
+        prompt, _, read, written, written_long = usage[:5]
+        return usage if prompt and max(read, written) <= prompt and written_long <= written else None

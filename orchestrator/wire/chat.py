@@ -1,9 +1,9 @@
 """OpenAI's Chat Completions API, which most other servers also speak."""
 
 from earmark.agents.branch import Settings
-from earmark.agents.messages import Message, Reply, ToolCall, ToolResults, Usage
+from earmark.agents.messages import Message, Reply, ToolResults, Usage
 from earmark.orchestrator.wire import openai
-from earmark.orchestrator.wire.api import NO_TEXT, Assembler, ProviderSaid, Variant
+from earmark.orchestrator.wire.api import NO_TEXT, Assembler, ProviderSaid, Variant, raise_if_failed
 from earmark.orchestrator.wire.encoding import Json, encode
 from earmark.orchestrator.wire.terms import TOOL_PROMPT, Terms
 
@@ -18,6 +18,10 @@ _MESSAGE_FIELDS = frozenset(
 )
 _THINKING = ("reasoning_content", "reasoning")
 """Where other servers put thinking, which some of them need back."""
+_FINISHED = frozenset(
+    {"stop", "tool_calls", "function_call"}
+    | {"eos", "eos_token", "stop_sequence", "end_turn", "tool_call", "tool_use", "complete"}  # other servers' words
+)
 
 
 class Chat(openai.OpenAIApi):
@@ -99,27 +103,30 @@ class Chat(openai.OpenAIApi):
         if body.get("error"):
             raise ProviderSaid(body["error"])
         choice = body["choices"][0]
+        if choice.get("error"):
+            raise ProviderSaid(choice["error"])
         message = choice["message"]
         calls = [
-            ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"] or "")
+            openai.tool_call(call["id"], call["function"]["name"], call["function"]["arguments"] or "")
             for call in message.get("tool_calls") or ()
             if "function" in call
         ]
         reply = Reply(message.get("content") or message.get("refusal") or "", tuple(calls))
-        finish = choice.get("finish_reason")
+        finish = (choice.get("finish_reason") or ("stop" if body.get("usage") else "")).lower()
         if finish == "content_filter" or message.get("refusal"):
             reply.finish = "declined"
-        elif finish == "length":
+        elif finish not in _FINISHED:
+            raise_if_failed(finish)
             reply.finish = "cut_off"
         elif calls and ("reasoning_content" in message or "reasoning" in message):
             reply.items = [self.items(reply)[0] | {name: message[name] for name in _THINKING if message.get(name)}]
         return reply
 
+    def hides_cut_offs(self, body: Json) -> bool:
+        return not body["choices"][0].get("finish_reason")
+
     def _usage(self, body: Json) -> Usage:
-        usage = openai.read_usage(body, "prompt_tokens", "completion_tokens")
-        # Some servers bill thinking and show it only in the total.
-        hidden = (body["usage"].get("total_tokens") or 0) - usage.input_tokens - usage.output_tokens
-        return usage._replace(output_tokens=usage.output_tokens + hidden) if hidden > 0 else usage
+        return openai.read_usage(body, "prompt_tokens", "completion_tokens")
 
     def assembler(self) -> Assembler:
         return _Stream()
@@ -147,26 +154,31 @@ class _Stream(Assembler):
         text = ""
         for choice in event.get("choices") or ():
             if not choice.get("index"):
+                if choice.get("error"):
+                    raise ProviderSaid(choice["error"])
                 text = self._extend(choice.get("delta") or {})
-                self._finish = choice.get("finish_reason") or self._finish
+                if choice.get("finish_reason") and (not self._finish or self._finish in _FINISHED):
+                    self._finish = choice["finish_reason"]
         if event.get("service_tier"):
             self._totals["service_tier"] = event["service_tier"]
-        if self._finish and event.get("usage"):
+        if event.get("usage"):
             self._totals["usage"] = event["usage"]
-            self.done = not event.get("choices")
+            self.done = bool(self._finish) and not event.get("choices")
         return text
 
     def _extend(self, delta: Json) -> str:
         for name in ("content", "refusal", *_THINKING):
             if delta.get(name):
                 self._texts.setdefault(name, []).append(delta[name])
+                self._totals.pop("usage", None)  # any so far was a running count
         for piece in delta.get("tool_calls") or ():
             _, arguments = self._calls.setdefault(piece.get("index", len(self._calls)), (piece, []))
             arguments.append((piece.get("function") or {}).get("arguments") or "")
+            self._totals.pop("usage", None)
         return delta.get("content") or ""
 
-    def end(self) -> None:
-        self.done = self._finish is not None
+    def end(self, *, said_done: bool = True) -> None:
+        self.done = self._finish is not None or (said_done and "usage" in self._totals)
 
     def body(self) -> Json:
         calls = [

@@ -1,14 +1,35 @@
-"""JSON as it is sent, and the most tokens that it can become."""
+"""JSON as it is sent and received, and the most tokens that it can become."""
 
+import re
 import unicodedata
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+import jiter
+
 from earmark.agents.text import encode
 
-__all__ = ["Json", "encode", "most_tokens", "strings"]
+__all__ = ["Json", "decode", "encode", "most_tokens", "repaired", "strings"]
 
 Json: TypeAlias = dict[str, Any]
+
+_ESCAPE = re.compile(r"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][\da-f]{2}", re.IGNORECASE)
+"""Group 1 is an escaped backslash or a whole surrogate pair. Any other match is half of a pair."""
+
+
+def decode(data: bytes) -> Any:
+    """Integers stay exact at any size, and a broken character becomes U+FFFD. Raises `ValueError` if it isn't JSON."""
+    try:
+        return jiter.from_json(data, cache_mode="keys")
+    except ValueError:
+        return jiter.from_json(repaired(data.decode("utf-8-sig", "replace")).encode())
+
+
+def repaired(json: str) -> str:
+    """Replace lone surrogate escapes, which no database, terminal or provider accepts."""
+    if "\\u" not in json:
+        return json
+    return _ESCAPE.sub(lambda found: found[1] or "\N{REPLACEMENT CHARACTER}", json)
 
 
 def most_tokens(encoded: bytes) -> int:

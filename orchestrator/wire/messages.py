@@ -3,12 +3,10 @@
 from contextlib import suppress
 from typing import Any
 
-import orjson
-
 from earmark.agents.branch import Settings
 from earmark.agents.messages import Message, Reply, ToolCall, ToolResults, Usage
-from earmark.orchestrator.wire.api import NO_TEXT, Api, Assembler, ProviderSaid, Variant
-from earmark.orchestrator.wire.encoding import Json, encode
+from earmark.orchestrator.wire.api import NO_TEXT, Api, Assembler, ProviderSaid, Variant, raise_if_failed
+from earmark.orchestrator.wire.encoding import Json, decode, encode
 from earmark.orchestrator.wire.terms import LONG_WRITES, TOOL_PROMPT, WRITES, Terms
 
 _COUNTED = frozenset({"model", "system", "tools", "tool_choice", "thinking", "output_config"})
@@ -24,6 +22,8 @@ _METERED_TOOLS = ("web_search_2025", "web_fetch_2025", "tool_search_tool_")
 _IMAGE = 4_784
 _MARKER = {"type": "ephemeral"}
 _FINISHED = frozenset({"end_turn", "tool_use", "stop_sequence"})
+_BROKEN_INPUTS = "broken_inputs"
+"""Where an assembled body keeps streamed tool arguments that are not a JSON object, so that no tool runs on `{}`."""
 
 
 class Messages(Api):
@@ -65,7 +65,7 @@ class Messages(Api):
         if isinstance(message, Reply):
             role = "assistant"
             blocks = text + [
-                {"type": "tool_use", "id": call.id, "name": call.name, "input": _object(call.arguments)}
+                {"type": "tool_use", "id": call.id, "name": call.name, "input": _object(call.arguments) or {}}
                 for call in message.tool_calls
             ]
         else:
@@ -113,11 +113,18 @@ class Messages(Api):
         return counted
 
     def reply(self, body: Json) -> Reply:
-        blocks = body["content"]
+        if body.get("error"):
+            raise ProviderSaid(body["error"])
+        blocks, broken = body["content"], body.get(_BROKEN_INPUTS) or {}
         text = "".join([block["text"] for block in blocks if block["type"] == "text"])
-        calls = [ToolCall(b["id"], b["name"], encode(b["input"]).decode()) for b in blocks if b["type"] == "tool_use"]
+        calls = [
+            ToolCall(block["id"], block["name"], broken.get(block["id"]) or encode(block["input"]).decode())
+            for block in blocks
+            if block["type"] == "tool_use"
+        ]
         reply = Reply(text, tuple(calls))
         if (stop := body["stop_reason"]) not in _FINISHED:
+            raise_if_failed(stop)
             reply.finish = "declined" if stop == "refusal" else "cut_off"
         elif calls or text.strip():
             kept = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
@@ -127,6 +134,8 @@ class Messages(Api):
     def _usage(self, body: Json) -> Usage:
         usage = body["usage"]
         read, written = usage.get("cache_read_input_tokens") or 0, usage.get("cache_creation_input_tokens") or 0
+        if usage["input_tokens"] < 0:
+            raise ValueError("A count is negative.")
         tiers = {usage.get("speed"), usage.get("service_tier")} - {None, "standard"}
         return Usage(
             usage["input_tokens"] + read + written,
@@ -146,11 +155,11 @@ class Messages(Api):
         return {"type": "error", "error": {"type": code, "message": message}}
 
 
-def _object(arguments: str) -> Json:
-    with suppress(orjson.JSONDecodeError):
-        if isinstance(parsed := orjson.loads(arguments), dict):
+def _object(arguments: str) -> Json | None:
+    with suppress(ValueError):
+        if isinstance(parsed := decode(arguments.encode(errors="replace")), dict):
             return parsed
-    return {}
+    return None
 
 
 def _marker(part: Json, terms: Terms) -> None:
@@ -253,7 +262,9 @@ class _Stream(Assembler):
     def body(self) -> Json:
         for block, pieces in self._blocks.values():
             if arguments := "".join(pieces.pop("partial_json", ())):
-                block["input"] = _object(arguments)
+                if (parsed := _object(arguments)) is None:
+                    self._message.setdefault(_BROKEN_INPUTS, {})[block["id"]] = arguments
+                block["input"] = parsed or {}
             block.update({name: (block.get(name) or "") + "".join(parts) for name, parts in pieces.items()})
         usage = self._message["usage"] if self._totals_came else None
         return self._message | {"content": [block for block, _ in self._blocks.values()], "usage": usage}

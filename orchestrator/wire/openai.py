@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from earmark.agents.messages import Usage
+from earmark.agents.messages import ToolCall, Usage
 from earmark.orchestrator.wire.api import Api
-from earmark.orchestrator.wire.encoding import Json
+from earmark.orchestrator.wire.encoding import Json, repaired
 from earmark.orchestrator.wire.terms import LONG_WRITES, TOOL_PROMPT, WRITES, Terms
 
 SHARED_FIELDS = frozenset(
@@ -72,13 +72,23 @@ def inspect_parts(content: Any, model: str, terms: Terms) -> None:
                 terms.refuse(f"content of type {kind}")
 
 
+def tool_call(call_id: str, name: str, arguments: str) -> ToolCall:
+    return ToolCall(call_id, name, repaired(arguments))
+
+
 def read_usage(body: Json, prompt: str, output: str, searches: int = 0) -> Usage:
     usage = body["usage"]
+    # Some servers bill thinking and show it only in the total.
+    hidden = (usage.get("total_tokens") or 0) - usage[prompt] - usage[output]
+    written = usage[output] + max(0, hidden)
+    thinking = (usage.get(output + "_details") or {}).get("reasoning_tokens") or 0
+    if usage[output] < 0 or (hidden < 0 and usage.get("total_tokens")) or thinking > written:
+        raise ValueError("The counts contradict each other.")
     details = usage.get(prompt + "_details") or {}
     tier = body.get("service_tier")
     return Usage(
         usage[prompt],
-        usage[output],
+        written,
         details.get("cached_tokens") or 0,
         details.get("cache_write_tokens") or 0,
         (details.get("cache_write_tokens_details") or {}).get("ttl_12h_tokens") or 0,

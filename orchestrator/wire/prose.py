@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import orjson
-
-from earmark.orchestrator.wire.encoding import Json, encode
+from earmark.orchestrator.wire.encoding import Json, decode, encode
 
 _NOT_PROSE = frozenset(
     {"type", "role", "id", "call_id", "tool_use_id", "tool_call_id", "status", "media_type", "detail"}
@@ -18,11 +16,11 @@ class Prose:
     __slots__ = ("_ends", "_text")
 
     def __init__(self, fields: Json) -> None:
-        self._text = _prose([fields.get("system"), fields.get("instructions")])
+        self._text = text_of([fields.get("system"), fields.get("instructions")])
         self._ends = [len(self._text)]
 
     def of(self, items: list[bytes]) -> str:
-        unread = [_prose(orjson.loads(item)) for item in items[len(self._ends) - 1 :]]
+        unread = [text_of(decode(item)) for item in items[len(self._ends) - 1 :]]
         # CPython extends a string in place, with no copy, only through a local name that is its sole reference.
         text, self._text = self._text, ""
         for more in unread:
@@ -37,13 +35,17 @@ class Prose:
         self._text = self._text[: self._ends[-1]]
 
 
-def _prose(value: Any) -> str:
+def is_from_model(item: Json) -> bool:
+    return item.get("role") == "assistant" or item.get("type") in ("reasoning", "function_call")
+
+
+def text_of(value: Any) -> str:
     if isinstance(value, list):
-        return "\n".join(filter(None, map(_prose, value)))
+        return "\n".join(filter(None, map(text_of, value)))
     if not isinstance(value, dict):
         return value if isinstance(value, str) else ""
     if value.get("type") == "tool_use":  # its keys are the tool's own, and may have any name
         return encode(value.get("input")).decode()
     if value.get("type") in ("base64", "redacted_thinking", "ephemeral"):
         return ""
-    return _prose([part for key, part in value.items() if key not in _NOT_PROSE])
+    return text_of([part for key, part in value.items() if key not in _NOT_PROSE])

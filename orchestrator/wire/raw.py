@@ -5,9 +5,12 @@ from collections import OrderedDict
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
+import jiter
+
 from earmark.agents.messages import Usage
 from earmark.orchestrator.wire.api import MISSHAPEN, Api
 from earmark.orchestrator.wire.encoding import Json, encode, strings
+from earmark.orchestrator.wire.prose import is_from_model
 from earmark.orchestrator.wire.request import FRAMING, TOOL_CHOICE, Head, Request
 from earmark.orchestrator.wire.terms import Terms
 
@@ -48,6 +51,17 @@ class Seen(NamedTuple):
     """The most that a request and its reply take together."""
     said: tuple[int, ...]
     """Digests of the reply's longer strings."""
+
+
+def parse_json(data: bytes) -> Any:
+    """Strictly, since a provider might read an ambiguous body in another way than the one that was priced."""
+    try:
+        return jiter.from_json(
+            data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys"
+        )
+    except ValueError as error:
+        problem = str(error)[:200].replace("recursion limit exceeded", "it is nested more than 200 deep")
+        raise Malformed(f"The body is not usable JSON: {problem}.") from None
 
 
 def model_of(body: Any) -> str:
@@ -118,15 +132,11 @@ class Memory:
             request.add_inspected(item)
         if known:
             request.anchor(tokens)
-        echoes = [item for item in items[known:] if _is_from_model(item)] if known else []
+        echoes = [item for item in items[known:] if is_from_model(item)] if known else []
         paid_for = {text for key, text in strings(echoes) if _echo(key, text) in said}
         for item in items[known:]:
-            request.add_inspected(item, paid_for if _is_from_model(item) else None)
+            request.add_inspected(item, paid_for if is_from_model(item) else None)
         return request, digest.digest() + mark
-
-
-def _is_from_model(item: Json) -> bool:
-    return item.get("role") == "assistant" or item.get("type") in ("reasoning", "function_call")
 
 
 def _echo(key: str, text: str) -> int:

@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-import orjson
-
 from earmark.orchestrator.wire.api import Api
-from earmark.orchestrator.wire.encoding import Json, encode, most_tokens, strings
+from earmark.orchestrator.wire.encoding import Json, decode, encode, most_tokens, strings
 from earmark.orchestrator.wire.prose import Prose
 from earmark.orchestrator.wire.terms import Terms
 
@@ -164,4 +162,4 @@ class Request:
         return b"".join((head.encoded, middle, b",".join(self.items), b"]}"))
 
     def count_body(self) -> bytes:
-        return encode(self.head.api.count_body(self.head.fields, list(map(orjson.loads, self.items))))
+        return encode(self.head.api.count_body(self.head.fields, list(map(decode, self.items))))

@@ -1,9 +1,9 @@
 """OpenAI's Responses API."""
 
 from earmark.agents.branch import Settings
-from earmark.agents.messages import Message, Reply, ToolCall, ToolResults, Usage
+from earmark.agents.messages import Message, Reply, ToolResults, Usage
 from earmark.orchestrator.wire import openai
-from earmark.orchestrator.wire.api import NO_TEXT, Assembler, ProviderSaid, Variant
+from earmark.orchestrator.wire.api import NO_TEXT, Assembler, ProviderSaid, Variant, raise_if_failed
 from earmark.orchestrator.wire.encoding import Json
 from earmark.orchestrator.wire.terms import Terms
 
@@ -107,17 +107,23 @@ class Responses(openai.OpenAIApi):
         return {name: value for name, value in fields.items() if name in _COUNTED} | {"input": items}
 
     def reply(self, body: Json) -> Reply:
-        if body.get("status") == "failed":
-            raise ProviderSaid(body.get("error"))
+        if body.get("error"):
+            raise ProviderSaid(body["error"])
+        raise_if_failed(status := body.get("status", "completed"))
         output = body["output"]
         parts = [part for item in output if item["type"] == "message" for part in item["content"]]
         text = "".join([part.get("text") or part.get("refusal") or "" for part in parts])
-        calls = [ToolCall(i["call_id"], i["name"], i["arguments"]) for i in output if i["type"] == "function_call"]
+        calls = [
+            openai.tool_call(item["call_id"], item["name"], item["arguments"])
+            for item in output
+            if item["type"] == "function_call"
+        ]
         reply = Reply(text, tuple(calls))
         why = (body.get("incomplete_details") or {}).get("reason")
         if why == "content_filter" or any(part["type"] == "refusal" for part in parts):
             reply.finish = "declined"
-        elif body.get("status", "completed") != "completed":
+        elif status != "completed" or why or any(map(_is_unfinished, output)):
+            raise_if_failed(why)
             reply.finish = "cut_off"
         elif (calls or text) and all(i.get("encrypted_content") for i in output if i["type"] == "reasoning"):
             reply.items = output
@@ -132,6 +138,10 @@ class Responses(openai.OpenAIApi):
 
     def assembler(self) -> Assembler:
         return _Stream()
+
+
+def _is_unfinished(item: Json) -> bool:
+    return item["type"] in ("message", "function_call") and item.get("status") == "incomplete"
 
 
 def _reasoning(reasoning: Json, terms: Terms) -> None:
@@ -155,6 +165,8 @@ class _Stream(Assembler):
                 self._items.append(event["item"])
             case "response.completed" | "response.incomplete" | "response.failed":
                 self._response, self.done = event["response"], True
+                if event["type"] != "response.completed":
+                    self._response["status"] = event["type"].removeprefix("response.")
             case "error":
                 raise ProviderSaid(event.get("error", event))
         return ""

@@ -2,17 +2,15 @@
 
 from urllib.parse import quote as percent_encoded
 
-from earmark.agents.messages import Reply, ToolCall
+from earmark.agents.messages import Reply, Usage
 from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.ledger.rows import MAX_NAME_CHARS
 from earmark.orchestrator.providers import labels
-from earmark.orchestrator.providers.failures import CallFailed, reported
+from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.runtime.call.charge import Charge
 from earmark.orchestrator.runtime.call.draft import Draft
 from earmark.orchestrator.runtime.call.screening import Quote, screen
-from earmark.orchestrator.wire.api import MISSHAPEN, ProviderSaid
-from earmark.orchestrator.wire.encoding import Json
 
 
 async def attempt(draft: Draft) -> Reply:
@@ -31,8 +29,12 @@ async def attempt(draft: Draft) -> Reply:
             request.labels = _labels(draft, quote)
         timeout_s, send = scope.chain.limits.call_timeout_s, draft.transport.send
         draft.answer = await charge.send(timeout_s, draft.throttle, send, request, quote.limit, draft.sink)
-        _settle(draft, charge, draft.answer.body)
-        charge.reply = _read(draft, charge.row, draft.answer.body)
+        usage, reply = route.read(request, quote.limit, draft.answer.body)
+        _settle(draft, charge, usage)
+        if isinstance(reply, CallFailed):
+            raise reply
+        reply.usage, reply.cost = usage, to_usd(draft.spent + charge.row.charge)
+        charge.reply = reply
         charge.entries = draft.record(charge.reply) if draft.record else ()
         scope.steps += 1
         succeeded = True
@@ -81,10 +83,10 @@ def _labels(draft: Draft, quote: Quote) -> dict[str, str]:
     return {name: percent_encoded(value) for name, value in told.items() if value}
 
 
-def _settle(draft: Draft, charge: Charge, body: Json) -> None:
+def _settle(draft: Draft, charge: Charge, usage: Usage | None) -> None:
     """At the usage, if it tells the whole cost. Otherwise at the hold, or at the part that is known if that is more."""
     route, row = draft.route, charge.row
-    row.usage = usage = route.api.usage(body)
+    row.usage = usage
     cost = 0
     if usage:
         row.rates = route.rates(usage)
@@ -94,25 +96,3 @@ def _settle(draft: Draft, charge: Charge, body: Json) -> None:
     else:
         charge.settle(max(row.hold, cost), "assumed")
     draft.scope.shared.learn_from(row)
-
-
-def _read(draft: Draft, row: Row, body: Json) -> Reply:
-    route = draft.route
-    try:
-        reply = route.api.reply(body)
-        if not isinstance(reply.text, str) or not all(map(_is_well_formed, reply.tool_calls)):
-            raise TypeError
-    except ProviderSaid as said:
-        raise reported(f"{route.name} failed", said.error) from None
-    except MISSHAPEN:
-        raise CallFailed(
-            "provider_error", f"The reply of {route.name} is not in the form of {route.api.path}."
-        ) from None
-    reply.usage, reply.cost = row.usage, to_usd(draft.spent + row.charge)
-    if row.usage and row.usage.output_tokens >= row.output_limit and route.api.hides_cut_offs(body):
-        reply.finish, reply.items = "cut_off", ()
-    return reply
-
-
-def _is_well_formed(call: ToolCall) -> bool:
-    return isinstance(call.id, str) and isinstance(call.name, str) and isinstance(call.arguments, str)

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import orjson
-
+from earmark.agents.text import encode
 from earmark.orchestrator.testing.script import Prompt
 from earmark.orchestrator.testing.simulator.billing import ApiName, Usage
 from earmark.orchestrator.testing.simulator.reply import Reply
@@ -75,4 +74,4 @@ class Api(Protocol):
 def frame(data: Json) -> bytes:
     """A server-sent event, named after its `type` if it has one."""
     name = f"event: {data['type']}\n".encode() if "type" in data else b""
-    return name + b"data: " + orjson.dumps(data) + b"\n\n"
+    return name + b"data: " + encode(data) + b"\n\n"

@@ -3,9 +3,9 @@
 import asyncio
 from contextlib import suppress
 
-import orjson
 from aiohttp import web
 
+from earmark.agents.text import encode
 from earmark.orchestrator.testing.script import Fault
 from earmark.orchestrator.testing.simulator.api import Answer, Api, Json
 
@@ -25,7 +25,7 @@ def status_of(fault: Fault | None, *, streamed: bool) -> int | None:
 
 
 def json_response(body: Json, status: int = 200) -> web.Response:
-    return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
+    return web.Response(body=encode(body), status=status, content_type="application/json")
 
 
 async def deliver(
@@ -49,7 +49,7 @@ async def deliver(
         response.content_type = "text/event-stream"
         chunks = _events(api, answer, fault)
     else:
-        whole = orjson.dumps(api.plain(answer))
+        whole = encode(api.plain(answer))
         chunks = [whole[: len(whole) // 2] if kind in ("drop", "truncate") else whole]
         response.content_type = "application/json"
         response.content_length = len(whole if kind == "drop" else chunks[0])

@@ -1,9 +1,8 @@
 """Anthropic's Messages API."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
-
-import orjson
 
 from earmark.orchestrator.testing.simulator import tokens
 from earmark.orchestrator.testing.simulator.api import Answer, Json, Request, Stream, frame
@@ -147,7 +146,7 @@ def _read_block(transcript: Transcript, block: Json) -> None:
         case "tool_use", "assistant":
             if not isinstance(block["input"], dict):
                 raise Rejection("messages: the input of a tool_use block must be an object.")
-            arguments = orjson.dumps(block["input"], option=orjson.OPT_SORT_KEYS).decode()
+            arguments = json.dumps(block["input"], sort_keys=True, ensure_ascii=False, separators=(",", ":"))
             transcript.add_call(block["id"], block["name"], arguments)
         case "thinking", "assistant":
             invalid = Rejection("messages: invalid `signature` in a `thinking` block.")
@@ -188,8 +187,8 @@ def _mark(transcript: Transcript, holder: Json) -> None:
 def _as_object(arguments: str) -> Any:
     """A plain reply has no way to carry broken arguments, so they arrive empty."""
     try:
-        value = orjson.loads(arguments)
-    except orjson.JSONDecodeError:
+        value = json.loads(arguments)
+    except ValueError:
         return {}
     return value if isinstance(value, dict) else {}
 

@@ -8,7 +8,7 @@ from functools import partial
 from inspect import isawaitable
 from typing import Any, NamedTuple, Self
 
-import orjson
+import jiter
 from aiohttp import web
 
 from earmark.orchestrator.testing.script import Fault, Prompt, Script, player, spelled_out
@@ -204,7 +204,7 @@ class Simulator:
 
 async def _body(http: web.Request) -> Json:
     """Empty, and so soon rejected, unless the request holds a JSON object."""
-    with suppress(orjson.JSONDecodeError):
-        if isinstance(body := orjson.loads(await http.read()), dict):
+    with suppress(ValueError):
+        if isinstance(body := jiter.from_json(await http.read(), allow_inf_nan=False), dict):
             return body
     return {}

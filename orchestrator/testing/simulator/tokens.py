@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import orjson
+from earmark.agents.text import encode
 
 PER_MESSAGE = 4
 TOOL_PROMPT = 350
@@ -21,4 +21,4 @@ def in_json(value: Any) -> int:
 
 def compact(value: Any) -> str:
     """A value as the JSON text that is measured and sent."""
-    return orjson.dumps(value).decode()
+    return encode(value).decode()

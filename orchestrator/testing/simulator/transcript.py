@@ -1,9 +1,8 @@
 """A request's input in a form common to the three APIs: measured, fingerprinted and checked as it is read."""
 
+import json
 from hashlib import blake2b
 from typing import Any, Literal, NamedTuple
-
-import orjson
 
 from earmark.orchestrator.testing.script import Line
 from earmark.orchestrator.testing.simulator import tokens
@@ -68,7 +67,7 @@ class Transcript:
 
     def add(self, block: Any, size: int) -> None:
         """Add a block that scripts are not shown."""
-        self._hash.update(orjson.dumps((self.role, block), option=orjson.OPT_SORT_KEYS))
+        self._hash.update(json.dumps((self.role, block), sort_keys=True).encode())
         self.tokens += size
         self.prefixes.append(Prefix(self.fingerprint, self.tokens))
 

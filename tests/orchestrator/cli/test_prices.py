@@ -2,8 +2,8 @@ import socket
 
 import pytest
 
+from earmark.orchestrator.budget import pricelist
 from earmark.orchestrator.cli.options import default_prices
-from earmark.orchestrator.planning import pricing
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +56,7 @@ def test_a_name_without_its_prefix_is_traced_to_the_file(earmark):
 
 @pytest.mark.parametrize("command", ["prices", "plan --budget 1 --model openai:gpt-6-luna"])
 def test_a_stale_list_is_warned_of_beside_the_json(earmark, monkeypatch, command):
-    monkeypatch.setattr(pricing, "STALE_DAYS", -1)
+    monkeypatch.setattr(pricelist, "STALE_DAYS", -1)
     outcome = earmark(*command.split(), "--json")
     assert outcome.exit_code == 0 and outcome.json and "earmark prices --update" in outcome.stderr
 

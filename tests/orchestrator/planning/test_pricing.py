@@ -17,9 +17,10 @@ from genai_prices.data_units import unit_data
 
 from earmark.orchestrator import Price, RunNotPermitted, SetupError
 from earmark.orchestrator.budget import pricelist, update
+from earmark.orchestrator.budget.pricelist import STALE_DAYS
 from earmark.orchestrator.budget.update import UpdateFailed, reset_prices, update_prices
 from earmark.orchestrator.cli import main
-from earmark.orchestrator.planning.pricing import STALE_DAYS, find_prices, list_status, price_of
+from earmark.orchestrator.planning.pricing import find_prices, list_status, price_of
 from earmark.orchestrator.testing import Rates
 
 CLAUDE = "anthropic:claude-sonnet-4-6"

@@ -1,10 +1,45 @@
 import json
+import re
 from contextlib import AsyncExitStack
 
+import aiohttp
 import pytest
 from aiohttp import web
 
+from earmark.guards import Limits
+from earmark.orchestrator import Price, Runtime
+from earmark.orchestrator.testing import Simulator
 from earmark.orchestrator.testing.simulator.listener import listen
+
+PATHS = ("/v1/messages", "/v1/responses", "/v1/chat/completions")
+
+
+@pytest.fixture
+def prices():
+    return {"openai:simulated": Price("3", "15", cache_read="0.30", cache_write="3.75")}
+
+
+@pytest.fixture
+async def rewriting(prices):
+    """Start a simulator, a proxy that replaces patterns in its answers, and a runtime that is pointed at the proxy."""
+    async with AsyncExitStack() as stack:
+
+        async def start(script, *replacements, **options):
+            sim = await stack.enter_async_context(Simulator(script))
+            session = await stack.enter_async_context(aiohttp.ClientSession(sim.url))
+
+            async def respond(request):
+                async with session.post(request.path, data=await request.read()) as answer:
+                    body = await answer.read()
+                for pattern, replacement in replacements:
+                    body = re.sub(pattern, replacement, body)
+                return web.Response(body=body, status=answer.status, content_type=answer.content_type)
+
+            sim.proxy_url = url = await stack.enter_async_context(listen(dict.fromkeys(PATHS, respond)))
+            clients = {"anthropic": url, "openai": f"{url}/v1"}
+            return sim, Runtime(clients=clients, prices=prices, limits=Limits(backoff_s=0), **options)
+
+        yield start
 
 
 @pytest.fixture
@@ -20,8 +55,7 @@ async def canned():
                 text = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in answer)
                 return web.Response(text=text, content_type="text/event-stream")
 
-            paths = ("/v1/messages", "/v1/responses", "/v1/chat/completions")
-            url = await stack.enter_async_context(listen(dict.fromkeys(paths, respond)))
+            url = await stack.enter_async_context(listen(dict.fromkeys(PATHS, respond)))
             return {"anthropic": url, "openai": f"{url}/v1"}
 
         yield start

@@ -39,7 +39,7 @@ def test_the_opening_usage_is_never_taken_for_the_total():
 )
 def test_a_stream_that_ends_before_its_terminal_event_is_not_done(api, events):
     stream = assemble(api, *events)
-    stream.end()
+    stream.end(said_done=False)
     assert not stream.done
 
 
