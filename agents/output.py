@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from earmark.agents.errors import SetupError
 from earmark.agents.result import OutputT
-from earmark.agents.schema import NotStrict, is_recursive, schema_of, strict
+from earmark.agents.schema import NotStrict, adapter_for, is_recursive, schema_of, strict
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.S | re.I)
 
@@ -27,9 +27,9 @@ class Output(Generic[OutputT]):
         if kind is str:
             return
         try:
-            self._adapter = TypeAdapter(kind)
+            self._adapter = adapter_for(kind)
             schema = schema_of(self._adapter)
-        except PydanticUserError as error:
+        except (NameError, PydanticUserError) as error:
             raise SetupError(f"{kind!r} has no JSON schema; use a pydantic model or a dataclass.") from error
         self._wrapped = schema.get("type") != "object"  # providers take only an object at the top
         if self._wrapped:

@@ -1,10 +1,15 @@
 """JSON schemas as providers want them."""
 
+import sys
+from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
+
+from earmark.agents.annotations import local_types
+from earmark.agents.typed_dicts import accept_typed_dicts
 
 _STRICT_KEYWORDS = frozenset({"type", "enum", "const", "description", "$ref"})
 _IMPLIED_KEYWORDS = frozenset({"title", "default", "required", "additionalProperties", "discriminator"})
@@ -15,6 +20,16 @@ class _Untitled(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+
+def adapter_for(kind: Any, local_names: Mapping[str, Any] | None = None) -> TypeAdapter[Any]:
+    """A validator for an application's type, whose annotations may use names from the function that defines it."""
+    local_names = local_types(kind) if local_names is None else local_names
+    if sys.version_info < (3, 12):
+        accept_typed_dicts(kind, local_names)
+    adapter: TypeAdapter[Any] = TypeAdapter(kind)
+    adapter.rebuild(_types_namespace=local_names)  # does nothing unless a name was missing
+    return adapter
 
 
 def schema_of(adapter: TypeAdapter[Any]) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
+import jiter
 import orjson
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
@@ -21,6 +23,11 @@ def encode(value: object) -> bytes:
         return bytes(memoryview(orjson.dumps(value)))  # a copy, because orjson leaves 4 KB allocated behind each
     except orjson.JSONEncodeError:  # a lone surrogate, as in a badly decoded file name, or a very large integer
         return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+
+
+def decode(text: str) -> Any:
+    """Read JSON, or raise ValueError. Unlike orjson, this keeps an integer of any length exact."""
+    return jiter.from_json(text.encode(), allow_inf_nan=False)
 
 
 def clip(text: str, limit: int) -> str:

@@ -15,6 +15,7 @@ from earmark.agents.events import ToolFinished, ToolStarted
 from earmark.agents.messages import ToolCall, ToolResult, ToolResults
 from earmark.agents.text import as_text, clip, explain
 from earmark.agents.timeouts import Timeout
+from earmark.agents.tool_results import result_text
 from earmark.agents.tools import Tool, as_tool
 from earmark.guards import Action, Progress
 
@@ -152,7 +153,7 @@ async def _timed(tool: Tool, arguments: dict[str, Any], context: Context[Any]) -
         with Timeout() as timeout:
             if tool.timeout_s is not None:
                 timeout.after(tool.timeout_s)
-            return await tool.run(arguments, context)
+            return await result_text(await tool.run(arguments, context))
     except TimeoutError:
         if timeout.expired:
             raise _Failed(f"{tool.name} did not finish in {tool.timeout_s:g} seconds.") from None

@@ -5,18 +5,20 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, NotRequired, TypeVar, Unpack, get_origin, get_type_hints, overload
+from typing import Annotated, Any, NotRequired, TypeVar, Unpack, overload
 
 import docstring_parser
-import orjson
-from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, with_config
+from pydantic import ConfigDict, Field, PydanticUserError, with_config
 from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict
 
-from earmark.agents.callbacks import is_async, off_loop
+from earmark.agents.annotations import AnnotationScope, local_types, signature_of
+from earmark.agents.callbacks import is_async
 from earmark.agents.context import Context
 from earmark.agents.errors import SetupError
-from earmark.agents.schema import schema_of
+from earmark.agents.schema import adapter_for, schema_of
+from earmark.agents.text import decode
+from earmark.agents.tool_results import call_in_thread
 from earmark.guards.amounts import Amount, parse_usd
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,7 +27,7 @@ _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 def _any_object(arguments: str) -> dict[str, Any]:
-    parsed = orjson.loads(arguments)
+    parsed = decode(arguments)
     if not isinstance(parsed, dict):
         raise ValueError("The arguments must be a JSON object.")
     return parsed
@@ -82,6 +84,7 @@ def tool(function: F | None = None, /, **options: Unpack[ToolOptions]) -> F | Ca
 
     def mark(function: F) -> F:
         function.__dict__["tool_options"] = {**getattr(function, "tool_options", {}), **options}
+        function.__dict__.setdefault("tool_local_types", local_types(function))
         return function
 
     return mark if function is None else mark(function)
@@ -93,11 +96,18 @@ def as_tool(function: Callable[..., Any]) -> Tool:
         raise SetupError(f"A tool must be a function, not {source!r}; for an agent, use its as_tool().")
     name = getattr(source, "__name__", type(source).__name__)
     doc = docstring_parser.parse(inspect.getdoc(source) or "")
+    scope = AnnotationScope(source)
     try:
-        fields, context_name = _fields(function, source, {each.arg_name: each.description for each in doc.params})
-        adapter = TypeAdapter(with_config(ConfigDict(extra="forbid"))(TypedDict(name, fields)))  # type: ignore[operator]
+        fields, context_name = _fields(function, scope, {each.arg_name: each.description for each in doc.params})
+        arguments_type = with_config(ConfigDict(extra="forbid"))(TypedDict(name, fields))  # type: ignore[operator]
+        adapter = adapter_for(arguments_type, scope.names)
         parameters = schema_of(adapter)
-    except (NameError, PydanticUserError) as error:
+    except NameError as error:
+        raise SetupError(
+            f"The parameters of the tool {name} need the type {error.name}, which is not defined while the program "
+            "runs; import it outside TYPE_CHECKING or, if it is local to a function, put @tool on the tool there."
+        ) from error
+    except PydanticUserError as error:
         problem = str(error).partition("\n")[0].partition(". ")[0]
         raise SetupError(f"The parameters of the tool {name} need types with a JSON schema: {problem}.") from error
 
@@ -106,7 +116,7 @@ def as_tool(function: Callable[..., Any]) -> Tool:
     def run(arguments: dict[str, Any], context: Context[Any]) -> Awaitable[object]:
         if context_name:
             arguments = {**arguments, context_name: context}
-        return function(**arguments) if direct else off_loop(partial(function, **arguments))
+        return function(**arguments) if direct else call_in_thread(partial(function, **arguments))
 
     described: dict[str, Any] = {"name": name, "description": (doc.description or "").strip()}
     described |= getattr(source, "tool_options", {}) | getattr(function, "tool_options", {})
@@ -114,20 +124,19 @@ def as_tool(function: Callable[..., Any]) -> Tool:
 
 
 def _fields(
-    function: Callable[..., Any], source: Callable[..., Any], descriptions: Mapping[str, str | None]
+    function: Callable[..., Any], scope: AnnotationScope, descriptions: Mapping[str, str | None]
 ) -> tuple[dict[str, Any], str | None]:
     """The arguments that the model supplies, and the name of the one that takes the context."""
-    hints = get_type_hints(source if inspect.isroutine(source) else type(source).__call__, include_extras=True)
     bound = function.keywords if isinstance(function, partial) else {}
     fields: dict[str, Any] = {}
     context_name = None
-    for name, parameter in inspect.signature(function).parameters.items():
-        hint = hints.get(name, Any)
+    for name, parameter in signature_of(function).parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise SetupError(f"A model passes arguments by name, so a tool can't take {parameter}; name each one.")
-        if (get_origin(hint) or hint) is Context:
+        if scope.refers_to(parameter.annotation, Context):
             context_name = name
         elif name not in bound:  # what a partial has fixed, such as a key, is not the model's to see or change
+            hint = scope.evaluate(parameter.annotation)
             if description := descriptions.get(name):
                 hint = Annotated[hint, Field(description=description)]
             if isinstance(parameter.default, FieldInfo):
