@@ -21,8 +21,8 @@ from earmark.agents import Usage
 from earmark.orchestrator.providers.clients import Clients
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.wire.client_requests import MalformedRequest, UsageCache, model_of
 from earmark.orchestrator.wire.encoding import Json
-from earmark.orchestrator.wire.raw import Malformed, Memory, model_of
 
 LONG_TOKENS = 2_000
 FLAVORS = {"anthropic": "default", "openai": "responses", "openai-chat": "chat"}
@@ -98,7 +98,7 @@ def explanation(ours: Usage | None, theirs: tuple[int, ...] | None, body: Json) 
 
 def replay(path: Path) -> Json:
     routes = Routes(Clients(dict.fromkeys(("anthropic", "openai"), "http://127.0.0.1:9")), {}, {})
-    memories: dict[str, Memory] = defaultdict(Memory)
+    memories: dict[str, UsageCache] = defaultdict(UsageCache)
     tally: Counter[str] = Counter()
     refusals: Counter[str] = Counter()
     explained: Counter[str] = Counter()
@@ -110,7 +110,7 @@ def replay(path: Path) -> Json:
         try:
             route = routes[f"{exchange['api']}:{model_of(request)}"]
             parsed = memory.parse(route.api, request, listed=True)
-        except Malformed:
+        except MalformedRequest:
             tally["refused"] += 1
             refusals["malformed_request"] += 1
             continue

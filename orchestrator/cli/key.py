@@ -9,7 +9,7 @@ from earmark.agents.errors import SetupError
 from earmark.orchestrator.cli.options import gateway_store_option, json_option
 from earmark.orchestrator.cli.terminal import explained, plain, print_json, print_table, when
 from earmark.orchestrator.gateway import create_key
-from earmark.orchestrator.providers.labels import KEY_PREFIX
+from earmark.orchestrator.providers.gateway_headers import KEY_PREFIX
 from earmark.orchestrator.store import keys, tenants
 from earmark.orchestrator.store.store import Store
 

@@ -9,7 +9,7 @@ from multidict import CIMultiDictProxy
 from earmark.agents.errors import Stopped
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger.rows import check_name
-from earmark.orchestrator.providers import labels
+from earmark.orchestrator.providers import gateway_headers
 from earmark.orchestrator.store import keys, tenants
 from earmark.orchestrator.store.store import Store
 
@@ -33,7 +33,7 @@ async def create_key(store: Store, tenant: str, *, run: str | None = None, featu
     for name, what in ((tenant, "A tenant's name"), (run, "A run's id"), (feature, "A feature")):
         if name is not None:
             check_name(name, what)
-    key_id, secret = keys.generate(labels.KEY_PREFIX)
+    key_id, secret = keys.generate(gateway_headers.KEY_PREFIX)
     async with store:
         await store._backend.serve("gateway")
         await store._backend.apply(
@@ -50,15 +50,25 @@ class Callers:
     async def identify(self, headers: CIMultiDictProxy[str]) -> Caller:
         key = await self._key(headers)
         try:
-            run, feature, agent = (_name(headers, name) for name in (labels.RUN, labels.FEATURE, labels.AGENT))
-            cap = _one(headers, labels.RUN_CAP)
-            run_cap = None if cap is None else tenants.stored(cap, labels.RUN_CAP)
-            input_bound, min_output = _count(headers, labels.INPUT_BOUND), _count(headers, labels.MIN_OUTPUT)
+            run, feature, agent = (
+                _name(headers, name) for name in (gateway_headers.RUN, gateway_headers.FEATURE, gateway_headers.AGENT)
+            )
+            cap = _one(headers, gateway_headers.RUN_CAP)
+            run_cap = None if cap is None else tenants.stored(cap, gateway_headers.RUN_CAP)
+            input_bound, min_output = (
+                _count(headers, gateway_headers.INPUT_BOUND),
+                _count(headers, gateway_headers.MIN_OUTPUT),
+            )
         except ValueError as error:
             raise Stopped("malformed_header", str(error)) from None
         if run_cap is not None and not (run or key.run):
-            raise Stopped("malformed_header", f"{labels.RUN_CAP} needs {labels.RUN}, to say which run it caps.")
-        for named, bound, header in ((run, key.run, labels.RUN), (feature, key.feature, labels.FEATURE)):
+            raise Stopped(
+                "malformed_header", f"{gateway_headers.RUN_CAP} needs {gateway_headers.RUN}, to say which run it caps."
+            )
+        for named, bound, header in (
+            (run, key.run, gateway_headers.RUN),
+            (feature, key.feature, gateway_headers.FEATURE),
+        ):
             if named and bound and named != bound:
                 raise Stopped("key_is_bound", f"This key is bound to {bound}; leave out {header}, or name that.")
         return Caller(key, key.run or run or "", key.feature or feature, agent or "", run_cap, input_bound, min_output)
@@ -66,7 +76,7 @@ class Callers:
     async def _key(self, headers: CIMultiDictProxy[str]) -> keys.Key:
         scheme, _, bearer = headers.get("Authorization", "").partition(" ")
         offered = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "").strip())
-        secret = next((each for each in offered if each.startswith(labels.KEY_PREFIX)), "")
+        secret = next((each for each in offered if each.startswith(gateway_headers.KEY_PREFIX)), "")
         if 0 < len(secret) <= _MAX_KEY_CHARS:
             digest, now = keys.digest(secret), time.monotonic()
             if (known := self._known.get(digest)) and now < known[0]:

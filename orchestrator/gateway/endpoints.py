@@ -32,8 +32,8 @@ from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.wire.client_requests import ClientRequest, MalformedRequest, UsageCache, model_of, parse_json
 from earmark.orchestrator.wire.encoding import Json, encode
-from earmark.orchestrator.wire.raw import Malformed, Memory, Parsed, model_of, parse_json
 
 MAX_BODY_BYTES = 32 * 2**20
 CALLS = {public_path(api.path): api for api in APIS.values()}
@@ -57,7 +57,7 @@ class Endpoints:
     ) -> None:
         self._store, self._upstreams, self._routes, self._chain = store, upstreams, routes, chain
         self._queues, self._metrics, self._listeners = queues, metrics, listeners
-        self._memory = Memory(65_536)
+        self._memory = UsageCache(65_536)
         self._margins: Callable[[str, str], dict[str, Margin]] = lru_cache(4_096)(lambda tenant, run: {})
 
     async def call(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
@@ -112,12 +112,12 @@ class Endpoints:
         status, headers, content = await self._upstreams.transport(api.vendor).fetch(path, _forwarded(request), body)
         return web.Response(status=status, body=content, headers=headers)
 
-    async def _parse(self, api: Api, request: web.BaseRequest, caller: Caller) -> tuple[Route, Parsed, Json]:
+    async def _parse(self, api: Api, request: web.BaseRequest, caller: Caller) -> tuple[Route, ClientRequest, Json]:
         """What is sent on is encoded again from what was read here, so it is exactly what was priced."""
         body = parse_json(await _body(request))
         route = self._routes[f"{api.name}:{model_of(body)}"]
         if route.model != body["model"]:
-            raise Malformed("The model's name has spaces around it.")
+            raise MalformedRequest("The model's name has spaces around it.")
         headers, tenant = _forwarded(request), caller.key.tenant
         parsed = self._memory.parse(api, body, listed=route.listed, headers=headers, owner=tenant)
         if caller.run and caller.input_bound and caller.input_bound < parsed.request.bound:
@@ -156,7 +156,7 @@ async def _body(request: web.BaseRequest) -> bytes:
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except (web.RequestPayloadError, ConnectionError, TimeoutError):
-        raise Malformed("The body did not arrive whole.") from None
+        raise MalformedRequest("The body did not arrive whole.") from None
 
 
 def _forwarded(request: web.BaseRequest) -> dict[str, str]:

@@ -12,15 +12,15 @@ from earmark.orchestrator.gateway import shared_usage
 from earmark.orchestrator.gateway.callers import Caller
 from earmark.orchestrator.gateway.holds import GatewayHolds, TooLarge
 from earmark.orchestrator.gateway.relay import Relay
-from earmark.orchestrator.providers import labels
+from earmark.orchestrator.providers import gateway_headers
 from earmark.orchestrator.providers.route import Route
-from earmark.orchestrator.providers.streaming import last_frames
+from earmark.orchestrator.providers.streaming import final_events
 from earmark.orchestrator.runtime.call.attempt import attempt
 from earmark.orchestrator.runtime.call.draft import Draft
 from earmark.orchestrator.runtime.call.foreign import error_frame, output_limits
 from earmark.orchestrator.runtime.call.screening import Quote
 from earmark.orchestrator.runtime.tree.scope import Scope
-from earmark.orchestrator.wire.raw import Parsed
+from earmark.orchestrator.wire.client_requests import ClientRequest
 
 _FITTINGS = 3
 """How often a call is fitted to room that others then take first. After that it asks for its floor."""
@@ -29,12 +29,12 @@ _FITTINGS = 3
 class Passage(Draft):
     """A limit that the client named is kept, unless it says how far it may be lowered."""
 
-    def __init__(self, scope: Scope, route: Route, parsed: Parsed, caller: Caller, holds: GatewayHolds) -> None:
+    def __init__(self, scope: Scope, route: Route, parsed: ClientRequest, caller: Caller, holds: GatewayHolds) -> None:
         request, (limit, floor) = parsed.request, output_limits(parsed)
         if parsed.limit is not None or caller.min_output:
             floor = min(limit, caller.min_output or limit)
-        if parsed.limit is not None and limit < request.terms.least_output:  # whether to take it is for the provider
-            request.terms = replace(request.terms, least_output=max(1, limit))
+        if parsed.limit is not None and limit < request.billing.least_output:  # whether to take it is for the provider
+            request.billing = replace(request.billing, least_output=max(1, limit))
         super().__init__(scope, route, request, limit, floor, None)
         self._parsed, self._caller, self._holds = parsed, caller, holds
         self._room: Pico | None = None
@@ -75,7 +75,7 @@ class Passage(Draft):
             status, headers, body = relay.fetched
             return web.Response(status=status, body=body, headers=headers | self.figures())
         if self.answer:
-            ending = b"".join(last_frames(self.answer, wants_usage=self._parsed.wants_usage))
+            ending = b"".join(final_events(self.answer, wants_usage=self._parsed.wants_usage))
         with suppress(Stopped):
             await relay.write(ending)
         return relay.stream
@@ -101,10 +101,13 @@ class Passage(Draft):
         if not (row and decision):
             return {}
         if decision.is_held:
-            figures[labels.HOLD] = row.hold
+            figures[gateway_headers.HOLD] = row.hold
             if row.basis:
-                figures[labels.COST], returned = row.charge, row.hold - row.charge
-        for name, left in ((labels.RUN_REMAINING, decision.run_left), (labels.TENANT_REMAINING, decision.tenant_left)):
+                figures[gateway_headers.COST], returned = row.charge, row.hold - row.charge
+        for name, left in (
+            (gateway_headers.RUN_REMAINING, decision.run_left),
+            (gateway_headers.TENANT_REMAINING, decision.tenant_left),
+        ):
             if left is not None:
                 figures[name] = max(0, left + returned)
         return {name: f"{to_usd(amount):f}" for name, amount in figures.items()}

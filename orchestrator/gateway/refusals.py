@@ -4,7 +4,7 @@ from aiohttp import web
 
 from earmark.agents.errors import Stopped
 from earmark.orchestrator.gateway.metrics import Metrics
-from earmark.orchestrator.providers import labels
+from earmark.orchestrator.providers import gateway_headers
 from earmark.orchestrator.runtime.call.foreign import as_error
 from earmark.orchestrator.wire.api import Api
 from earmark.orchestrator.wire.encoding import encode
@@ -29,7 +29,7 @@ def refusal(api: Api, stop: Stopped, metrics: Metrics) -> web.Response:
         stop = Stopped(stop.reason, "The gateway can't reach its store, so nothing was sent.")
     status, headers, body = as_error(api, stop, _STATUSES.get(stop.reason, 403))
     if stop.reason in _OVER_BUDGET:
-        headers[labels.REASON] = CIRCUIT_BREAKER
+        headers[gateway_headers.REASON] = CIRCUIT_BREAKER
     elif status == 503:
         headers["x-should-retry"] = "true"
     return web.Response(status=status, body=encode(body), headers=headers, content_type="application/json")

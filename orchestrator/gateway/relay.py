@@ -8,14 +8,14 @@ from typing import NamedTuple
 from aiohttp import web
 
 from earmark.agents.errors import Stopped
-from earmark.orchestrator.providers.streaming import framed
-from earmark.orchestrator.providers.transport import Chunk
+from earmark.orchestrator.providers.streaming import encode_event
+from earmark.orchestrator.providers.transport import StreamChunk
 from earmark.orchestrator.runtime.call.charge import ABANDONED
 
 _BUFFERED_BYTES = 2**16
 
 
-class Fetched(NamedTuple):
+class UpstreamResponse(NamedTuple):
     status: int
     headers: dict[str, str]
     body: bytes
@@ -28,7 +28,7 @@ class Relay:
         self, client: web.BaseRequest, wants_stream: bool, idle_s: float, figures: Callable[[], dict[str, str]]
     ) -> None:
         self.client, self.wants_stream, self._idle_s, self._figures = client, wants_stream, idle_s, figures
-        self.fetched: Fetched | None = None
+        self.fetched: UpstreamResponse | None = None
         """The provider's whole answer, if it was not a stream."""
         self.stream: web.StreamResponse | None = None
         self.said_error = False
@@ -42,8 +42,8 @@ class Relay:
         with suppress(ConnectionError):  # the first write then fails too
             await self.stream.prepare(self.client)
 
-    async def __call__(self, chunk: Chunk) -> None:
-        await self.write(framed(chunk))
+    async def __call__(self, chunk: StreamChunk) -> None:
+        await self.write(encode_event(chunk))
 
     async def write(self, data: bytes) -> None:
         """A slow client slows the provider down, so nothing piles up here."""

@@ -26,7 +26,7 @@ from earmark.orchestrator.store.database import StoreUnavailable
 from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.api import Api
-from earmark.orchestrator.wire.raw import Malformed
+from earmark.orchestrator.wire.client_requests import MalformedRequest
 
 _HEALTH_S = 2
 
@@ -121,7 +121,7 @@ class Gateway:
                 raise Stopped("shutting_down", "This gateway is shutting down.")
             caller = await self._callers.identify(request.headers)
             response = await self._endpoint(request.method, path)(api, request, caller)
-        except (Malformed, SetupError) as error:
+        except (MalformedRequest, SetupError) as error:
             response = refusal(api, Stopped("malformed_request", str(error)), self._metrics)
         except StoreUnavailable:
             response = refusal(api, Stopped("store_unavailable", ""), self._metrics)

@@ -12,19 +12,19 @@ from earmark.orchestrator.gateway.callers import Caller
 from earmark.orchestrator.store import journal
 from earmark.orchestrator.store.database import StoreUnavailable
 from earmark.orchestrator.store.store import Store
-from earmark.orchestrator.wire.raw import Memory, Seen
+from earmark.orchestrator.wire.client_requests import CachedUsage, UsageCache
 
 _OF_AGENT = "SELECT key, data FROM journal WHERE run = ? AND tenant = ? AND path = ?"
 
 
-async def recall(store: Store, caller: Caller, memory: Memory) -> None:
+async def recall(store: Store, caller: Caller, memory: UsageCache) -> None:
     run, tenant = caller.run, caller.key.tenant
     for key, data in await store._backend.apply(lambda db, _: db.run(_OF_AGENT, run, tenant, caller.agent), tenant):
         tokens, said = orjson.loads(bytes(data))
-        memory.learn(bytes.fromhex(key), Seen(tokens, tuple(said)))
+        memory.learn(bytes.fromhex(key), CachedUsage(tokens, tuple(said)))
 
 
-async def share(store: Store, caller: Caller, key: bytes, seen: Seen) -> None:
+async def share(store: Store, caller: Caller, key: bytes, seen: CachedUsage) -> None:
     """It lands before the client has its reply, since the next step may go straight to another gateway."""
     entry = journal.Entry(caller.run, caller.key.tenant, caller.agent, key.hex(), orjson.dumps(tuple(seen)))
     with suppress(StoreUnavailable):

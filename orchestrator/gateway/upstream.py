@@ -12,14 +12,14 @@ from yarl import URL
 
 from earmark.agents.errors import SetupError, Stopped
 from earmark.orchestrator.gateway.link import Link, Response
-from earmark.orchestrator.gateway.relay import Fetched, Relay, query_of
+from earmark.orchestrator.gateway.relay import Relay, UpstreamResponse, query_of
 from earmark.orchestrator.providers.clients import check_url, is_vendor
 from earmark.orchestrator.providers.failures import CallFailed, error_in, rejected, reported, scrubbed
 from earmark.orchestrator.providers.sdk import COUNT_TIMEOUT_S, NO_COUNT_ENDPOINT
-from earmark.orchestrator.providers.streaming import BROKEN, framed, lost, read_stream
-from earmark.orchestrator.providers.transport import Answer, Chunk, Sink
+from earmark.orchestrator.providers.streaming import CONNECTION_ERRORS, encode_event, lost, read_stream
+from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse, StreamChunk
 from earmark.orchestrator.runtime.call.charge import ABANDONED
-from earmark.orchestrator.wire.api import MISSHAPEN, Api, ProviderSaid
+from earmark.orchestrator.wire.api import SHAPE_ERRORS, Api, ErrorInReply
 from earmark.orchestrator.wire.encoding import decode, repaired
 from earmark.orchestrator.wire.request import Request
 
@@ -48,11 +48,11 @@ class Upstream:
         if key:
             self._headers["authorization"] = f"Bearer {key}"
 
-    async def send(self, request: Request, limit: int, sink: Sink | None) -> Answer:
+    async def send(self, request: Request, limit: int, sink: ChunkSink | None) -> ModelResponse:
         assert isinstance(sink, Relay)
         if sink.client.transport is None:
             raise CallFailed(ABANDONED, "The client left before the call was sent.", billed=False)
-        head, body = request.head, request.body(limit, stream=sink.wants_stream)
+        head, body = request.prefix, request.body(limit, stream=sink.wants_stream)
         path = public_path(head.api.path) + query_of(sink.client)
         try:
             async with self._link.open(path, self._headers | head.headers, body) as response:
@@ -60,30 +60,30 @@ class Upstream:
                     return await self._pipe(response, head.api, sink)
                 sink.fetched = status, headers, body = await self._read(response)
             if status == 200:
-                sink.fetched = Fetched(status, headers, repaired(body.decode(errors="replace")).encode())
-                return Answer(decode(body))
-        except BROKEN as error:
+                sink.fetched = UpstreamResponse(status, headers, repaired(body.decode(errors="replace")).encode())
+                return ModelResponse(decode(body))
+        except CONNECTION_ERRORS as error:
             raise lost(self.host, error) from None
-        except MISSHAPEN:
+        except SHAPE_ERRORS:
             raise CallFailed("provider_error", f"{self.host} sent something that is not a {path} reply.") from None
         detail = None
         with suppress(ValueError):
             detail = decode(body)
         raise rejected(self.host, status, error_in(detail), headers, ())
 
-    async def _pipe(self, response: Response, api: Api, relay: Relay) -> Answer:
+    async def _pipe(self, response: Response, api: Api, relay: Relay) -> ModelResponse:
         await relay.begin(self._returned(response), self._clean)
         events = httpx2.Response(
             200, headers={"content-type": "text/event-stream"}, stream=_Body(response), request=_NOWHERE
         )
         try:
             return await read_stream(events, api.assembler(), relay)
-        except ProviderSaid as said:
-            await relay.write(self._clean_error(framed(Chunk("", *said.event))))
+        except ErrorInReply as said:
+            await relay.write(self._clean_error(encode_event(StreamChunk("", *said.event))))
             relay.said_error = True
             raise reported(f"{self.host} broke off its reply", said.error, self._secrets) from None
 
-    async def fetch(self, path: str, headers: dict[str, str], body: bytes | None = None) -> Fetched:
+    async def fetch(self, path: str, headers: dict[str, str], body: bytes | None = None) -> UpstreamResponse:
         """For what is free. `path` starts with /v1, and without a body it is a GET."""
         try:
             async with (
@@ -91,12 +91,12 @@ class Upstream:
                 self._link.open(path, self._headers | headers, body) as response,
             ):
                 return await self._read(response)
-        except BROKEN as error:
+        except CONNECTION_ERRORS as error:
             raise lost(self.host, error) from None
 
-    async def _read(self, response: Response) -> Fetched:
+    async def _read(self, response: Response) -> UpstreamResponse:
         clean = self._clean if response.status == 200 else self._clean_error
-        return Fetched(response.status, self._returned(response), clean(await response.content.read()))
+        return UpstreamResponse(response.status, self._returned(response), clean(await response.content.read()))
 
     def _returned(self, response: Response) -> dict[str, str]:
         return {
@@ -113,12 +113,12 @@ class Upstream:
         return scrubbed(body.decode("latin-1"), self._secrets).encode("latin-1")
 
     async def count(self, request: Request) -> int | None:
-        api = request.head.api
+        api = request.prefix.api
         try:
-            fetched = await self.fetch(public_path(api.count_path), request.head.headers, request.count_body())
+            fetched = await self.fetch(public_path(api.count_path), request.prefix.headers, request.count_body())
             self.can_count = fetched.status not in NO_COUNT_ENDPOINT
             tokens = decode(fetched.body)["input_tokens"]
-        except (Stopped, *MISSHAPEN):
+        except (Stopped, *SHAPE_ERRORS):
             return None
         return tokens if type(tokens) is int and tokens > 0 else None
 

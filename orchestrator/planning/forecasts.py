@@ -20,7 +20,7 @@ from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.runtime.branch import Branch
 from earmark.orchestrator.runtime.call.draft import Draft, with_margin
 from earmark.orchestrator.runtime.tree.run import Run
-from earmark.orchestrator.wire.api import Variant
+from earmark.orchestrator.wire.api import PrefixVariant
 from earmark.orchestrator.wire.request import Request
 from earmark.orchestrator.workflow import Workflow
 from earmark.orchestrator.workflow.team import Goal, Team, check_funding
@@ -190,11 +190,11 @@ def _calls(root: Branch, route: Route, agent: Agent[str], context: int, reply: i
     settings = agent.settings(root)
 
     def call(*, cache: bool, read: int = 0) -> _Call:
-        request = Request(route.head(settings, Variant(cache=cache)))
+        request = Request(route.request_prefix(settings, PrefixVariant(cache=cache)))
         request.anchor(with_margin(context), context)
         draft = Draft(root, route, request, settings.max_tokens, settings.min_tokens, None)
         usage = Usage(
-            context, reply, read, context - read if request.terms.cache and (cache or route.name != _UNNAMED) else 0
+            context, reply, read, context - read if request.billing.cache and (cache or route.name != _UNNAMED) else 0
         )
         return _Call(draft.price().at(max(draft.floor, reply)).hold, route.rates(usage).cost(usage))
 

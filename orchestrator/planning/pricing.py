@@ -12,7 +12,7 @@ from earmark.orchestrator.budget.prices import Price, Tariff
 from earmark.orchestrator.providers.names import split_name
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.routes import Routes
-from earmark.orchestrator.providers.transport import Answer, Sink
+from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse
 from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.request import Request
 
@@ -141,5 +141,5 @@ class _Unplugged:
     async def count(self, request: Request) -> int:
         return request.likely
 
-    async def send(self, request: Request, limit: int, sink: Sink | None) -> Answer:
+    async def send(self, request: Request, limit: int, sink: ChunkSink | None) -> ModelResponse:
         raise SetupError("This route is for pricing, and sends nothing.")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from earmark.agents.errors import Stopped
-from earmark.orchestrator.providers.labels import REASON
+from earmark.orchestrator.providers.gateway_headers import REASON
 from earmark.orchestrator.wire.encoding import Json
 
 MAX_RETRY_AFTER_S = 60

@@ -12,10 +12,10 @@ from earmark.orchestrator.budget.prices import Rates, Tariff, regional
 from earmark.orchestrator.providers.failures import CallFailed, reported
 from earmark.orchestrator.providers.throttle import Throttle
 from earmark.orchestrator.providers.transport import Transport
-from earmark.orchestrator.wire.api import MISSHAPEN, Api, ProviderSaid, Variant
+from earmark.orchestrator.wire.api import SHAPE_ERRORS, Api, ErrorInReply, PrefixVariant
+from earmark.orchestrator.wire.billing_facts import LONG_WRITES, BillingFacts
 from earmark.orchestrator.wire.encoding import Json, encode
-from earmark.orchestrator.wire.request import Head, Request
-from earmark.orchestrator.wire.terms import LONG_WRITES, Terms
+from earmark.orchestrator.wire.request import Request, RequestPrefix
 from earmark.orchestrator.wire.usage import is_plausible
 
 _MANAGED = frozenset({"model", "stream", "stream_options", "n"})
@@ -37,16 +37,18 @@ class Route:
     """The endpoint itself is a regional one."""
     countable: bool = True
     via_gateway: bool = False
-    _heads: WeakKeyDictionary[Settings, dict[Variant, Head]] = field(default_factory=WeakKeyDictionary)
+    _prefixes: WeakKeyDictionary[Settings, dict[PrefixVariant, RequestPrefix]] = field(
+        default_factory=WeakKeyDictionary
+    )
 
-    def head(self, settings: Settings, variant: Variant) -> Head:
-        if (heads := self._heads.get(settings)) is None:
-            heads = self._heads[settings] = {}
-        if variant not in heads:
-            heads[variant] = self._build_head(settings, variant)
-        return heads[variant]
+    def request_prefix(self, settings: Settings, variant: PrefixVariant) -> RequestPrefix:
+        if (prefixes := self._prefixes.get(settings)) is None:
+            prefixes = self._prefixes[settings] = {}
+        if variant not in prefixes:
+            prefixes[variant] = self._build_prefix(settings, variant)
+        return prefixes[variant]
 
-    def _build_head(self, settings: Settings, variant: Variant) -> Head:
+    def _build_prefix(self, settings: Settings, variant: PrefixVariant) -> RequestPrefix:
         fields = self.api.fields(self.model, settings, variant)
         for name, value in settings.extra_body.items():
             if name in _MANAGED or name == self.api.items_key or name in self.api.limit_keys:
@@ -56,22 +58,24 @@ class Route:
             elif name != "tool_choice" or not variant.tools_off:
                 fields[name] = value
         try:
-            head = Head(self.api, fields, listed=self.listed)
-        except MISSHAPEN as error:
+            prefix = RequestPrefix(self.api, fields, listed=self.listed)
+        except SHAPE_ERRORS as error:
             raise SetupError(f"hosted_tools or extra_body is not in the format of {self.api.path}.") from error
-        head.opening = tuple(map(encode, self.api.opening(settings)))
-        return head
+        prefix.opening = tuple(map(encode, self.api.opening(settings)))
+        return prefix
 
     def refusal(self, request: Request, *, declared: bool) -> Refusal | None:
         """Why the request has no provable price, if it has none."""
-        terms = request.terms
+        billing = request.billing
         if self.unpriced:
             return self.unpriced
-        if terms.tier not in self.tariff.tiers:
-            message = f"{self.name} has no known price for the tier {terms.tier!r:.40}; use its standard tier."
+        if billing.tier not in self.tariff.tiers:
+            message = f"{self.name} has no known price for the tier {billing.tier!r:.40}; use its standard tier."
             return Refusal("unknown_model_pricing", message)
-        if terms.unbounded and not declared:
-            message = f"There is no bound on the cost of {terms.unbounded}; drop it, or declare a ceiling for the call."
+        if billing.unbounded and not declared:
+            message = (
+                f"There is no bound on the cost of {billing.unbounded}; drop it, or declare a ceiling for the call."
+            )
             return Refusal("unbounded_cost", message)
         if request.is_opaque and not (declared or self.tariff.context_window):
             message = f"{self.name} can't count a file; give its Price a context_window, or declare a ceiling."
@@ -83,14 +87,14 @@ class Route:
             return max(request.bound, self.tariff.largest_prompt or 0)
         return request.bound
 
-    def dearest(self, terms: Terms, input_bound: int) -> tuple[Pico, Pico]:
+    def highest_rates(self, billing: BillingFacts, input_bound: int) -> tuple[Pico, Pico]:
         """The highest rates that can apply to a token of input, and to a token of the output limit."""
         rates = self.tariff.rates(None, input_bound)
-        if terms.tier and terms.tier in self.tariff.tiers:  # the provider may fall back to its standard tier
-            rates = Rates(*map(max, rates, self.tariff.rates(terms.tier, input_bound)))
-        written = rates.long_cache_write if terms.cache == LONG_WRITES else rates.cache_write if terms.cache else 0
-        per_input, per_output = max(rates.input, rates.cache_read, written), rates.output * terms.choices
-        if self.regional or (terms.regional and self.listed):
+        if billing.tier and billing.tier in self.tariff.tiers:  # the provider may fall back to its standard tier
+            rates = Rates(*map(max, rates, self.tariff.rates(billing.tier, input_bound)))
+        written = rates.long_cache_write if billing.cache == LONG_WRITES else rates.cache_write if billing.cache else 0
+        per_input, per_output = max(rates.input, rates.cache_read, written), rates.output * billing.choices
+        if self.regional or (billing.regional and self.listed):
             return regional(per_input), regional(per_output)
         return per_input, per_output
 
@@ -108,9 +112,9 @@ class Route:
             reply = self.api.reply(body)
             if isinstance(reply.text, str) and all(map(_is_well_formed, reply.tool_calls)):
                 return reply
-        except ProviderSaid as said:
+        except ErrorInReply as said:
             return reported(f"{self.name} failed", said.error)
-        except MISSHAPEN:
+        except SHAPE_ERRORS:
             pass
         return CallFailed("provider_error", f"The reply of {self.name} is not in the form of {self.api.path}.")
 

@@ -7,10 +7,10 @@ from typing import Any
 import httpx2
 
 from earmark.orchestrator.providers.failures import CallFailed, error_in, rejected, reported, scrubbed
-from earmark.orchestrator.providers.labels import KEY_PREFIX
-from earmark.orchestrator.providers.streaming import BROKEN, lost, read_stream
-from earmark.orchestrator.providers.transport import Answer, Sink
-from earmark.orchestrator.wire.api import MISSHAPEN, ProviderSaid
+from earmark.orchestrator.providers.gateway_headers import KEY_PREFIX
+from earmark.orchestrator.providers.streaming import CONNECTION_ERRORS, lost, read_stream
+from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse
+from earmark.orchestrator.wire.api import SHAPE_ERRORS, ErrorInReply
 from earmark.orchestrator.wire.encoding import decode, encode
 from earmark.orchestrator.wire.request import Request
 
@@ -29,38 +29,38 @@ class SdkTransport:
         self.can_count = True
         self.is_gateway = any(key.startswith(KEY_PREFIX) for key in self._keys)
 
-    async def send(self, request: Request, limit: int, sink: Sink | None) -> Answer:
-        head = request.head
-        path = f"{head.api.path}?beta=true" if head.headers else head.api.path
+    async def send(self, request: Request, limit: int, sink: ChunkSink | None) -> ModelResponse:
+        prefix = request.prefix
+        path = f"{prefix.api.path}?beta=true" if prefix.headers else prefix.api.path
         try:
             response = await self._post(
-                path, head.headers | request.labels, request.body(limit, stream=bool(sink)), stream=bool(sink)
+                path, prefix.headers | request.labels, request.body(limit, stream=bool(sink)), stream=bool(sink)
             )
             if sink is None:
-                return self._without_keys(Answer(decode(response.content)))
-            return self._without_keys(await read_stream(response, head.api.assembler(), sink))
+                return self._without_keys(ModelResponse(decode(response.content)))
+            return self._without_keys(await read_stream(response, prefix.api.assembler(), sink))
         except self._sdk.APIStatusError as error:
             failure = rejected(self.host, error.status_code, error_in(error.body), error.response.headers, self._keys)
-        except ProviderSaid as said:
+        except ErrorInReply as said:
             failure = reported(f"{self.host} broke off its reply", said.error, self._keys)
-        except (self._sdk.APIError, *BROKEN) as error:
+        except (self._sdk.APIError, *CONNECTION_ERRORS) as error:
             failure = lost(self.host, error)
-        except MISSHAPEN:
-            failure = CallFailed("provider_error", f"{self.host} sent something that is not a {head.api.path} reply.")
+        except SHAPE_ERRORS:
+            failure = CallFailed("provider_error", f"{self.host} sent something that is not a {prefix.api.path} reply.")
         raise failure  # outside the handler, so that it has no link to the SDK's error, whose request holds the key
 
-    def _without_keys(self, answer: Answer) -> Answer:
+    def _without_keys(self, answer: ModelResponse) -> ModelResponse:
         if error := answer.body.get("error"):
             answer.body["error"] = decode(scrubbed(encode(error).decode(), self._keys).encode())
         return answer
 
     async def count(self, request: Request) -> int | None:
-        head = request.head
+        prefix = request.prefix
         try:
             async with asyncio.timeout(COUNT_TIMEOUT_S):
-                response = await self._post(head.api.count_path, head.headers, request.count_body(), stream=False)
+                response = await self._post(prefix.api.count_path, prefix.headers, request.count_body(), stream=False)
             tokens = decode(response.content)["input_tokens"]
-        except (self._sdk.APIError, CallFailed, *BROKEN, *MISSHAPEN) as error:
+        except (self._sdk.APIError, CallFailed, *CONNECTION_ERRORS, *SHAPE_ERRORS) as error:
             if getattr(error, "status_code", None) in NO_COUNT_ENDPOINT:
                 self.can_count = False
             return None

@@ -10,11 +10,11 @@ import aiohttp
 import httpx2
 
 from earmark.orchestrator.providers.failures import CallFailed
-from earmark.orchestrator.providers.transport import Answer, Chunk, Sink
-from earmark.orchestrator.wire.api import Assembler, ProviderSaid
+from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse, StreamChunk
+from earmark.orchestrator.wire.api import ErrorInReply, StreamAssembler
 from earmark.orchestrator.wire.encoding import decode, repaired
 
-BROKEN = (httpx2.HTTPError, httpx2.StreamError, aiohttp.ClientError, OSError)
+CONNECTION_ERRORS = (httpx2.HTTPError, httpx2.StreamError, aiohttp.ClientError, OSError)
 """What a failing connection raises."""
 _LAST_EVENTS_S = 1
 _MAX_EVENT_BYTES = 64 * 2**20
@@ -22,11 +22,11 @@ _FIRST_HALF = re.compile(r'\\ud[89ab]\w\w(?=")', re.IGNORECASE)
 _SECOND_HALF = re.compile(r'"(\\ud[c-f]\w\w)', re.IGNORECASE)
 
 
-async def read_stream(response: httpx2.Response, assembler: Assembler, sink: Sink) -> Answer:
+async def read_stream(response: httpx2.Response, assembler: StreamAssembler, sink: ChunkSink) -> ModelResponse:
     tail = []
     async with aclosing(response), aclosing(_events(response)) as events:
         async for name, data in events:
-            chunk = Chunk(_feed(assembler, name, data), name, data)
+            chunk = StreamChunk(_feed(assembler, name, data), name, data)
             if assembler.done:
                 tail.append(chunk)
                 break
@@ -35,10 +35,10 @@ async def read_stream(response: httpx2.Response, assembler: Assembler, sink: Sin
             assembler.end(said_done=False)
         if not assembler.done:
             raise CallFailed("provider_error", "The stream ended before the reply did.")
-        with suppress(*BROKEN):  # reading to the end lets the connection be reused
+        with suppress(*CONNECTION_ERRORS):  # reading to the end lets the connection be reused
             async with asyncio.timeout(_LAST_EVENTS_S):
-                tail += [Chunk("", name, data) async for name, data in events]
-    return Answer(assembler.body(), tail)
+                tail += [StreamChunk("", name, data) async for name, data in events]
+    return ModelResponse(assembler.body(), tail)
 
 
 async def _events(response: httpx2.Response) -> AsyncGenerator[tuple[str, str], None]:
@@ -61,26 +61,26 @@ async def _events(response: httpx2.Response) -> AsyncGenerator[tuple[str, str], 
         yield waiting[0], repaired(waiting[1])
 
 
-def _feed(assembler: Assembler, name: str, data: str) -> str:
+def _feed(assembler: StreamAssembler, name: str, data: str) -> str:
     if data == "[DONE]":
         assembler.end()
     elif data:
         try:
             return assembler.feed(decode(data.encode()))
-        except ProviderSaid as said:
+        except ErrorInReply as said:
             said.event = name, data
             raise
     return ""
 
 
-def framed(chunk: Chunk) -> bytes:
+def encode_event(chunk: StreamChunk) -> bytes:
     name = "" if chunk.event == "message" else f"event: {chunk.event}\n"
     return "".join([name, "data: ", chunk.data.replace("\n", "\ndata: "), "\n\n"]).encode()
 
 
-def last_frames(answer: Answer, *, wants_usage: bool) -> Iterator[bytes]:
+def final_events(answer: ModelResponse, *, wants_usage: bool) -> Iterator[bytes]:
     """Chat is always asked for its usage chunk, which a caller that didn't ask may not be able to read."""
-    return (framed(chunk) for chunk in answer.tail if wants_usage or chunk.data == "[DONE]")
+    return (encode_event(chunk) for chunk in answer.tail if wants_usage or chunk.data == "[DONE]")
 
 
 def lost(host: str, error: BaseException) -> CallFailed:

@@ -8,7 +8,7 @@ from earmark.orchestrator.wire.encoding import Json
 from earmark.orchestrator.wire.request import Request
 
 
-class Chunk(NamedTuple):
+class StreamChunk(NamedTuple):
     """One server-sent event, and the text that it adds to the answer."""
 
     text: str
@@ -16,17 +16,17 @@ class Chunk(NamedTuple):
     data: str = ""
 
 
-Sink: TypeAlias = Callable[[Chunk], Awaitable[None]]
+ChunkSink: TypeAlias = Callable[[StreamChunk], Awaitable[None]]
 
 
-class Answer(NamedTuple):
+class ModelResponse(NamedTuple):
     body: Json
-    tail: Sequence[Chunk] = ()
+    tail: Sequence[StreamChunk] = ()
     """A stream's last events. They are kept back until it is settled, because a reader may leave on seeing them."""
 
 
 class Sender(Protocol):
-    async def send(self, request: Request, limit: int, sink: Sink | None) -> Answer:
+    async def send(self, request: Request, limit: int, sink: ChunkSink | None) -> ModelResponse:
         """Send once, streamed if there is a sink. Raises `CallFailed`."""
 
 

@@ -12,8 +12,8 @@ from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.providers.clients import CLIENT_CLASSES, NO_KEY
 from earmark.orchestrator.providers.failures import CallFailed
-from earmark.orchestrator.providers.streaming import framed, last_frames
-from earmark.orchestrator.providers.transport import Chunk
+from earmark.orchestrator.providers.streaming import encode_event, final_events
+from earmark.orchestrator.providers.transport import StreamChunk
 from earmark.orchestrator.runtime.call.attempt import attempt
 from earmark.orchestrator.runtime.call.draft import Draft
 from earmark.orchestrator.runtime.call.foreign import BETA_HEADERS, as_error, error_frame, output_limits
@@ -24,8 +24,8 @@ from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.store.journal import Entry
 from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.wire.client_requests import ClientRequest, MalformedRequest, model_of, parse_json
 from earmark.orchestrator.wire.encoding import Json, encode
-from earmark.orchestrator.wire.raw import Malformed, Parsed, model_of, parse_json
 
 _NOWHERE = "https://earmark.invalid"
 """A copy of the client that is given another transport reaches nothing, and holds no key."""
@@ -53,7 +53,7 @@ class _Metered(httpx2.AsyncBaseTransport):
                 message = f"{request.method} {path:.80} has no price, so a scoped client can't send it."
                 raise self._scope.refuse(Refusal("unpriced_endpoint", message))
             return await self._answer(api, request, parse_json(await request.aread()))
-        except Malformed as error:
+        except MalformedRequest as error:
             return _failure(api or self._apis[0], Stopped("malformed_request", str(error)), 400)
         except SetupError as error:  # raised, it would be retried by one SDK and shown as a connection error
             return _failure(api or self._apis[0], Stopped("setup_error", str(error)), 400)
@@ -79,7 +79,7 @@ class _Metered(httpx2.AsyncBaseTransport):
 class _Exchange(httpx2.AsyncByteStream):
     """One attempt: retrying is the SDK's business, and each of its tries comes back through here."""
 
-    def __init__(self, draft: Draft, parsed: Parsed) -> None:
+    def __init__(self, draft: Draft, parsed: ClientRequest) -> None:
         self._draft, self._parsed, self._scope = draft, parsed, draft.scope
         self._frames: list[bytes] = []
 
@@ -110,9 +110,9 @@ class _Exchange(httpx2.AsyncByteStream):
             scope.shared.memory.remember(self._parsed, reply.usage, draft.answer.body)
         return reply
 
-    async def _pass_on(self, chunk: Chunk) -> None:
+    async def _pass_on(self, chunk: StreamChunk) -> None:
         if self._draft.record:
-            self._frames.append(framed(chunk))
+            self._frames.append(encode_event(chunk))
         await self._pump(chunk)
 
     def _rest(self) -> bytes:
@@ -120,7 +120,7 @@ class _Exchange(httpx2.AsyncByteStream):
         answer = self._draft.answer
         assert answer
         if self._parsed.stream:
-            return b"".join(last_frames(answer, wants_usage=self._parsed.wants_usage))
+            return b"".join(final_events(answer, wants_usage=self._parsed.wants_usage))
         return encode(answer.body)
 
     def _entries(self, _: Reply) -> list[Entry]:
@@ -131,7 +131,7 @@ class _Exchange(httpx2.AsyncByteStream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
             while chunk := await self._pump.read():
-                yield framed(chunk)
+                yield encode_event(chunk)
         except Stopped as stop:
             yield error_frame(self._draft.route.api, stop)
         else:

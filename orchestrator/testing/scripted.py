@@ -9,7 +9,7 @@ import orjson
 
 from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.providers.failures import CallFailed, rejected
-from earmark.orchestrator.providers.transport import Answer, Chunk, Sink
+from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse, StreamChunk
 from earmark.orchestrator.testing.script import Fault, Line, Prompt, Say, Script, player, spelled_out
 from earmark.orchestrator.wire.encoding import Json, encode
 from earmark.orchestrator.wire.request import Request
@@ -23,11 +23,11 @@ _PRICE = Price("3", "15")
 class _Seen:
     """What has been read of one conversation, so that only its new messages are read at each step."""
 
-    __slots__ = ("count", "head", "items", "replies", "schema", "size", "tools")
+    __slots__ = ("count", "items", "prefix", "replies", "schema", "size", "tools")
 
     def __init__(self, request: Request) -> None:
-        self.head, self.items, fields = request.head, request.items, request.head.fields
-        self.count, self.replies, self.size = 0, 0, len(self.head.encoded)
+        self.prefix, self.items, fields = request.prefix, request.items, request.prefix.fields
+        self.count, self.replies, self.size = 0, 0, len(self.prefix.encoded)
         offered = () if fields.get("tool_choice") == "none" else fields.get("tools", ())
         self.tools = tuple([tool["function"]["name"] for tool in offered if "function" in tool])
         self.schema = fields["response_format"]["json_schema"]["schema"] if "response_format" in fields else None
@@ -59,7 +59,7 @@ class ScriptedModel:
 
     def _read(self, request: Request) -> _Seen:
         seen = self._seen.get(request)
-        if seen is None or seen.items is not request.items or seen.head is not request.head:  # new, or edited
+        if seen is None or seen.items is not request.items or seen.prefix is not request.prefix:  # new, or edited
             seen = self._seen[request] = _Seen(request)
         seen.catch_up()
         return seen
@@ -67,7 +67,7 @@ class ScriptedModel:
     async def count(self, request: Request) -> int:
         return _tokens(self._read(request).size)
 
-    async def send(self, request: Request, limit: int, sink: Sink | None) -> Answer:
+    async def send(self, request: Request, limit: int, sink: ChunkSink | None) -> ModelResponse:
         self.calls = number = self.calls + 1
         seen = self._read(request)
         prompt = Prompt(
@@ -84,8 +84,8 @@ class ScriptedModel:
         if sink:
             text = body["choices"][0]["message"]["content"]
             for start in range(0, len(text), _CHUNK_CHARS):
-                await sink(Chunk(text[start : start + _CHUNK_CHARS]))
-        return Answer(body | {"usage": None} if fault else body)
+                await sink(StreamChunk(text[start : start + _CHUNK_CHARS]))
+        return ModelResponse(body | {"usage": None} if fault else body)
 
     async def _fail(self, fault: Fault) -> None:
         if fault.kind == "hang":

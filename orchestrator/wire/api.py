@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from earmark.agents.branch import Settings
 from earmark.agents.messages import Message, Reply, Usage
+from earmark.orchestrator.wire.billing_facts import BillingFacts
 from earmark.orchestrator.wire.encoding import Json
-from earmark.orchestrator.wire.terms import Terms
 
-MISSHAPEN = (AttributeError, IndexError, KeyError, RecursionError, TypeError, ValueError)
+SHAPE_ERRORS = (AttributeError, IndexError, KeyError, RecursionError, TypeError, ValueError)
 """What reading JSON of the wrong shape raises."""
 
 NO_TEXT = "(empty)"
@@ -18,7 +18,7 @@ NO_TEXT = "(empty)"
 _FAILED = re.compile(r"error|\bfailed|abort|cancel|malformed|insufficient|timeout", re.IGNORECASE)
 
 
-class ProviderSaid(Exception):
+class ErrorInReply(Exception):
     """A reply with status 200 turned out to hold an error."""
 
     event = ("error", "")
@@ -31,17 +31,17 @@ class ProviderSaid(Exception):
 def raise_if_failed(ending: object) -> None:
     """An ending that names a failure is worth a retry. One that is merely unknown is read as a cut-off."""
     if isinstance(ending, str) and _FAILED.search(ending):
-        raise ProviderSaid(f"its reply ended with {ending[:60]!r}")
+        raise ErrorInReply(f"its reply ended with {ending[:60]!r}")
 
 
-class Variant(NamedTuple):
+class PrefixVariant(NamedTuple):
     """How one conversation's requests may differ in their fixed part."""
 
     cache: bool
     tools_off: bool = False
 
 
-class Assembler(ABC):
+class StreamAssembler(ABC):
     """Builds, from a stream's events, the body that a plain call would have returned."""
 
     done = False
@@ -70,7 +70,7 @@ class Api(ABC):
     stream_fields = b'"stream":true,'
 
     @abstractmethod
-    def fields(self, model: str, settings: Settings, variant: Variant) -> Json:
+    def fields(self, model: str, settings: Settings, variant: PrefixVariant) -> Json:
         """A request without its messages and its output limit."""
 
     def opening(self, settings: Settings) -> list[Json]:
@@ -82,10 +82,10 @@ class Api(ABC):
         """A message in this format, without any thinking."""
 
     @abstractmethod
-    def inspect(self, fields: Json, terms: Terms) -> None: ...
+    def inspect(self, fields: Json, billing: BillingFacts) -> None: ...
 
     @abstractmethod
-    def inspect_item(self, item: Json, model: str, terms: Terms) -> None: ...
+    def inspect_item(self, item: Json, model: str, billing: BillingFacts) -> None: ...
 
     @abstractmethod
     def count_body(self, fields: Json, items: list[Json]) -> Json:
@@ -100,7 +100,7 @@ class Api(ABC):
         return False
 
     @abstractmethod
-    def assembler(self) -> Assembler: ...
+    def assembler(self) -> StreamAssembler: ...
 
     @abstractmethod
     def error(self, code: str, message: str) -> Json:
@@ -113,7 +113,7 @@ class Api(ABC):
         """None if it is missing or contradicts itself. Servers that don't count send zeros."""
         try:
             usage = self._usage(body)
-        except MISSHAPEN:
+        except SHAPE_ERRORS:
             return None
         for count in usage[:6]:
             if type(count) is not int or not 0 <= count < 2**31:

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.wire.billing_facts import BillingFacts
 from earmark.orchestrator.wire.encoding import Json, decode, encode, most_tokens, strings
-from earmark.orchestrator.wire.prose import Prose
-from earmark.orchestrator.wire.terms import Terms
+from earmark.orchestrator.wire.prompt_text import PromptText
 
 FRAMING = 64
 """Tokens around a whole request, and slack for text that is tokenized differently once it is joined."""
@@ -14,15 +14,15 @@ TOOL_CHOICE = 256
 _BYTES_PER_TOKEN = 3
 
 
-def rendered_again(arguments: str) -> int:
+def replay_allowance(arguments: str) -> int:
     """Room for a replayed tool call to take more tokens than it did as output, as when its text is escaped."""
     return len(arguments) // 4 if arguments.isascii() else len(arguments.encode("unicode_escape"))
 
 
-class Head:
+class RequestPrefix:
     """Everything in a request but its messages and its output limit, inspected and encoded once."""
 
-    __slots__ = ("anchor", "api", "encoded", "fields", "headers", "limit_key", "opening", "size", "terms")
+    __slots__ = ("anchor", "api", "billing", "encoded", "fields", "headers", "limit_key", "opening", "size")
 
     def __init__(self, api: Api, fields: Json, *, listed: bool, headers: dict[str, str] | None = None) -> None:
         """`listed` says that the vendor's billing applies, where an unnamed tier means an account setting."""
@@ -33,16 +33,16 @@ class Head:
             self.headers = {"openai-beta": "responses_multi_agent=v1", **self.headers}
         self.limit_key = api.limit_keys[0 if listed else -1].encode()
         self.opening: tuple[bytes, ...] = ()
-        """Messages that every request with this head begins with."""
-        self.terms = Terms()
-        api.inspect(fields, self.terms)
+        """Messages that every request with this prefix begins with."""
+        self.billing = BillingFacts()
+        api.inspect(fields, self.billing)
         self.encoded = encode(fields)[:-1]
-        self.size = most_tokens(self.encoded) + self.terms.allowance + FRAMING
+        self.size = most_tokens(self.encoded) + self.billing.allowance + FRAMING
         self.anchor = Anchor(0, self.size, self.size // _BYTES_PER_TOKEN)
 
 
 class Anchor(NamedTuple):
-    """What is known of the head and the first `items` messages together."""
+    """What is known of the prefix and the first `items` messages together."""
 
     items: int
     most: int
@@ -52,20 +52,20 @@ class Anchor(NamedTuple):
 class Request:
     """Each message is encoded and measured once, so a step costs the same however long the history is."""
 
-    __slots__ = ("__weakref__", "_opaque", "_prose", "_sizes", "anchors", "head", "items", "labels", "terms")
+    __slots__ = ("__weakref__", "_opaque", "_prompt_text", "_sizes", "anchors", "billing", "items", "labels", "prefix")
 
-    def __init__(self, head: Head) -> None:
-        self.head, self.terms = head, head.terms
+    def __init__(self, prefix: RequestPrefix) -> None:
+        self.prefix, self.billing = prefix, prefix.billing
         self.items: list[bytes] = []
         self.labels = _NO_LABELS
         """Headers that tell a gateway whose call this is."""
-        self.anchors = [head.anchor]
+        self.anchors = [prefix.anchor]
         self._sizes = [0]  # running totals
         self._opaque: tuple[int, ...] = (
-            (0,) if head.terms.opaque else ()
+            (0,) if prefix.billing.opaque else ()
         )  # positions, from 1, of items whose bytes bound nothing
-        self._prose: Prose | None = None
-        for encoded in head.opening:
+        self._prompt_text: PromptText | None = None
+        for encoded in prefix.opening:
             self._append(encoded)
 
     def add(self, item: Json) -> None:
@@ -78,12 +78,12 @@ class Request:
 
     def add_inspected(self, item: Json, paid_for: set[str] | None = None) -> None:
         """Add any message. Strings in `paid_for` came in a reply whose output an anchor already counts."""
-        terms = Terms()
-        self.head.api.inspect_item(item, self.head.fields["model"], terms)
+        billing = BillingFacts()
+        self.prefix.api.inspect_item(item, self.prefix.fields["model"], billing)
         self.add(item)
-        self.allow(terms.allowance + terms.tool_loads * len(self.head.encoded))
-        self.terms = self.terms.including(terms)
-        if terms.opaque or not (paid_for or set()).issuperset(terms.sealed):
+        self.allow(billing.allowance + billing.tool_loads * len(self.prefix.encoded))
+        self.billing = self.billing.including(billing)
+        if billing.opaque or not (paid_for or set()).issuperset(billing.sealed):
             self._opaque += (len(self.items),)
         if paid_for:
             self._discount(item, paid_for)
@@ -95,7 +95,7 @@ class Request:
                 new += most_tokens(encode(text))
                 continue
             paid_for.remove(text)
-            self.allow(rendered_again(text) - len(text) if key == "arguments" else -len(text))
+            self.allow(replay_allowance(text) - len(text) if key == "arguments" else -len(text))
         if item.get("type") == "reasoning":  # its keys only wrap the sealed text, and are not shown to the model
             self._sizes[-1] = min(self._sizes[-1], self._sizes[-2] + new + FRAMING)
 
@@ -111,17 +111,17 @@ class Request:
         """Drop later messages, and all that was known of them."""
         self.items = self.items[:items]
         del self._sizes[items + 1 :]
-        if self._prose:
-            self._prose.truncate(items)
+        if self._prompt_text:
+            self._prompt_text.truncate(items)
         while self.anchors[-1].items > items:
             self.anchors.pop()
         self._opaque = tuple([position for position in self._opaque if position <= items])
 
-    def vary(self, head: Head) -> None:
+    def vary(self, prefix: RequestPrefix) -> None:
         """Change only the tool choice or the cache markers."""
-        if head.fields.get("tool_choice") != self.head.fields.get("tool_choice"):
+        if prefix.fields.get("tool_choice") != self.prefix.fields.get("tool_choice"):
             self.anchors = [anchor._replace(most=anchor.most + TOOL_CHOICE) for anchor in self.anchors]
-        self.head, self.terms = head, head.terms
+        self.prefix, self.billing = prefix, prefix.billing
 
     @property
     def bound(self) -> int:
@@ -147,19 +147,19 @@ class Request:
     @property
     def size(self) -> int:
         """The bound that bytes alone give."""
-        return self.head.size + self._sizes[-1]
+        return self.prefix.size + self._sizes[-1]
 
     @property
     def prompt(self) -> str:
         """All the text that the model would be shown."""
-        self._prose = self._prose or Prose(self.head.fields)
-        return self._prose.of(self.items)
+        self._prompt_text = self._prompt_text or PromptText(self.prefix.fields)
+        return self._prompt_text.of(self.items)
 
     def body(self, limit: int, *, stream: bool) -> bytes:
-        head = self.head
-        streaming = head.api.stream_fields if stream else b""
-        middle = b',%b"%b":%d,"%b":[' % (streaming, head.limit_key, limit, head.api.items_key.encode())
-        return b"".join((head.encoded, middle, b",".join(self.items), b"]}"))
+        prefix = self.prefix
+        streaming = prefix.api.stream_fields if stream else b""
+        middle = b',%b"%b":%d,"%b":[' % (streaming, prefix.limit_key, limit, prefix.api.items_key.encode())
+        return b"".join((prefix.encoded, middle, b",".join(self.items), b"]}"))
 
     def count_body(self) -> bytes:
-        return encode(self.head.api.count_body(self.head.fields, list(map(decode, self.items))))
+        return encode(self.prefix.api.count_body(self.prefix.fields, list(map(decode, self.items))))

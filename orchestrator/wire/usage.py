@@ -4,7 +4,7 @@ import re
 
 from earmark.agents.messages import Reply, Usage
 from earmark.orchestrator.wire.encoding import Json, decode, strings
-from earmark.orchestrator.wire.prose import is_from_model, text_of
+from earmark.orchestrator.wire.prompt_text import is_from_model, text_of
 from earmark.orchestrator.wire.request import Request
 
 _LETTERS_PER_OUTPUT_TOKEN = 16
@@ -22,10 +22,10 @@ def is_plausible(usage: Usage, request: Request, body: Json, reply: Reply | None
 
 def _covers_input(tokens: int, request: Request) -> bool:
     most = tokens * _LETTERS_PER_INPUT_TOKEN
-    if request.size <= most or request.terms.shifting:
+    if request.size <= most or request.billing.server_edits_prompt:
         return True
     items = [item for item in map(decode, request.items) if not is_from_model(item)]  # thinking may have been dropped
-    fields = request.head.fields
+    fields = request.prefix.fields
     return _letters(text_of([fields.get("system"), fields.get("instructions"), items])) <= most
 
 

@@ -14,7 +14,7 @@ from earmark.orchestrator.runtime.branch import Branch
 from earmark.orchestrator.runtime.call.screening import Quote
 from earmark.orchestrator.runtime.talk.fit import Fit
 from earmark.orchestrator.runtime.talk.transcript import Transcript
-from earmark.orchestrator.wire.api import Variant
+from earmark.orchestrator.wire.api import PrefixVariant
 
 LEAST_FINDINGS_CHARS = 1_500
 _TRIMS = 6
@@ -29,7 +29,7 @@ async def first_call(branch: Branch, agent: Agent[Any], messages: Sequence[Messa
 async def _measured(branch: Branch, agent: Agent[Any], messages: Sequence[Message], share: Pico | None) -> Fit:
     settings = agent.settings(branch)
     transcript = Transcript(branch.shared.routes[settings.model], settings, messages)
-    transcript.vary(Variant(cache=False))
+    transcript.vary(PrefixVariant(cache=False))
     fit, request = Fit(branch, transcript), transcript.request
     caution = (request.bound - request.likely) * fit.price().per_input
     window = fit.route.tariff.context_window

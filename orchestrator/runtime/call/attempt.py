@@ -6,7 +6,7 @@ from earmark.agents.messages import Reply, Usage
 from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.ledger.rows import MAX_NAME_CHARS
-from earmark.orchestrator.providers import labels
+from earmark.orchestrator.providers import gateway_headers
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.runtime.call.charge import Charge
 from earmark.orchestrator.runtime.call.draft import Draft
@@ -76,10 +76,17 @@ def _row(draft: Draft, quote: Quote) -> Row:
 
 def _labels(draft: Draft, quote: Quote) -> dict[str, str]:
     scope, run = draft.scope, draft.scope.shared
-    told = {labels.RUN: run.id, labels.AGENT: scope.path[-MAX_NAME_CHARS:], labels.FEATURE: run.feature}
-    told |= {labels.INPUT_BOUND: str(quote.input_bound), labels.MIN_OUTPUT: str(max(1, min(draft.floor, quote.limit)))}
+    told = {
+        gateway_headers.RUN: run.id,
+        gateway_headers.AGENT: scope.path[-MAX_NAME_CHARS:],
+        gateway_headers.FEATURE: run.feature,
+    }
+    told |= {
+        gateway_headers.INPUT_BOUND: str(quote.input_bound),
+        gateway_headers.MIN_OUTPUT: str(max(1, min(draft.floor, quote.limit))),
+    }
     if run.fixed_cap is not None:
-        told[labels.RUN_CAP] = f"{to_usd(run.fixed_cap):f}"
+        told[gateway_headers.RUN_CAP] = f"{to_usd(run.fixed_cap):f}"
     return {name: percent_encoded(value) for name, value in told.items() if value}
 
 
@@ -91,7 +98,7 @@ def _settle(draft: Draft, charge: Charge, usage: Usage | None) -> None:
     if usage:
         row.rates = route.rates(usage)
         cost = row.rates.cost(usage)
-    if usage and route.knows_tier(usage) and not draft.request.terms.unmetered:
+    if usage and route.knows_tier(usage) and not draft.request.billing.unmetered:
         charge.settle(cost, "measured")
     else:
         charge.settle(max(row.hold, cost), "assumed")

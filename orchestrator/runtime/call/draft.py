@@ -8,7 +8,7 @@ from earmark.orchestrator.budget.money import Pico, scaled, shown, to_pico
 from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.throttle import Throttle
-from earmark.orchestrator.providers.transport import Answer, Sender, Sink
+from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse, Sender
 from earmark.orchestrator.runtime.call.screening import Quote, screen
 from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.store.journal import Entry
@@ -26,7 +26,7 @@ class Draft:
     """It may lower its output limit, and changes nothing else."""
 
     kind: Kind = "text"
-    sink: Sink | None = None
+    sink: ChunkSink | None = None
     holder: object = None
     """What stands for this call while it has the turn, if not the draft itself."""
     record: Callable[[Reply], Sequence[Entry]] | None = None
@@ -36,7 +36,7 @@ class Draft:
 
     row: Row | None = None
     """The latest attempt."""
-    answer: Answer | None = None
+    answer: ModelResponse | None = None
     failures = 0
     spent = 0
     """Over all its attempts."""
@@ -58,7 +58,7 @@ class Draft:
         floor, window = self.min_tokens, self.route.tariff.context_window
         if window and floor < self.max_tokens:
             floor = min(floor, window // 4)
-        return max(floor, self.request.terms.least_output)
+        return max(floor, self.request.billing.least_output)
 
     @property
     def spendable(self) -> Pico | None:
@@ -68,7 +68,7 @@ class Draft:
     def price(self) -> Quote:
         """The worst case, at the usual output limit or as much of it as the context window leaves."""
         route, request, limit = self.route, self.request, self.max_tokens
-        terms, window = request.terms, route.tariff.context_window
+        terms, window = request.billing, route.tariff.context_window
         declared = self.ceiling is not None and bool(terms.unbounded or (request.is_opaque and not window))
         bound = request.bound if declared else route.input_bound(request)
         if window and bound + limit > window:
@@ -76,9 +76,9 @@ class Draft:
         limit = max(limit, terms.least_output)
         if margin := self.scope.shared.margins.get(route.model):
             bound = margin.widened(bound)
-            per_input, per_output = margin.rates(*route.dearest(terms, bound))
+            per_input, per_output = margin.rates(*route.highest_rates(terms, bound))
         else:
-            per_input, per_output = route.dearest(terms, bound)
+            per_input, per_output = route.highest_rates(terms, bound)
         hold = bound * per_input + limit * per_output
         if declared:
             hold = max(hold, self.ceiling or 0)
@@ -99,8 +99,8 @@ class Draft:
             decides = left is not None and quote.at(self.floor).hold - caution <= left < quote.at(self.floor).hold
             if left is None or 2 * quote.hold <= left or (20 * caution < left and not decides):
                 return quote
-        state = (request.head, len(request.items), request.size)
-        if route.unpriced or request.terms.unbounded or not (route.countable and route.transport.can_count):
+        state = (request.prefix, len(request.items), request.size)
+        if route.unpriced or request.billing.unbounded or not (route.countable and route.transport.can_count):
             return quote
         is_hopeless = left is not None and not always and self.floor * quote.per_output > left
         if state != self._counted and not is_hopeless:

@@ -2,19 +2,19 @@
 
 from earmark.agents.agent import DEFAULT_TOKENS, USEFUL_TOKENS
 from earmark.agents.errors import Stopped
-from earmark.orchestrator.providers import labels
+from earmark.orchestrator.providers import gateway_headers
 from earmark.orchestrator.providers.failures import CallFailed
-from earmark.orchestrator.providers.streaming import framed
-from earmark.orchestrator.providers.transport import Chunk
+from earmark.orchestrator.providers.streaming import encode_event
+from earmark.orchestrator.providers.transport import StreamChunk
 from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.wire.client_requests import ClientRequest
 from earmark.orchestrator.wire.encoding import Json, encode
-from earmark.orchestrator.wire.raw import Parsed
 
 BETA_HEADERS = ("anthropic-beta", "openai-beta")
 _NO_ANSWER = {"provider_timeout": 504, "provider_unreachable": 503}
 
 
-def output_limits(parsed: Parsed) -> tuple[int, int]:
+def output_limits(parsed: ClientRequest) -> tuple[int, int]:
     """The limit that it named, or the usual one, and the floor to which that may be lowered."""
     limit = DEFAULT_TOKENS if parsed.limit is None else parsed.limit
     return limit, min(limit, USEFUL_TOKENS)
@@ -23,7 +23,7 @@ def output_limits(parsed: Parsed) -> tuple[int, int]:
 def as_error(api: Api, stop: Stopped, status: int) -> tuple[int, dict[str, str], Json]:
     """A provider's error keeps its status. A refusal has `status`, and tells the SDK not to try again."""
     body = api.error(stop.reason, str(stop))
-    headers = {labels.REASON: stop.reason, "x-should-retry": "false"}
+    headers = {gateway_headers.REASON: stop.reason, "x-should-retry": "false"}
     if isinstance(stop, CallFailed):
         status = stop.status or _NO_ANSWER.get(stop.reason, 502)
         body["error"] |= stop.error
@@ -34,4 +34,4 @@ def as_error(api: Api, stop: Stopped, status: int) -> tuple[int, dict[str, str],
 
 
 def error_frame(api: Api, stop: Stopped) -> bytes:
-    return framed(Chunk("", "error", encode(api.error(stop.reason, str(stop))).decode()))
+    return encode_event(StreamChunk("", "error", encode(api.error(stop.reason, str(stop))).decode()))

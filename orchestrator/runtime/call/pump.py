@@ -8,7 +8,7 @@ import anyio
 
 from earmark.agents.errors import Stopped
 from earmark.agents.shield import to_completion
-from earmark.orchestrator.providers.transport import Chunk
+from earmark.orchestrator.providers.transport import StreamChunk
 from earmark.orchestrator.runtime.call.charge import ABANDONED
 from earmark.orchestrator.runtime.observer import ObserverError
 
@@ -20,8 +20,8 @@ class Pump(Generic[T]):
 
     def __init__(self, idle_s: float) -> None:
         self._idle_s = idle_s
-        self._first: Chunk | None = None
-        self._outlet, self._inlet = anyio.create_memory_object_stream[Chunk]()
+        self._first: StreamChunk | None = None
+        self._outlet, self._inlet = anyio.create_memory_object_stream[StreamChunk]()
         self._was_read = False
 
     async def start(self, call: Coroutine[Any, Any, T]) -> None:
@@ -39,7 +39,7 @@ class Pump(Generic[T]):
         if not task.cancelled():
             task.exception()  # a reader that has left is not told, and asyncio need not warn of it
 
-    async def __call__(self, chunk: Chunk) -> None:
+    async def __call__(self, chunk: StreamChunk) -> None:
         try:
             self._outlet.send_nowait(chunk)
         except anyio.WouldBlock:
@@ -48,7 +48,7 @@ class Pump(Generic[T]):
             message = f"The stream was left unread for {self._idle_s:g} seconds; read it, or raise stream_idle_s."
             raise Stopped(ABANDONED, message) from None
 
-    async def read(self) -> Chunk | None:
+    async def read(self) -> StreamChunk | None:
         """None at the end. Raises what the call raised."""
         if first := self._first:
             self._first = None

@@ -49,7 +49,7 @@ async def screen(
         run.feature,
         kind,
         model,
-        request.terms.effort if request else None,
+        request.billing.effort if request else None,
         request.prompt if request and chain.custom else "",  # no built-in guard reads it
         quote.input_bound,
         quote.limit,

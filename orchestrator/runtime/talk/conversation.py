@@ -9,7 +9,7 @@ from earmark.agents.toolbox import not_run
 from earmark.orchestrator import events
 from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.providers.failures import CallFailed
-from earmark.orchestrator.providers.transport import Chunk, Sink
+from earmark.orchestrator.providers.transport import ChunkSink, StreamChunk
 from earmark.orchestrator.runtime.call.attempt import attempt
 from earmark.orchestrator.runtime.call.retry import retry
 from earmark.orchestrator.runtime.observer import ObserverError
@@ -26,7 +26,9 @@ _MAX_REMEDIES = 8
 class Conversation:
     __slots__ = ("_fit", "_messages", "_reader", "_scope", "_transcript", "_warned_at", "tape")
 
-    def __init__(self, scope: Scope, settings: Settings, messages: list[Message], reader: Sink | None = None) -> None:
+    def __init__(
+        self, scope: Scope, settings: Settings, messages: list[Message], reader: ChunkSink | None = None
+    ) -> None:
         self._scope, self._messages, self._reader = scope, messages, reader
         self._transcript = Transcript(scope.shared.routes[settings.model], settings, messages)
         self._warned_at = 0
@@ -97,7 +99,7 @@ class Conversation:
             fit.record = partial(replay.entries, self.tape, fit)
         return fit
 
-    async def _on_chunk(self, chunk: Chunk) -> None:
+    async def _on_chunk(self, chunk: StreamChunk) -> None:
         if chunk.text and (row := self._fit.row):
             if self._scope.shared.streams_text:
                 self._scope.emit(events.TextDelta, call_id=row.call_id, text=chunk.text)
@@ -124,5 +126,5 @@ class Conversation:
         self._transcript = remedies.replayed(self._scope, self._transcript, tape)
         reply = replay.recall(tape, self._transcript, self._scope)
         if reply and reply.text and self._reader:
-            await self._reader(Chunk(reply.text))
+            await self._reader(StreamChunk(reply.text))
         return reply

@@ -10,7 +10,7 @@ from earmark.orchestrator.runtime.call.draft import Draft
 from earmark.orchestrator.runtime.call.screening import Quote
 from earmark.orchestrator.runtime.talk.transcript import Transcript
 from earmark.orchestrator.runtime.tree.scope import Scope
-from earmark.orchestrator.wire.api import Variant
+from earmark.orchestrator.wire.api import PrefixVariant
 
 WRITE_UP = (
     "This is your last reply, and tools are off. Write up what you have found so far, with its sources, "
@@ -111,8 +111,8 @@ class Fit(Draft):
         expected = self.route.rates(usage).cost(usage)
         result = min(len(self.request.items[-1]), _NEXT_RESULT_TOKENS)
         grown = likely + last.output_tokens + result + _WRITE_UP_TOKENS
-        terms = self.route.head(self.transcript.settings, Variant(cache=False, tools_off=True)).terms
-        per_input, per_output = self.route.dearest(terms, grown)
+        terms = self.route.request_prefix(self.transcript.settings, PrefixVariant(cache=False, tools_off=True)).billing
+        per_input, per_output = self.route.highest_rates(terms, grown)
         return expected + grown * per_input + self.floor * per_output
 
     async def _squeeze(self, excess: Callable[[], int], what: str, *, by_bound: bool) -> None:

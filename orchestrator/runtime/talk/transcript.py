@@ -8,13 +8,13 @@ from earmark.agents.branch import Settings
 from earmark.agents.messages import Message, Reply, ToolResults, User
 from earmark.agents.text import clip_evenly
 from earmark.orchestrator.providers.route import Route
-from earmark.orchestrator.wire.api import Variant
-from earmark.orchestrator.wire.request import FRAMING, Request, rendered_again
+from earmark.orchestrator.wire.api import PrefixVariant
+from earmark.orchestrator.wire.request import FRAMING, Request, replay_allowance
 
 _LEAST_CHARS = 200
 """What is kept of each result, however tight the fit."""
 _WORTH_READING = 1_500
-_USUAL = {False: Variant(cache=False), True: Variant(cache=True)}
+_USUAL = {False: PrefixVariant(cache=False), True: PrefixVariant(cache=True)}
 
 
 class Transcript:
@@ -24,7 +24,7 @@ class Transcript:
 
     def __init__(self, route: Route, settings: Settings, messages: Iterable[Message]) -> None:
         self.route, self.settings, self.variant = route, settings, _USUAL[bool(settings.cache)]
-        self.request = Request(route.head(settings, self.variant))
+        self.request = Request(route.request_prefix(settings, self.variant))
         self.shown: list[Message] = []
         self.has_results, self.fallbacks = False, settings.fallbacks
         self.last: Reply | None = None
@@ -53,7 +53,7 @@ class Transcript:
     def add_fresh(self, reply: Reply, input_bound: int, output_limit: int) -> None:
         """Add the reply that just came, thinking and all. Its usage bounds the request so far."""
         request, self.last = self.request, reply
-        anchored = not (request.terms.unbounded or request.terms.shifting)
+        anchored = not (request.billing.unbounded or request.billing.server_edits_prompt)
         used, output = reply.usage[:2] if reply.usage else (input_bound, output_limit)
         likely = used if reply.usage else request.likely
         self._starts.append(len(request.items))
@@ -62,17 +62,17 @@ class Transcript:
             (request.add if anchored else request.add_inspected)(item)
         reply.items = ()
         if anchored:
-            slack = sum([FRAMING + rendered_again(call.arguments) for call in reply.tool_calls], FRAMING)
+            slack = sum([FRAMING + replay_allowance(call.arguments) for call in reply.tool_calls], FRAMING)
             request.anchor(used + output + slack, likely + (output if reply.usage else 0))
 
     @property
     def mark(self) -> str:
         """Tells the request as it stands from the others that could have been made at this step."""
-        return f"{self.route.name} {zlib.crc32(self.request.head.encoded)} {self.request.size}"
+        return f"{self.route.name} {zlib.crc32(self.request.prefix.encoded)} {self.request.size}"
 
-    def vary(self, variant: Variant) -> None:
+    def vary(self, variant: PrefixVariant) -> None:
         self.variant = variant
-        self.request.vary(self.route.head(self.settings, variant))
+        self.request.vary(self.route.request_prefix(self.settings, variant))
 
     def conclude(self, request: str) -> None:
         """Ask for a last reply, with the tools turned off."""

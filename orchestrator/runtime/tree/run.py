@@ -20,7 +20,7 @@ from earmark.orchestrator.runtime.resume.journal import Journal
 from earmark.orchestrator.runtime.resume.recovery import Recovery
 from earmark.orchestrator.runtime.tree.margin import Margin
 from earmark.orchestrator.store.journal import Entry
-from earmark.orchestrator.wire.raw import Memory
+from earmark.orchestrator.wire.client_requests import UsageCache
 
 Listener: TypeAlias = Callable[[Event], object]
 
@@ -66,7 +66,7 @@ class Run:
     namesakes: dict[str, int] = field(default_factory=dict)
     """How many branches have asked for each path."""
     margins: dict[str, Margin] = field(default_factory=dict)
-    memory: Memory = field(default_factory=Memory)
+    memory: UsageCache = field(default_factory=UsageCache)
     asking: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def __post_init__(self) -> None:

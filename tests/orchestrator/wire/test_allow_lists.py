@@ -3,14 +3,14 @@ import pytest
 from earmark.agents import Agent
 from earmark.orchestrator import RunNotPermitted, SetupError
 from earmark.orchestrator.wire import APIS
-from earmark.orchestrator.wire.raw import Malformed, Memory
+from earmark.orchestrator.wire.client_requests import MalformedRequest, UsageCache
 
 CLAUDE, RESPONSES, CHAT = "anthropic:claude-sonnet-4-6", "openai:simulated", "openai-chat:simulated"
 
 
 def parse(api, items, **fields):
     body = {"model": "m", APIS[api].items_key: items, **fields}
-    return Memory().parse(APIS[api], body, listed=True).request
+    return UsageCache().parse(APIS[api], body, listed=True).request
 
 
 @pytest.mark.parametrize(
@@ -74,8 +74,8 @@ async def test_extra_fields_cannot_replace_what_was_priced(serve, field):
     ],
 )
 def test_an_unbounded_feature_is_found_inside_a_message(api, item):
-    assert not parse(api, [{"role": "user", "content": "Hello"}]).terms.unbounded
-    assert parse(api, [item, {"role": "user", "content": "Hello"}]).terms.unbounded
+    assert not parse(api, [{"role": "user", "content": "Hello"}]).billing.unbounded
+    assert parse(api, [item, {"role": "user", "content": "Hello"}]).billing.unbounded
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -87,5 +87,5 @@ def test_the_input_bound_allows_a_token_for_each_byte_after_normalizing(api, tex
 
 @pytest.mark.parametrize("fields", [{"max_tokens": -1}, {"max_tokens": "9"}, {"n": 0}, {"tools": [1]}, {"stream": 1}])
 def test_a_misshapen_request_is_malformed(fields):
-    with pytest.raises(Malformed):
+    with pytest.raises(MalformedRequest):
         parse("openai-chat", [], **fields)

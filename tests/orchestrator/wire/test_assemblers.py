@@ -2,7 +2,7 @@ import pytest
 
 from earmark.agents import ToolCall, Usage
 from earmark.orchestrator.wire import APIS
-from earmark.orchestrator.wire.api import ProviderSaid
+from earmark.orchestrator.wire.api import ErrorInReply
 
 START = {"type": "message_start", "message": {"usage": {"input_tokens": 25, "output_tokens": 1}}}
 STOP = {"type": "message_stop"}
@@ -45,7 +45,7 @@ def test_a_stream_that_ends_before_its_terminal_event_is_not_done(api, events):
 
 @pytest.mark.parametrize("api", APIS)
 def test_an_error_event_is_raised(api):
-    with pytest.raises(ProviderSaid):
+    with pytest.raises(ErrorInReply):
         assemble(api, {"type": "error", "error": {"message": "Overloaded"}})
 
 

@@ -2,28 +2,28 @@
 
 from earmark.agents.branch import Settings
 from earmark.agents.messages import Message, Reply, ToolResults, Usage
-from earmark.orchestrator.wire import openai
-from earmark.orchestrator.wire.api import NO_TEXT, Assembler, ProviderSaid, Variant, raise_if_failed
+from earmark.orchestrator.wire import openai_common
+from earmark.orchestrator.wire.api import NO_TEXT, ErrorInReply, PrefixVariant, StreamAssembler, raise_if_failed
+from earmark.orchestrator.wire.billing_facts import BillingFacts
 from earmark.orchestrator.wire.encoding import Json
-from earmark.orchestrator.wire.terms import Terms
 
 _COUNTED = frozenset({"model", "instructions", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text"})
 _SERVER_HISTORY = ("previous_response_id", "conversation")
 _FIELDS = (
-    openai.SHARED_FIELDS
+    openai_common.SHARED_FIELDS
     | _COUNTED
     | {*_SERVER_HISTORY, "include", "truncation", "max_tool_calls", "background", "multi_agent"}
 )
 _CLIENT_CALLS = ("function_call", "custom_tool_call", "apply_patch_call", "local_shell_call", "computer_call")
 
 
-class Responses(openai.OpenAIApi):
+class Responses(openai_common.OpenAIApi):
     name = "openai"
     path = "/responses"
     items_key = "input"
     limit_keys = ("max_output_tokens",)
 
-    def fields(self, model: str, settings: Settings, variant: Variant) -> Json:
+    def fields(self, model: str, settings: Settings, variant: PrefixVariant) -> Json:
         fields: Json = {"model": model, "store": False}
         if settings.instructions:
             fields["instructions"] = settings.instructions
@@ -65,56 +65,56 @@ class Responses(openai.OpenAIApi):
         content = [*files, {"type": "input_text", "text": message.text}] if files else message.text
         return [{"role": "user", "content": content}]
 
-    def inspect(self, fields: Json, terms: Terms) -> None:
-        terms.allow_only(fields, _FIELDS)
-        terms.least_output = 16
-        terms.shifting = fields.get("truncation") == "auto"
+    def inspect(self, fields: Json, billing: BillingFacts) -> None:
+        billing.allow_only(fields, _FIELDS)
+        billing.least_output = 16
+        billing.server_edits_prompt = fields.get("truncation") == "auto"
         if fields.get("multi_agent") not in (None, {"enabled": False}):
-            terms.ask_effort("ultra")
+            billing.ask_effort("ultra")
         if fields.get("background"):
-            terms.refuse("background mode")
+            billing.refuse("background mode")
         for name in _SERVER_HISTORY:
             if fields.get(name):
-                terms.refuse(f"history held by the server ({name})", metered=True)
-        openai.inspect_shared(fields, terms)
-        openai.inspect_format(((fields.get("text") or {}).get("format") or {}).get("schema"), terms)
-        _reasoning(fields.get("reasoning") or {}, terms)
+                billing.refuse(f"history held by the server ({name})", metered=True)
+        openai_common.inspect_shared(fields, billing)
+        openai_common.inspect_format(((fields.get("text") or {}).get("format") or {}).get("schema"), billing)
+        _reasoning(fields.get("reasoning") or {}, billing)
 
-    def inspect_item(self, item: Json, model: str, terms: Terms) -> None:
+    def inspect_item(self, item: Json, model: str, billing: BillingFacts) -> None:
         match kind := item.get("type") or ("message" if "role" in item else "item_reference"):
             case "message":
-                openai.inspect_parts(item["content"], model, terms)
+                openai_common.inspect_parts(item["content"], model, billing)
             case "reasoning":
-                terms.sealed += (item.get("encrypted_content") or item.get("id") or "",)
+                billing.sealed += (item.get("encrypted_content") or item.get("id") or "",)
             case "additional_tools" | "tool_search_output":
-                openai.inspect_tools(item["tools"], terms)
+                openai_common.inspect_tools(item["tools"], billing)
             case "configuration_update":
-                terms.allow_only(item, ("type", "id", "reasoning"), "configuration_update.")
-                _reasoning(item.get("reasoning") or {}, terms)
+                billing.allow_only(item, ("type", "id", "reasoning"), "configuration_update.")
+                _reasoning(item.get("reasoning") or {}, billing)
             case "item_reference":
-                terms.refuse("history held by the server (item_reference)", metered=True)
+                billing.refuse("history held by the server (item_reference)", metered=True)
             case _ if kind in _CLIENT_CALLS or kind == "tool_search_call":
                 pass
             case _ if kind.removesuffix("_output") in _CLIENT_CALLS:
                 output = item.get("output")
-                openai.inspect_parts([output] if isinstance(output, dict) else output, model, terms)
+                openai_common.inspect_parts([output] if isinstance(output, dict) else output, model, billing)
             case _ if kind == "compaction" or kind.endswith("_call"):  # earlier hosted work, which the server expands
-                terms.opaque = True
+                billing.opaque = True
             case _:
-                terms.refuse(f"an item of type {kind}")
+                billing.refuse(f"an item of type {kind}")
 
     def count_body(self, fields: Json, items: list[Json]) -> Json:
         return {name: value for name, value in fields.items() if name in _COUNTED} | {"input": items}
 
     def reply(self, body: Json) -> Reply:
         if body.get("error"):
-            raise ProviderSaid(body["error"])
+            raise ErrorInReply(body["error"])
         raise_if_failed(status := body.get("status", "completed"))
         output = body["output"]
         parts = [part for item in output if item["type"] == "message" for part in item["content"]]
         text = "".join([part.get("text") or part.get("refusal") or "" for part in parts])
         calls = [
-            openai.tool_call(item["call_id"], item["name"], item["arguments"])
+            openai_common.tool_call(item["call_id"], item["name"], item["arguments"])
             for item in output
             if item["type"] == "function_call"
         ]
@@ -134,9 +134,9 @@ class Responses(openai.OpenAIApi):
 
     def _usage(self, body: Json) -> Usage:
         searches = sum(item.get("type") == "web_search_call" for item in body.get("output") or ())
-        return openai.read_usage(body, "input_tokens", "output_tokens", searches)
+        return openai_common.read_usage(body, "input_tokens", "output_tokens", searches)
 
-    def assembler(self) -> Assembler:
+    def assembler(self) -> StreamAssembler:
         return _Stream()
 
 
@@ -144,14 +144,14 @@ def _is_unfinished(item: Json) -> bool:
     return item["type"] in ("message", "function_call") and item.get("status") == "incomplete"
 
 
-def _reasoning(reasoning: Json, terms: Terms) -> None:
-    terms.allow_only(reasoning, ("effort", "summary", "generate_summary", "context", "mode"), "reasoning.")
-    terms.ask_effort(reasoning.get("effort"))
+def _reasoning(reasoning: Json, billing: BillingFacts) -> None:
+    billing.allow_only(reasoning, ("effort", "summary", "generate_summary", "context", "mode"), "reasoning.")
+    billing.ask_effort(reasoning.get("effort"))
     if reasoning.get("mode") not in (None, "standard"):
-        terms.refuse(f"reasoning mode {reasoning['mode']}", metered=True)
+        billing.refuse(f"reasoning mode {reasoning['mode']}", metered=True)
 
 
-class _Stream(Assembler):
+class _Stream(StreamAssembler):
     def __init__(self) -> None:
         self._items: list[Json] = []
         self._response: Json = {}
@@ -168,7 +168,7 @@ class _Stream(Assembler):
                 if event["type"] != "response.completed":
                     self._response["status"] = event["type"].removeprefix("response.")
             case "error":
-                raise ProviderSaid(event.get("error", event))
+                raise ErrorInReply(event.get("error", event))
         return ""
 
     def body(self) -> Json:

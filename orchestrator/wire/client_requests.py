@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jiter
 
 from earmark.agents.messages import Usage
-from earmark.orchestrator.wire.api import MISSHAPEN, Api
+from earmark.orchestrator.wire.api import SHAPE_ERRORS, Api
+from earmark.orchestrator.wire.billing_facts import BillingFacts
 from earmark.orchestrator.wire.encoding import Json, encode, strings
-from earmark.orchestrator.wire.prose import is_from_model
-from earmark.orchestrator.wire.request import FRAMING, TOOL_CHOICE, Head, Request
-from earmark.orchestrator.wire.terms import Terms
+from earmark.orchestrator.wire.prompt_text import is_from_model
+from earmark.orchestrator.wire.request import FRAMING, TOOL_CHOICE, Request, RequestPrefix
 
-_MAX_ECHOES = 256
+_MAX_DIGESTS = 256
 _MARKER = re.compile(rb',?"cache_control":\{(?:"(?:type|ttl)":"\w{1,9}",?){1,2}\}')
 """Clients move their cache markers along at each turn, which changes no token."""
 _TOOLS_OFF = ("none", {"type": "none"})
@@ -32,21 +32,21 @@ _TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
 }
 
 
-class Malformed(ValueError):
+class MalformedRequest(ValueError):
     """The body is not a request of its API."""
 
 
-class Parsed(NamedTuple):
+class ClientRequest(NamedTuple):
     request: Request
     limit: int | None
     stream: bool
     wants_usage: bool
     """Whether its stream is to end with usage, which on Chat has to be asked for."""
     key: bytes
-    """Stands for the head and all the messages."""
+    """Stands for the prefix and all the messages."""
 
 
-class Seen(NamedTuple):
+class CachedUsage(NamedTuple):
     tokens: int
     """The most that a request and its reply take together."""
     said: tuple[int, ...]
@@ -61,26 +61,26 @@ def parse_json(data: bytes) -> Any:
         )
     except ValueError as error:
         problem = str(error)[:200].replace("recursion limit exceeded", "it is nested more than 200 deep")
-        raise Malformed(f"The body is not usable JSON: {problem}.") from None
+        raise MalformedRequest(f"The body is not usable JSON: {problem}.") from None
 
 
 def model_of(body: Any) -> str:
     if not isinstance(body, dict) or not isinstance(body.get("model"), str) or not 0 < len(body["model"]) <= 200:
-        raise Malformed("The body must be a JSON object that names its model.")
+        raise MalformedRequest("The body must be a JSON object that names its model.")
     model: str = body["model"]
     return model
 
 
-class Memory:
+class UsageCache:
     """The usage of recent requests, so that one that extends another is bounded by what that one really took."""
 
     def __init__(self, size: int = 4_096) -> None:
         self._size = size
-        self._seen: OrderedDict[bytes, Seen] = OrderedDict()
+        self._seen: OrderedDict[bytes, CachedUsage] = OrderedDict()
 
     def parse(
         self, api: Api, body: Json, *, listed: bool, headers: dict[str, str] | None = None, owner: str = ""
-    ) -> Parsed:
+    ) -> ClientRequest:
         """One owner's requests tell nothing of another's."""
         _check_types(api, body)
         fields = dict(body)
@@ -92,33 +92,33 @@ class Memory:
         if isinstance(items, str):
             items = [{"role": "user", "content": items}]
         try:
-            request, key = self._build(Head(api, fields, listed=listed, headers=headers), items, owner)
-        except MISSHAPEN as error:
+            request, key = self._build(RequestPrefix(api, fields, listed=listed, headers=headers), items, owner)
+        except SHAPE_ERRORS as error:
             problem = f"lacks {error}" if isinstance(error, KeyError) else "has a value of the wrong type"
-            raise Malformed(f"{_culprit(api, fields, items)} {problem}.") from None
-        _check_tokens("thinking.budget_tokens", request.terms.least_output - 1)
-        return Parsed(request, min(limits, default=None), stream, wants_usage, key)
+            raise MalformedRequest(f"{_unreadable_part(api, fields, items)} {problem}.") from None
+        _check_tokens("thinking.budget_tokens", request.billing.least_output - 1)
+        return ClientRequest(request, min(limits, default=None), stream, wants_usage, key)
 
-    def remember(self, parsed: Parsed, usage: Usage, reply: Json) -> Seen | None:
-        terms = parsed.request.terms
-        if terms.unbounded or terms.shifting:
+    def remember(self, parsed: ClientRequest, usage: Usage, reply: Json) -> CachedUsage | None:
+        billing = parsed.request.billing
+        if billing.unbounded or billing.server_edits_prompt:
             return None
         output = reply.get("content") or reply.get("output") or reply.get("choices")
-        said = tuple([_echo(key, text) for key, text in strings(output) if len(text) > 16][:_MAX_ECHOES])
-        self.learn(parsed.key, seen := Seen(usage.input_tokens + usage.output_tokens + FRAMING, said))
+        said = tuple([_digest(key, text) for key, text in strings(output) if len(text) > 16][:_MAX_DIGESTS])
+        self.learn(parsed.key, seen := CachedUsage(usage.input_tokens + usage.output_tokens + FRAMING, said))
         return seen
 
-    def learn(self, key: bytes, seen: Seen) -> None:
+    def learn(self, key: bytes, seen: CachedUsage) -> None:
         self._seen[key] = seen
         if len(self._seen) > self._size:
             self._seen.popitem(last=False)
 
-    def _build(self, head: Head, items: list[Json], owner: str) -> tuple[Request, bytes]:
+    def _build(self, prefix: RequestPrefix, items: list[Json], owner: str) -> tuple[Request, bytes]:
         # Turning tools off, as a write-up does, adds little to a prompt. Turning them on may add them all.
-        fields, mark = head.encoded, b""
-        if head.fields.get("tool_choice") in _TOOLS_OFF:
-            fields, mark = encode({k: v for k, v in head.fields.items() if k != "tool_choice"})[:-1], b"off"
-        digest = blake2b(encode([owner, head.api.name, head.headers]) + _MARKER.sub(b"", fields), digest_size=16)
+        fields, mark = prefix.encoded, b""
+        if prefix.fields.get("tool_choice") in _TOOLS_OFF:
+            fields, mark = encode({k: v for k, v in prefix.fields.items() if k != "tool_choice"})[:-1], b"off"
+        digest = blake2b(encode([owner, prefix.api.name, prefix.headers]) + _MARKER.sub(b"", fields), digest_size=16)
         known, tokens, said = 0, 0, tuple[int, ...]()
         for position, item in enumerate(items[:-1], 1):
             digest.update(_MARKER.sub(b"", encode(item)))
@@ -127,49 +127,49 @@ class Memory:
             elif mark and (seen := self._seen.get(digest.digest())):
                 known, tokens, said = position, seen.tokens + TOOL_CHOICE, seen.said
         digest.update(_MARKER.sub(b"", encode(items[-1:])[1:-1]))
-        request = Request(head)
+        request = Request(prefix)
         for item in items[:known]:
             request.add_inspected(item)
         if known:
             request.anchor(tokens)
         echoes = [item for item in items[known:] if is_from_model(item)] if known else []
-        paid_for = {text for key, text in strings(echoes) if _echo(key, text) in said}
+        paid_for = {text for key, text in strings(echoes) if _digest(key, text) in said}
         for item in items[known:]:
             request.add_inspected(item, paid_for if is_from_model(item) else None)
         return request, digest.digest() + mark
 
 
-def _echo(key: str, text: str) -> int:
+def _digest(key: str, text: str) -> int:
     """Sealed reasoning is paid for only as such: sent back as plain text, it takes more tokens than it stood for."""
     return int.from_bytes(blake2b(encode([key in _SEALED, text]), digest_size=7).digest())
 
 
 def _check_types(api: Api, body: Json) -> None:
     if api.items_key == "messages" and not body.get("messages"):
-        raise Malformed("messages must be a list of at least one message.")
+        raise MalformedRequest("messages must be a list of at least one message.")
     for name, value in body.items():
         if value is None:
             continue
         if name in api.limit_keys:
             _check_tokens(name, value)
         elif name in _TYPES and not isinstance(value, _TYPES[name][1]):
-            raise Malformed(f"{name} must be {_TYPES[name][0]}.")
+            raise MalformedRequest(f"{name} must be {_TYPES[name][0]}.")
 
 
 def _check_tokens(name: str, value: object) -> None:
     if type(value) is not int or not 0 <= value < 2**31:
-        raise Malformed(f"{name} must be a whole number of tokens.")
+        raise MalformedRequest(f"{name} must be a whole number of tokens.")
 
 
-def _culprit(api: Api, fields: Json, items: list[Json]) -> str:
+def _unreadable_part(api: Api, fields: Json, items: list[Json]) -> str:
     """The field or the message that can't be read, found by reading each alone."""
     try:
         for name, value in fields.items():
             where = name
-            api.inspect({name: value}, Terms())
+            api.inspect({name: value}, BillingFacts())
         for position, item in enumerate(items):
             where = f"{api.items_key}[{position}]"
-            api.inspect_item(item, fields["model"], Terms())
-    except MISSHAPEN:
+            api.inspect_item(item, fields["model"], BillingFacts())
+    except SHAPE_ERRORS:
         return where
     return "The request"

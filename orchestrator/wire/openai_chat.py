@@ -2,12 +2,12 @@
 
 from earmark.agents.branch import Settings
 from earmark.agents.messages import Message, Reply, ToolResults, Usage
-from earmark.orchestrator.wire import openai
-from earmark.orchestrator.wire.api import NO_TEXT, Assembler, ProviderSaid, Variant, raise_if_failed
+from earmark.orchestrator.wire import openai_common
+from earmark.orchestrator.wire.api import NO_TEXT, ErrorInReply, PrefixVariant, StreamAssembler, raise_if_failed
+from earmark.orchestrator.wire.billing_facts import TOOL_PROMPT, BillingFacts
 from earmark.orchestrator.wire.encoding import Json, encode
-from earmark.orchestrator.wire.terms import TOOL_PROMPT, Terms
 
-_FIELDS = openai.SHARED_FIELDS | {
+_FIELDS = openai_common.SHARED_FIELDS | {
     *("n", "response_format", "reasoning_effort", "verbosity", "modalities", "functions", "function_call"),
     *("stop", "seed", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs"),
     *("top_k", "min_p", "repetition_penalty", "chat_template_kwargs"),  # other servers' sampling options
@@ -24,14 +24,14 @@ _FINISHED = frozenset(
 )
 
 
-class Chat(openai.OpenAIApi):
+class Chat(openai_common.OpenAIApi):
     name = "openai-chat"
     path = "/chat/completions"
     items_key = "messages"
     limit_keys = ("max_completion_tokens", "max_tokens")
     stream_fields = b'"stream":true,"stream_options":{"include_usage":true},'
 
-    def fields(self, model: str, settings: Settings, variant: Variant) -> Json:
+    def fields(self, model: str, settings: Settings, variant: PrefixVariant) -> Json:
         fields: Json = {"model": model}
         functions = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in settings.tools]
         if functions or settings.hosted_tools:
@@ -68,24 +68,26 @@ class Chat(openai.OpenAIApi):
         content = [*files, {"type": "text", "text": message.text}] if files else message.text
         return [{"role": "user", "content": content}]
 
-    def inspect(self, fields: Json, terms: Terms) -> None:
-        terms.allow_only(fields, _FIELDS)
-        openai.inspect_shared(fields, terms)
-        openai.inspect_format(((fields.get("response_format") or {}).get("json_schema") or {}).get("schema"), terms)
-        terms.ask_effort(fields.get("reasoning_effort"))
+    def inspect(self, fields: Json, billing: BillingFacts) -> None:
+        billing.allow_only(fields, _FIELDS)
+        openai_common.inspect_shared(fields, billing)
+        openai_common.inspect_format(
+            ((fields.get("response_format") or {}).get("json_schema") or {}).get("schema"), billing
+        )
+        billing.ask_effort(fields.get("reasoning_effort"))
         for function in fields.get("functions") or ():
-            terms.allowance += TOOL_PROMPT
-            terms.schema(function.get("parameters"))
+            billing.allowance += TOOL_PROMPT
+            billing.schema(function.get("parameters"))
         if fields.get("modalities") not in (None, ["text"]):
-            terms.refuse("audio output")
+            billing.refuse("audio output")
         if (choices := fields.get("n")) is not None:
             if type(choices) is not int or choices < 1:
                 raise ValueError("n")
-            terms.choices = choices
+            billing.choices = choices
 
-    def inspect_item(self, item: Json, model: str, terms: Terms) -> None:
-        terms.allow_only(item, _MESSAGE_FIELDS, "messages.")
-        openai.inspect_parts(item.get("content"), model, terms)
+    def inspect_item(self, item: Json, model: str, billing: BillingFacts) -> None:
+        billing.allow_only(item, _MESSAGE_FIELDS, "messages.")
+        openai_common.inspect_parts(item.get("content"), model, billing)
 
     def count_body(self, fields: Json, items: list[Json]) -> Json:
         """Chat has no count endpoint, so the JSON is counted as one Responses prompt, which errs high."""
@@ -101,13 +103,13 @@ class Chat(openai.OpenAIApi):
 
     def reply(self, body: Json) -> Reply:
         if body.get("error"):
-            raise ProviderSaid(body["error"])
+            raise ErrorInReply(body["error"])
         choice = body["choices"][0]
         if choice.get("error"):
-            raise ProviderSaid(choice["error"])
+            raise ErrorInReply(choice["error"])
         message = choice["message"]
         calls = [
-            openai.tool_call(call["id"], call["function"]["name"], call["function"]["arguments"] or "")
+            openai_common.tool_call(call["id"], call["function"]["name"], call["function"]["arguments"] or "")
             for call in message.get("tool_calls") or ()
             if "function" in call
         ]
@@ -126,9 +128,9 @@ class Chat(openai.OpenAIApi):
         return not body["choices"][0].get("finish_reason")
 
     def _usage(self, body: Json) -> Usage:
-        return openai.read_usage(body, "prompt_tokens", "completion_tokens")
+        return openai_common.read_usage(body, "prompt_tokens", "completion_tokens")
 
-    def assembler(self) -> Assembler:
+    def assembler(self) -> StreamAssembler:
         return _Stream()
 
 
@@ -139,7 +141,7 @@ def _as_input(part: Json) -> Json:
     return {"type": "input_image", "image_url": image["url"], "detail": image.get("detail", "auto")}
 
 
-class _Stream(Assembler):
+class _Stream(StreamAssembler):
     """Assembles the first choice. The usage covers them all."""
 
     def __init__(self) -> None:
@@ -150,12 +152,12 @@ class _Stream(Assembler):
 
     def feed(self, event: Json) -> str:
         if event.get("error"):
-            raise ProviderSaid(event["error"])
+            raise ErrorInReply(event["error"])
         text = ""
         for choice in event.get("choices") or ():
             if not choice.get("index"):
                 if choice.get("error"):
-                    raise ProviderSaid(choice["error"])
+                    raise ErrorInReply(choice["error"])
                 text = self._extend(choice.get("delta") or {})
                 if choice.get("finish_reason") and (not self._finish or self._finish in _FINISHED):
                     self._finish = choice["finish_reason"]

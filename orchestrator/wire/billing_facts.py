@@ -18,7 +18,7 @@ TOOL_PROMPT = 1_024
 
 
 @dataclass(slots=True)
-class Terms:
+class BillingFacts:
     """Filled in by an API's `inspect` methods, which accept what they know and refuse the rest."""
 
     allowance: int = 0
@@ -40,7 +40,7 @@ class Terms:
     """The lowest output limit that the provider accepts for this request."""
     tool_loads: int = 0
     """How many times a message makes the provider render a tool's definition."""
-    shifting: bool = False
+    server_edits_prompt: bool = False
     """The provider may show the model other parts of the prefix next time, so usage is no anchor."""
 
     def refuse(self, feature: str, *, metered: bool = False) -> None:
@@ -78,11 +78,15 @@ class Terms:
         elif self.effort is None or EFFORTS.index(effort) > EFFORTS.index(self.effort):
             self.effort = effort
 
-    def including(self, item: "Terms") -> Self:
-        """These terms, with what one message changes for the whole request."""
-        if not (item.unbounded or item.effort or item.shifting or item.cache > self.cache):
+    def including(self, item: "BillingFacts") -> Self:
+        """These facts, with what one message changes for the whole request."""
+        if not (item.unbounded or item.effort or item.server_edits_prompt or item.cache > self.cache):
             return self
-        merged = replace(self, cache=max(self.cache, item.cache), shifting=self.shifting or item.shifting)
+        merged = replace(
+            self,
+            cache=max(self.cache, item.cache),
+            server_edits_prompt=self.server_edits_prompt or item.server_edits_prompt,
+        )
         merged.ask_effort(item.effort)
         if item.unbounded:
             merged.refuse(item.unbounded, metered=not item.unmetered)

@@ -5,9 +5,9 @@ from typing import Any
 
 from earmark.agents.branch import Settings
 from earmark.agents.messages import Message, Reply, ToolCall, ToolResults, Usage
-from earmark.orchestrator.wire.api import NO_TEXT, Api, Assembler, ProviderSaid, Variant, raise_if_failed
+from earmark.orchestrator.wire.api import NO_TEXT, Api, ErrorInReply, PrefixVariant, StreamAssembler, raise_if_failed
+from earmark.orchestrator.wire.billing_facts import LONG_WRITES, TOOL_PROMPT, WRITES, BillingFacts
 from earmark.orchestrator.wire.encoding import Json, decode, encode
-from earmark.orchestrator.wire.terms import LONG_WRITES, TOOL_PROMPT, WRITES, Terms
 
 _COUNTED = frozenset({"model", "system", "tools", "tool_choice", "thinking", "output_config"})
 _FIELDS = _COUNTED | {
@@ -34,7 +34,7 @@ class Messages(Api):
     limit_keys = ("max_tokens",)
     standard_tier = "standard_only"
 
-    def fields(self, model: str, settings: Settings, variant: Variant) -> Json:
+    def fields(self, model: str, settings: Settings, variant: PrefixVariant) -> Json:
         fields: Json = {"model": model}
         marker = {"cache_control": _MARKER} if variant.cache else {}
         if settings.instructions.strip():
@@ -79,32 +79,32 @@ class Messages(Api):
             ] + text
         return [{"role": role, "content": blocks or NO_TEXT}]
 
-    def inspect(self, fields: Json, terms: Terms) -> None:
-        terms.allow_only(fields, _FIELDS)
-        _marker(fields, terms)
-        _blocks(fields.get("system"), terms)
+    def inspect(self, fields: Json, billing: BillingFacts) -> None:
+        billing.allow_only(fields, _FIELDS)
+        _marker(fields, billing)
+        _blocks(fields.get("system"), billing)
         for tool in fields.get("tools") or ():
-            _tool(tool, terms)
+            _tool(tool, billing)
         if fields.get("tools"):
-            terms.allowance += TOOL_PROMPT
-        _output(fields.get("output_config") or {}, terms)
-        _output({"format": fields.get("output_format")}, terms)
+            billing.allowance += TOOL_PROMPT
+        _output(fields.get("output_config") or {}, billing)
+        _output({"format": fields.get("output_format")}, billing)
         if thinking := fields.get("thinking"):
-            terms.allowance += 128
-            terms.least_output = (thinking.get("budget_tokens") or 0) + 1
+            billing.allowance += 128
+            billing.least_output = (thinking.get("budget_tokens") or 0) + 1
         for edit in (fields.get("context_management") or {}).get("edits") or ():
-            terms.shifting = True
+            billing.server_edits_prompt = True
             if not edit["type"].startswith("clear_"):
-                terms.refuse("server-side compaction")
+                billing.refuse("server-side compaction")
         tiers = {fields.get("speed"), fields.get("service_tier")} - {None, "standard", self.standard_tier}
-        terms.tier = "+".join(sorted(map(str, tiers))) or None
-        terms.regional = fields.get("inference_geo") != "global"  # omitted means the workspace's setting
+        billing.tier = "+".join(sorted(map(str, tiers))) or None
+        billing.regional = fields.get("inference_geo") != "global"  # omitted means the workspace's setting
 
-    def inspect_item(self, item: Json, model: str, terms: Terms) -> None:
-        terms.allow_only(item, ("role", "content", "clear_at", "output_config"), "messages.")
-        terms.shifting |= item.get("clear_at") is not None
-        _output(item.get("output_config") or {}, terms)
-        _blocks(item.get("content"), terms)
+    def inspect_item(self, item: Json, model: str, billing: BillingFacts) -> None:
+        billing.allow_only(item, ("role", "content", "clear_at", "output_config"), "messages.")
+        billing.server_edits_prompt |= item.get("clear_at") is not None
+        _output(item.get("output_config") or {}, billing)
+        _blocks(item.get("content"), billing)
 
     def count_body(self, fields: Json, items: list[Json]) -> Json:
         counted: Json = {name: value for name, value in fields.items() if name in _COUNTED} | {"messages": items}
@@ -114,7 +114,7 @@ class Messages(Api):
 
     def reply(self, body: Json) -> Reply:
         if body.get("error"):
-            raise ProviderSaid(body["error"])
+            raise ErrorInReply(body["error"])
         blocks, broken = body["content"], body.get(_BROKEN_INPUTS) or {}
         text = "".join([block["text"] for block in blocks if block["type"] == "text"])
         calls = [
@@ -148,7 +148,7 @@ class Messages(Api):
             usage.get("inference_geo") not in (None, "", "global", "not_available"),
         )
 
-    def assembler(self) -> Assembler:
+    def assembler(self) -> StreamAssembler:
         return _Stream()
 
     def error(self, code: str, message: str) -> Json:
@@ -162,69 +162,69 @@ def _object(arguments: str) -> Json | None:
     return None
 
 
-def _marker(part: Json, terms: Terms) -> None:
+def _marker(part: Json, billing: BillingFacts) -> None:
     if marker := part.get("cache_control"):
-        terms.cache = max(terms.cache, WRITES if marker.get("ttl") in (None, "5m") else LONG_WRITES)
+        billing.cache = max(billing.cache, WRITES if marker.get("ttl") in (None, "5m") else LONG_WRITES)
 
 
-def _output(config: Json, terms: Terms) -> None:
-    terms.allow_only(config, ("effort", "format", "task_budget"), "output_config.")
-    terms.ask_effort(config.get("effort"))
+def _output(config: Json, billing: BillingFacts) -> None:
+    billing.allow_only(config, ("effort", "format", "task_budget"), "output_config.")
+    billing.ask_effort(config.get("effort"))
     if config.get("format"):
-        terms.allowance += TOOL_PROMPT
-        terms.schema(config["format"].get("schema"))
+        billing.allowance += TOOL_PROMPT
+        billing.schema(config["format"].get("schema"))
     if config.get("task_budget"):
-        terms.allowance += 256
+        billing.allowance += 256
 
 
-def _tool(tool: Json, terms: Terms) -> None:
-    _marker(tool, terms)
-    terms.shifting |= bool(tool.get("defer_loading"))
+def _tool(tool: Json, billing: BillingFacts) -> None:
+    _marker(tool, billing)
+    billing.server_edits_prompt |= bool(tool.get("defer_loading"))
     kind = tool.get("type") or "custom"
     if kind == "custom":
-        terms.schema(tool.get("input_schema"))
+        billing.schema(tool.get("input_schema"))
     elif hidden := next((tokens for prefix, tokens in _CLIENT_TOOLS.items() if kind.startswith(prefix)), 0):
-        terms.allowance += hidden
+        billing.allowance += hidden
     else:
-        terms.refuse(f"the hosted tool {kind}", metered=kind.startswith(_METERED_TOOLS))
+        billing.refuse(f"the hosted tool {kind}", metered=kind.startswith(_METERED_TOOLS))
 
 
-def _blocks(content: Any, terms: Terms) -> None:
+def _blocks(content: Any, billing: BillingFacts) -> None:
     for block in () if content is None or isinstance(content, str) else content:
-        _marker(block, terms)
+        _marker(block, billing)
         match kind := block["type"]:
             case "text" | "tool_removal":
                 pass
             case "tool_use":
-                terms.allowance += 32 + 16 * len(block["input"])  # each argument is rendered as an element
+                billing.allowance += 32 + 16 * len(block["input"])  # each argument is rendered as an element
             case "tool_result":
-                _blocks(block.get("content"), terms)
+                _blocks(block.get("content"), billing)
             case "image":
-                terms.media(block["source"].get("data"), _IMAGE)
+                billing.media(block["source"].get("data"), _IMAGE)
             case "document" if block["source"]["type"] == "text" and not block.get("citations"):
-                terms.allowance += 128
+                billing.allowance += 128
             case "document" | "search_result":
-                terms.opaque = True
+                billing.opaque = True
                 if isinstance(source := block["source"], dict):
-                    terms.media(source.get("data") if source["type"] == "base64" else None, None)
-                    _blocks(source.get("content"), terms)
-                _blocks(block.get("content"), terms)
+                    billing.media(source.get("data") if source["type"] == "base64" else None, None)
+                    _blocks(source.get("content"), billing)
+                _blocks(block.get("content"), billing)
             case "thinking" | "redacted_thinking":
-                terms.sealed += (block.get("signature") or block.get("data") or "",)
+                billing.sealed += (block.get("signature") or block.get("data") or "",)
             case "tool_reference":
-                terms.tool_loads += 1
+                billing.tool_loads += 1
             case "tool_addition" if block["tool"]["type"] == "tool_reference":
-                terms.tool_loads += 1
+                billing.tool_loads += 1
             case "tool_addition":
-                terms.allowance += TOOL_PROMPT
-                _tool(block["tool"].get("definition", block["tool"]), terms)
+                billing.allowance += TOOL_PROMPT
+                _tool(block["tool"].get("definition", block["tool"]), billing)
             case _ if kind.endswith(("_tool_use", "_tool_result")):  # a hosted tool's earlier work, partly encrypted
-                terms.opaque = True
+                billing.opaque = True
             case _:
-                terms.refuse(f"content of type {kind}")
+                billing.refuse(f"content of type {kind}")
 
 
-class _Stream(Assembler):
+class _Stream(StreamAssembler):
     def __init__(self) -> None:
         self._message: Json = {}
         self._blocks: dict[int, tuple[Json, dict[str, list[str]]]] = {}
@@ -247,7 +247,7 @@ class _Stream(Assembler):
             case "message_stop":
                 self.done = True
             case "error":
-                raise ProviderSaid(event["error"])
+                raise ErrorInReply(event["error"])
         return ""
 
     def _extend(self, block: Json, pieces: dict[str, list[str]], delta: Json) -> str:

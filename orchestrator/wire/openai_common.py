@@ -4,8 +4,8 @@ from typing import Any
 
 from earmark.agents.messages import ToolCall, Usage
 from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.wire.billing_facts import LONG_WRITES, TOOL_PROMPT, WRITES, BillingFacts
 from earmark.orchestrator.wire.encoding import Json, repaired
-from earmark.orchestrator.wire.terms import LONG_WRITES, TOOL_PROMPT, WRITES, Terms
 
 SHARED_FIELDS = frozenset(
     {"model", "tools", "tool_choice", "parallel_tool_calls", "service_tier", "store", "metadata", "stream_options"}
@@ -25,51 +25,51 @@ class OpenAIApi(Api):
         return {"error": {"message": message, "type": code, "param": None, "code": code}}
 
 
-def inspect_shared(fields: Json, terms: Terms) -> None:
-    terms.allowance += 256  # reasoning models are given a hidden preamble
-    terms.cache = WRITES  # recent models write to the cache unasked
-    _lifetime(fields.get("prompt_cache_options"), terms)
+def inspect_shared(fields: Json, billing: BillingFacts) -> None:
+    billing.allowance += 256  # reasoning models are given a hidden preamble
+    billing.cache = WRITES  # recent models write to the cache unasked
+    _lifetime(fields.get("prompt_cache_options"), billing)
     tier = fields.get("service_tier")
-    terms.tier = None if tier in (None, "default", "auto") else str(tier)
-    inspect_tools(fields.get("tools"), terms)
+    billing.tier = None if tier in (None, "default", "auto") else str(tier)
+    inspect_tools(fields.get("tools"), billing)
 
 
-def inspect_tools(tools: Any, terms: Terms) -> None:
+def inspect_tools(tools: Any, billing: BillingFacts) -> None:
     if tools:
-        terms.allowance += TOOL_PROMPT
+        billing.allowance += TOOL_PROMPT
     for tool in tools or ():
-        terms.shifting |= bool(tool.get("defer_loading"))
+        billing.server_edits_prompt |= bool(tool.get("defer_loading"))
         match kind := tool["type"]:
             case "function":
-                terms.schema(tool.get("function", tool).get("parameters"))
+                billing.schema(tool.get("function", tool).get("parameters"))
             case "namespace":
-                inspect_tools(tool["tools"], terms)
+                inspect_tools(tool["tools"], billing)
             case "custom":
                 pass
             case _ if kind in _CLIENT_TOOLS or (kind == "tool_search" and tool.get("execution") == "client"):
-                terms.allowance += 4_096
+                billing.allowance += 4_096
             case _:
-                terms.refuse(f"the hosted tool {kind}", metered=kind in ("web_search", "tool_search"))
+                billing.refuse(f"the hosted tool {kind}", metered=kind in ("web_search", "tool_search"))
 
 
-def inspect_format(schema: Any, terms: Terms) -> None:
+def inspect_format(schema: Any, billing: BillingFacts) -> None:
     if schema:
-        terms.allowance += 256
-        terms.schema(schema)
+        billing.allowance += 256
+        billing.schema(schema)
 
 
-def inspect_parts(content: Any, model: str, terms: Terms) -> None:
+def inspect_parts(content: Any, model: str, billing: BillingFacts) -> None:
     for part in () if content is None or isinstance(content, str) else content:
-        _lifetime(part.get("prompt_cache_breakpoint"), terms)
+        _lifetime(part.get("prompt_cache_breakpoint"), billing)
         match kind := part["type"]:
             case "image_url":
-                terms.media(part["image_url"]["url"], _image(model, part["image_url"].get("detail")))
+                billing.media(part["image_url"]["url"], _image(model, part["image_url"].get("detail")))
             case "input_image" | "computer_screenshot":
-                terms.media(part.get("image_url"), _image(model, part.get("detail")))
+                billing.media(part.get("image_url"), _image(model, part.get("detail")))
             case "file" | "input_file":
-                terms.media(part.get("file", part).get("file_data"), None)
+                billing.media(part.get("file", part).get("file_data"), None)
             case _ if kind not in _TEXT_PARTS:
-                terms.refuse(f"content of type {kind}")
+                billing.refuse(f"content of type {kind}")
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> ToolCall:
@@ -97,9 +97,9 @@ def read_usage(body: Json, prompt: str, output: str, searches: int = 0) -> Usage
     )
 
 
-def _lifetime(options: Any, terms: Terms) -> None:
+def _lifetime(options: Any, billing: BillingFacts) -> None:
     if options and options.get("ttl") not in (None, "30m"):
-        terms.cache = LONG_WRITES
+        billing.cache = LONG_WRITES
 
 
 def _image(model: str, detail: str | None) -> int:

@@ -4,13 +4,13 @@ from typing import Any
 
 from earmark.orchestrator.wire.encoding import Json, decode, encode
 
-_NOT_PROSE = frozenset(
+_NOT_TEXT = frozenset(
     {"type", "role", "id", "call_id", "tool_use_id", "tool_call_id", "status", "media_type", "detail"}
     | {"signature", "encrypted_content", "image_url", "url", "file_data"}
 )
 
 
-class Prose:
+class PromptText:
     """It grows with its request, so each message is read once."""
 
     __slots__ = ("_ends", "_text")
@@ -48,4 +48,4 @@ def text_of(value: Any) -> str:
         return encode(value.get("input")).decode()
     if value.get("type") in ("base64", "redacted_thinking", "ephemeral"):
         return ""
-    return text_of([part for key, part in value.items() if key not in _NOT_PROSE])
+    return text_of([part for key, part in value.items() if key not in _NOT_TEXT])
