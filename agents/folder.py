@@ -7,25 +7,38 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
+from earmark.agents.credentials import hide_tokens, holds_key, is_credential_name
 from earmark.agents.errors import SetupError
+from earmark.agents.file_text import UnreadableFile, is_document, read_text
+from earmark.agents.gitignore import IgnoreRules
 
-MAX_FILE_BYTES = 32 * 2**20
 _PAGE_LINES = 200
 _PAGE_CHARS = 16_000
 _PAGE_FILES = 200
 _MATCHES = 30
 _EXCERPT_CHARS = 300
-_SECRET_SUFFIXES = (".pem", ".key", ".env")
+_SKIPPED_NAMES = 20
+_CACHED_CHARS = 64 * 2**20
+
+
+class _Content(NamedTuple):
+    text: str = ""
+    problem: str = ""
+    """Why the file is skipped."""
+    secret: bool = False
 
 
 class Folder:
-    """`Folder(path).tools` can't write, follow a link out, or see hidden files and keys."""
+    """`Folder(path).tools` can't write, follow a link out, or see hidden files, git-ignored files and keys."""
 
     def __init__(self, path: str | Path) -> None:
         self._root = Path(path).expanduser().resolve()
         if not (str(path).strip() and self._root.is_dir()):
             raise SetupError(f"{str(path).strip() or 'An empty name'} is not a folder.")
+        self._cache: dict[tuple[Path, int, int], _Content] = {}  # by path, time of change and size
+        self._cached_chars = 0
 
     @property
     def tools(self) -> tuple[Callable[..., str], ...]:
@@ -37,7 +50,7 @@ class Folder:
         Args:
             skip: How many to skip, to see the rest of a long list.
         """
-        names = [name for name, _ in islice(self._files(), max(0, skip), max(0, skip) + _PAGE_FILES + 1)]
+        names = list(islice(self._listing(), max(0, skip), max(0, skip) + _PAGE_FILES + 1))
         if len(names) > _PAGE_FILES:
             names[-1] = f"[There are more: use skip={skip + _PAGE_FILES}.]"
         return "\n".join(names) or "There are no files."
@@ -51,37 +64,47 @@ class Folder:
         words = set(re.findall(r"\w+", unicodedata.normalize("NFC", query).lower())[:32])
         if not words:
             raise ValueError("The query has no words.")
-        unread: list[str] = []
-        best = heapq.nlargest(_MATCHES, self._matches(words, unread), key=lambda match: match[0])
-        lines = [line for _, line in best] or ["No line matches."]
-        if unread:
-            lines.append(f"[{len(unread)} files were too large or not UTF-8 text, such as {unread[0]}.]")
+        skipped: list[str] = []
+        best = heapq.nlargest(_MATCHES, self._matches(words, skipped), key=lambda match: match[0])
+        lines = [line for _, line in best] or [f"No line matches{' in the files that could be read' * bool(skipped)}."]
+        lines += skipped[:_SKIPPED_NAMES]
+        if len(skipped) > _SKIPPED_NAMES:
+            lines.append(f"[{len(skipped) - _SKIPPED_NAMES} more files were skipped.]")
         return "\n".join(lines)
 
     def read_file(self, path: str, line: int = 1) -> str:
-        """Read a page of a text file.
+        """Read a page of a text, PDF or Word file.
 
         Args:
             path: As it was listed or found.
             line: Where to start.
         """
-        file = self._inside(self._root / path.strip())
-        if file is None:
-            raise ValueError(f"There is no file {path!r} in the folder.")
-        lines, page, room = _text(file).splitlines(), [], _PAGE_CHARS
+        file = self._find(Path(os.path.normpath(self._root / path.strip())))
+        if file is None or (content := self._content(file)).secret:
+            raise ValueError(
+                f"There is no file {path!r} in the folder. Hidden, git-ignored and credential files are left out."
+            )
+        if content.problem:
+            raise ValueError(_skipped(path, content))
+        lines, page, room = content.text.splitlines(), [], _PAGE_CHARS
         for number, text in islice(enumerate(lines, 1), max(0, line - 1), max(0, line - 1) + _PAGE_LINES):
             page.append(f"{number}: {text[:_PAGE_CHARS]}{' [… the line goes on]' * (len(text) > _PAGE_CHARS)}")
             if number < len(lines) and ((room := room - len(text)) < 0 or len(page) == _PAGE_LINES):
                 return "\n".join([*page, f"[It has {len(lines)} lines: go on with line={number + 1}.]"])
         return "\n".join(page) or f"It has {len(lines)} lines."
 
-    def _matches(self, words: set[str], unread: list[str]) -> Iterator[tuple[int, str]]:
+    def _listing(self) -> Iterator[str]:
         for name, file in self._files():
-            try:
-                text = unicodedata.normalize("NFC", _text(file))
-            except (OSError, ValueError):
-                unread.append(name)
-                continue
+            content = _Content() if is_document(file) else self._content(file)  # parsing each would take too long
+            if not content.secret:
+                yield _skipped(name, content) if content.problem else name
+
+    def _matches(self, words: set[str], skipped: list[str]) -> Iterator[tuple[int, str]]:
+        for name, file in self._files():
+            content = self._content(file)
+            if content.problem:
+                skipped.append(_skipped(name, content))
+            text = unicodedata.normalize("NFC", content.text)
             lowered = text.lower()
             present = [word for word in words if word in lowered]
             for number, line in enumerate(text.splitlines() if present else (), 1):
@@ -91,23 +114,66 @@ class Folder:
                     yield len(places), f"{name}:{number}: {line[start : start + _EXCERPT_CHARS].strip()}"
 
     def _files(self) -> Iterator[tuple[str, Path]]:
-        for folder, folders, names in os.walk(self._root):
-            folders[:] = sorted(name for name in folders if not name.startswith("."))
-            for path in (Path(folder, name) for name in sorted(names)):
-                if file := self._inside(path):
+        """The name of each file that is not left out by its path, and the real file."""
+        rules_of = {self._root: IgnoreRules.at(self._root)}
+        for name, folders, files in os.walk(self._root):
+            rules = rules_of.pop(folder := Path(name))
+            folders[:] = sorted(each for each in folders if _is_shown(folder / each, rules, is_folder=True))
+            rules_of |= {folder / each: rules.entering(folder / each) for each in folders}
+            for path in (folder / each for each in sorted(files)):
+                if _is_shown(path, rules, is_folder=False) and (file := self._real_file(path)):
                     yield path.relative_to(self._root).as_posix(), file
 
-    def _inside(self, path: Path) -> Path | None:
-        real = Path(os.path.realpath(path))
-        if not real.is_relative_to(self._root) or not real.is_file() or real.name.lower().endswith(_SECRET_SUFFIXES):
+    def _find(self, path: Path) -> Path | None:
+        if not self._is_reachable(path) or (file := self._real_file(path)) is None:
             return None
-        return None if any(part.startswith(".") for part in real.relative_to(self._root).parts) else real
+        # Where the disk ignores letter case, another spelling would get past the ignore rules.
+        steps = [step for step in (path, *path.parents) if self._root in step.parents]
+        return file if all(step.name in os.listdir(step.parent) for step in steps) else None  # noqa: PTH208
+
+    def _real_file(self, path: Path) -> Path | None:
+        real = Path(os.path.realpath(path))
+        return real if (real == path or self._is_reachable(real)) and os.path.isfile(real) else None  # noqa: PTH113
+
+    def _is_reachable(self, path: Path) -> bool:
+        """Whether it is in the folder, and neither it nor a folder on the way to it is left out."""
+        if self._root not in path.parents:
+            return False
+        step, rules = self._root, IgnoreRules.at(self._root)
+        for part in path.relative_to(self._root).parts[:-1]:
+            if not _is_shown(step := step / part, rules, is_folder=True):
+                return False
+            rules = rules.entering(step)
+        return _is_shown(path, rules, is_folder=False)
+
+    def _content(self, file: Path) -> _Content:
+        """A document's is cached, because it is slow to parse and every search reads every file."""
+        try:
+            status = file.stat()
+        except OSError:
+            return _Content(problem="it is no longer there")
+        key = (file, status.st_mtime_ns, status.st_size)
+        if (content := self._cache.get(key)) is None:
+            content = _read(file)
+            if is_document(file) and self._cached_chars + len(content.text) <= _CACHED_CHARS:
+                self._cache[key] = content
+                self._cached_chars += len(content.text)
+        return content
 
 
-def _text(file: Path) -> str:
-    if file.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"{file.name} is larger than 32 MB.")
-    text = file.read_text(encoding="utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise ValueError(f"{file.name} is not UTF-8 text.")
-    return text
+def _is_shown(path: Path, rules: IgnoreRules, *, is_folder: bool) -> bool:
+    if path.name.startswith(".") or (not is_folder and is_credential_name(path.name)):
+        return False
+    return not rules.ignores(path, is_folder=is_folder)
+
+
+def _read(file: Path) -> _Content:
+    try:
+        text = read_text(file)
+    except UnreadableFile as error:
+        return _Content(problem=str(error))
+    return _Content(secret=True) if holds_key(text) else _Content(hide_tokens(text))
+
+
+def _skipped(name: str, content: _Content) -> str:
+    return f"[Skipped {name}: {content.problem}.]"
