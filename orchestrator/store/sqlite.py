@@ -1,6 +1,7 @@
 """A store in one file."""
 
 import sqlite3
+import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -31,13 +32,15 @@ class Sqlite(Database):
         # On closing, a connection that may write merges a leftover log into the file, which may not be ours.
         self._only_reads = path != MEMORY and Path(f"{path}-wal").exists()
         self._connection = self._open()
+        if path == MEMORY:  # `close` would lose its data, so it is closed when the store is dropped
+            weakref.finalize(self, self._connection.close).atexit = False
 
     def _open(self) -> sqlite3.Connection:
         where = f"{Path(self._path).as_uri()}?mode=ro" if self._only_reads else self._path
         with self._translated():
             return sqlite3.connect(
                 where,
-                _BUSY_S,
+                timeout=_BUSY_S,
                 isolation_level=None,
                 check_same_thread=where != MEMORY,
                 cached_statements=512,
