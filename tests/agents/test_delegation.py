@@ -160,9 +160,6 @@ async def test_a_handoff_cannot_change_the_type_of_the_output():
 
     chatty = Agent(ScriptedModel(lambda prompt: {"number": 1} if prompt.schema else "Hello."), name="chatty")
     first = Agent(ScriptedModel([use("hand_over_to_chatty")]), output_type=Ticket, handoffs=[chatty])
-    try:
-        result = await Runtime().run(first, "Go.", "5")
-    except SetupError:
-        assert first.model.calls == 0
-    else:
-        assert isinstance(result.output, Ticket)
+    with pytest.raises(SetupError, match="needs the same output_type"):
+        await Runtime().run(first, "Go.", "5")
+    assert first.model.calls == 0

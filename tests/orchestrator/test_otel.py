@@ -102,6 +102,7 @@ async def test_cost_and_tokens_match_the_bill_under_the_conventions_names(serve,
     await runtime.run(Agent(model, instructions="read " * 5000, tools=[look]), "Go.", "5", tenant="acct")
 
     chats = [span.attributes for span in otel.spans("chat")]
+    assert len(chats) == 3
     for chat, exchange in zip(chats, sim.exchanges, strict=True):
         assert chat["gen_ai.usage.input_tokens"] == exchange.input_tokens
         assert chat["gen_ai.usage.cache_read.input_tokens"] == exchange.cached_tokens
@@ -123,6 +124,7 @@ async def test_cost_and_tokens_match_the_bill_under_the_conventions_names(serve,
     }
     assert [point.count for point in otel.points(gen_ai_metrics.GEN_AI_CLIENT_OPERATION_DURATION)] == [3]
     used = {name for span in otel.spans() for name in span.attributes if name.startswith("gen_ai.")}
+    used -= {"gen_ai.request.stream"}  # the conventions of the oldest OpenTelemetry that is supported don't have it yet
     assert used <= {value for name, value in vars(gen_ai_attributes).items() if name.startswith("GEN_AI_")}
 
 

@@ -94,6 +94,7 @@ async def test_the_bill_is_covered_wherever_a_real_request_is_cancelled(serve, c
             assert run.held == 0
             if finished:
                 break
+    assert after > 0, "No request was cancelled."
     assert sim.bill <= run.spent
     assert len(sim.exchanges) <= sum(each.basis != "void" for each in run.calls)
     assert books.settlements == run.calls

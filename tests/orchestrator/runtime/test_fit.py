@@ -165,6 +165,7 @@ async def test_a_guard_sees_the_results_as_they_are_sent_after_clipping(serve, m
     result = await runtime.run(digger(model, prompt_tokens=100, result_chars=16_000), "Dig.", "5")
 
     assert "clipped_tool_results" in kinds(result)
+    assert len(seen) > 12
     for shown, exchange in zip(seen, sim.exchanges, strict=True):
         assert re.findall(r"FACT-\d+", shown) == re.findall(r"FACT-\d+", exchange.prompt.text)
         assert len(shown) == pytest.approx(len(exchange.prompt.text), abs=500)

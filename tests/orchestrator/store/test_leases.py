@@ -116,14 +116,12 @@ async def test_slow_call_of_a_live_process_keeps_its_lease(common, process, cent
 
 async def test_lease_is_renewed_while_nothing_else_is_written(common, process):
     owner = process(common, lease_s=0.2)
-    async with Runtime(store=owner.store).envelope("1"):
-        seen = set()
-        for _ in range(2000):
-            seen |= set(await process(common).store._backend.read(lambda db, _: db.run("SELECT expires FROM leases")))
-            if len(seen) > 2:
-                return
+    reader, seen = process(common).store, set()
+    async with Runtime(store=owner.store).envelope("1"), asyncio.timeout(20):
+        while len(seen) < 3:
+            seen |= set(await reader._backend.read(lambda db, _: db.run("SELECT id, expires FROM leases")))
             await asyncio.sleep(0.01)
-    pytest.fail("The lease was not renewed.")
+    assert len({lease for lease, _ in seen}) == 1 and len({expires for _, expires in seen}) == 3
 
 
 async def test_second_owner_is_refused_and_the_first_goes_on(here, cents):

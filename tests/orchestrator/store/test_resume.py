@@ -75,7 +75,7 @@ async def test_workflow_that_dies_after_any_commit_resumes_to_the_same_answer(he
     model, runtime = ScriptedModel(team_script), Runtime(store=here.store)
     whole = await runtime.run(team(model), "Go.", "20")
     assert (whole.status, whole.output.facts) == ("complete", [f"FACT-{page}" for page in range(1, 6)])
-    for commits in itertools.count(4, 1 if here.store._location == ":memory:" else 7):
+    for commits in itertools.count(4, 1 if here.store._backend._location == ":memory:" else 7):
         run_id = f"run_{commits}"
         if not await here.crash(runtime.run(team(model), "Go.", "20", run_id=run_id), after_commits=commits):
             break

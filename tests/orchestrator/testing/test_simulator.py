@@ -195,6 +195,7 @@ async def test_structured_output_is_shown_to_the_script_and_billed():
         response = await gpt.responses.parse(model="m", input=ASK, text_format=Query)
         chat = await gpt.chat.completions.parse(model="m", messages=ASK, response_format=Query)
     assert message.parsed_output == response.output_parsed == chat.choices[0].message.parsed == Query(q="cats")
+    assert len(sim.exchanges) == 3
     for exchange in sim.exchanges:
         assert exchange.prompt.schema["required"] == ["q"]
         assert exchange.input_tokens == 14 + json_tokens(exchange.prompt.schema)
