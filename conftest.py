@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+# The recordings are no part of the project, so without them these tests are left out, and don't count as skipped.
+collect_ignore = [] if os.environ.get("EARMARK_TEST_RECORDED_DATA") else ["tests/test_recorded_data.py"]
+
 
 class NoSkips:
     def __init__(self):
@@ -25,5 +28,6 @@ class NoSkips:
 
 
 def pytest_configure(config):
-    if os.environ.get("EARMARK_TEST_NO_SKIPS") == "1":
+    is_xdist_worker = hasattr(config, "workerinput")  # its reports all go to the main process
+    if os.environ.get("EARMARK_TEST_NO_SKIPS") == "1" and not is_xdist_worker:
         config.pluginmanager.register(NoSkips())
