@@ -1,21 +1,22 @@
 """What makes two actions, or two results, the same."""
 
+import json
 import re
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
 
+import jiter
 import orjson
 
-_VOLATILE = re.compile(
-    r"\d(?:\d{3}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?"  # a date with its time
-    r"|\d?:\d\d:\d\d(?:[.,]\d+)?"  # a clock time
-    r"|\d{0,5}\.\d{1,9} ?(?:ms|s|secs?|seconds)\b)"  # how long something took
+_NONCE_NAME = re.compile(
+    r"(?:x|client)?(?:(?:request|req|call|trace|correlation)id|nonce|idempotency(?:key|token)|cachebust(?:er)?)"
 )
-_LABELLED = re.compile(
-    r"\b(?:req|call|toolu)_[A-Za-z0-9]*\d[A-Za-z0-9]*"
-    r"|\b(?:(?:request|trace|call|correlation)[ _-]?id|timestamp|ts)\W{1,4}[\w.-]+",
+_RETRY_NAME = re.compile(r"(?:attempts?|retry|retries|try)(?:count|number|no|id)?|timestamp|ts|now|rand(?:om)?|salt")
+_NONCE_IN_TEXT = re.compile(
+    r"(?:[?&](?:_|t|ts|cb|rand|timestamp)|nonce|cache_?bust(?:er)?|request[_-]id|idempotency[_-]key)(?:=|: ?)[\w.-]+",
     re.I,
 )
-_LABELS = ("req", "call", "toolu_", "trace", "correlation", "timestamp", "ts=", 'ts"')
-_VOLATILE_ARGUMENTS = frozenset({"request_id", "call_id", "trace_id", "nonce", "idempotency_key"})
 
 _PROSE = re.compile(
     r"[^\s/\\|<>=(){}\[\];$*-][^\s/\\|<>={}\[\];$*]*(?: +[^\s/\\|<>={}\[\];$*-][^\s/\\|<>={}\[\];$*]*)+"
@@ -30,28 +31,38 @@ _DONE = re.compile(
     re.I,
 )
 _FAILED = re.compile(r"\b(?:no|not|nothing|cannot|can't|unable|invalid|denied|error\w*|exception|fail\w*)\b", re.I)
-_SCANNED_CHARS = 32_000
+_ERROR = re.compile(  # each choice starts with a letter, which lets the search skip most positions
+    r"error|exception|fail(?:ed|ure)|traceback|fatal|denied|re(?:fus|ject)ed|forbidden|invalid|bad gateway|timed out"
+    r"|un(?:authorized|available|reachable|able)|c(?:annot|an't|ould ?n[o']t)|too many|rate.limit"
+    r"|no(?:t found| such| result| match)|ok\W{1,4}false|success\W{1,4}false"
+    r"|http\W{1,4}[45]\d\d\b|status\W{1,4}[45]\d\d\b|code\W{1,4}[45]\d\d\b"
+)
+_ABSENT_ERROR = re.compile(
+    r"\b(?:0|no|without) (?:error|fail)|(?:error|failed|failure)s?[\"']?[:=] ?(?:null|none|false|0\b|\[\]|\"\")"
+)
+_CREATED = re.compile(r"\b(?:created|saved|added|inserted|stored|sent|opened|filed|logged|recorded)\b")
+_WAITING = re.compile(r"\b(?:pending|waiting|still|busy|locked|not ready|try again|is down|timeout|nothing)\b")
+_FEW_WORDS = 4
 SHORT_RESULT_CHARS = 300
 """A result up to this many characters may be a receipt for an action, rather than information."""
 
 
-def normalize_result(result: str) -> str:
-    """A result without the times and ids that differ on every try."""
-    if len(result) > 2 * _SCANNED_CHARS:  # times and ids stand near the ends of a long result
-        start, end = normalize_result(result[:_SCANNED_CHARS]), normalize_result(result[-_SCANNED_CHARS:])
-        return f"{start}\n{hash(result[_SCANNED_CHARS:-_SCANNED_CHARS])}\n{end}"
-    if ":" in result or "." in result:
-        result = _VOLATILE.sub("", result)
-    lowered = result.lower()
-    for label in _LABELS:
-        if label in lowered:
-            return _LABELLED.sub("", result)
+def normalize_arguments(arguments: str, *, failed: bool = False) -> bytes:
+    """Arguments in one spelling, whatever their order and spacing, and without nonces.
+
+    Those of a call that failed also lose attempt counters and times, which in a success may be what was asked for.
+    """
+    return _sorted_json(_parse(arguments, failed=failed))
+
+
+def sort_json_keys(result: str) -> str:
+    """A result whose JSON, alone or within a message, is in one spelling."""
+    for opening, closing in ("[]", "{}"):
+        if 0 <= (start := result.find(opening)) < (end := result.rfind(closing) + 1):
+            with suppress(ValueError):
+                value = jiter.from_json(result[start:end].encode())
+                return f"{result[:start]}{_sorted_json(value).decode()}{result[end:]}"
     return result
-
-
-def normalize_arguments(arguments: str) -> bytes:
-    """Arguments in one spelling, whatever their order and spacing."""
-    return orjson.dumps(_parse(arguments), option=orjson.OPT_SORT_KEYS)
 
 
 def split_arguments(arguments: str) -> tuple[bytes, frozenset[str]]:
@@ -62,7 +73,7 @@ def split_arguments(arguments: str) -> tuple[bytes, frozenset[str]]:
             words.update(_WORD.findall(value.lower()))
         else:
             target[name] = value
-    return orjson.dumps(target, option=orjson.OPT_SORT_KEYS), frozenset(words)
+    return _sorted_json(target), frozenset(words)
 
 
 def same_topic(words: frozenset[str], others: frozenset[str]) -> bool:
@@ -70,7 +81,27 @@ def same_topic(words: frozenset[str], others: frozenset[str]) -> bool:
     return 3 * len(words & others) >= min(len(words), len(others))
 
 
-def is_failure(result: str) -> bool:
+def reports_error(result: str) -> bool:
+    """Whether a result plainly says that the call failed, though the tool raised nothing."""
+    start = result[:SHORT_RESULT_CHARS].lower()
+    if not _ERROR.search(start):
+        return False
+    error = _ERROR.search(start := _ABSENT_ERROR.sub("", start))
+    return error is not None and not _CREATED.search(start, 0, error.start())
+
+
+def opens_with_error(result: str) -> bool:
+    first_word = result[:SHORT_RESULT_CHARS].lower().lstrip("{[\"' ").partition(" ")[0]
+    return _ERROR.search(first_word) is not None
+
+
+def hands_out_id(rest: str) -> bool:
+    """Whether the id that was masked in a result may be its point: something was created, or little else is said."""
+    start = rest[:SHORT_RESULT_CHARS].lower()
+    return bool(_CREATED.search(start)) or (len(_WORD.findall(start)) <= _FEW_WORDS and not _WAITING.search(start))
+
+
+def sounds_negative(result: str) -> bool:
     return _FAILED.search(result, 0, SHORT_RESULT_CHARS) is not None
 
 
@@ -78,18 +109,36 @@ def is_receipt(result: str) -> bool:
     """Whether a result only confirms that the action was carried out."""
     return (
         len(result) <= SHORT_RESULT_CHARS
-        and not is_failure(result)
+        and not sounds_negative(result)
         and (not result.strip() or bool(_DONE.search(result)))
     )
 
 
-def _parse(arguments: str) -> dict[str, object]:
+def _parse(arguments: str, *, failed: bool = False) -> dict[str, Any]:
     try:
-        parsed = orjson.loads(arguments)
-    except orjson.JSONDecodeError:
+        parsed = jiter.from_json(arguments.encode())  # orjson would round a long integer
+    except ValueError:
         return {"": ascii(arguments)}
-    if not isinstance(parsed, dict) or arguments.count("[") + arguments.count("{") > 200:
-        return {"": arguments}  # orjson reads deeper nesting than it writes
-    if not _VOLATILE_ARGUMENTS.isdisjoint(parsed):
-        return {name: value for name, value in parsed.items() if name not in _VOLATILE_ARGUMENTS}
-    return parsed
+    if not isinstance(parsed, dict):
+        return {"": arguments}
+    kept: dict[str, Any] = _without_nonces(parsed, failed)
+    return kept if kept or failed else parsed  # a request id that stands alone is what the call is about
+
+
+def _without_nonces(value: Any, failed: bool) -> Any:
+    if type(value) is dict:
+        return {name: _without_nonces(item, failed) for name, item in value.items() if not _is_nonce(name, failed)}
+    return _NONCE_IN_TEXT.sub("", value) if failed and type(value) is str else value
+
+
+@lru_cache(maxsize=1024)
+def _is_nonce(name: str, failed: bool) -> bool:
+    plain = name.lower().replace("_", "").replace("-", "")
+    return name == "_" or bool(_NONCE_NAME.fullmatch(plain) or (failed and _RETRY_NAME.fullmatch(plain)))
+
+
+def _sorted_json(value: object) -> bytes:
+    try:
+        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
+    except orjson.JSONEncodeError:  # an integer of more than 64 bits
+        return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()

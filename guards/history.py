@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from enum import Flag, auto
 from typing import NamedTuple
 
-from earmark.guards import comparison
+from earmark.guards import comparison, masking
 
 _STEPS_KEPT = 256
 """Enough for the longest cycle at the highest `max_repeats`."""
 _WORDINGS_KEPT = 8
+_FEW_IDS = 3
+"""A result with more ids than this is a list of them, and they are its data."""
 
 
 class Progress(Flag):
@@ -52,14 +54,26 @@ class StepDigest(NamedTuple):
 class History:
     """Tells new work from old. Recording a turn costs the size of that turn, whatever came before."""
 
-    __slots__ = ("_fuzzy_keys", "_lines", "_results", "_wordings", "idle_steps", "progress", "turns")
+    __slots__ = (
+        "_first_answers",
+        "_fuzzy_keys",
+        "_lines",
+        "_masked_keys",
+        "_results",
+        "_wordings",
+        "idle_steps",
+        "progress",
+        "turns",
+    )
 
     def __init__(self) -> None:
         self.turns: list[StepDigest] = []
         self.idle_steps = 0
         self.progress = _NONE
         self._results: dict[int, tuple[str, str, int]] = {}  # each result's first tool, arguments and key
-        self._fuzzy_keys: dict[int, int] = {}  # by exact key; an action without its result marks it as tried
+        self._fuzzy_keys: dict[int, int] = {}  # by exact key
+        self._first_answers: dict[int, tuple[str, int] | None] = {}  # each call's first result and key, until masked
+        self._masked_keys: dict[int, int] | None = None
         self._lines: set[int] | None = None
         self._wordings: dict[int, list[tuple[frozenset[str], int]]] | None = None
 
@@ -88,28 +102,46 @@ class History:
 
     def _digest(self, action: Action) -> tuple[int, int, bool, Progress]:
         """The action's exact key, its fuzzy key, whether it is a repeat, and what it moved."""
-        text = comparison.normalize_result(action.result)
-        asked, answer = hash((action.tool, comparison.normalize_arguments(action.arguments))), hash(text)
+        text = masking.mask_times(action.result)
+        if failed := action.failed or (len(text) <= comparison.SHORT_RESULT_CHARS and comparison.reports_error(text)):
+            # A tool that answers "not found" and names the id that it was given has told the agent something.
+            text = masking.mask_times(comparison.sort_json_keys(action.result))
+            text = masking.mask_failure(text, keep="" if action.failed else action.arguments)
+        asked, answer = hash((action.tool, comparison.normalize_arguments(action.arguments, failed=failed))), hash(text)
         key = hash((asked, answer))
         if key in self._fuzzy_keys:
             return key, self._fuzzy_keys[key], True, _NONE
+        if not (asked_before := asked in self._first_answers):
+            self._first_answers[asked] = (action.result, key)
+        else:
+            same_key, similar_key = self._earlier_answers(asked, action.result, key, raised=action.failed)
+            if same_key != key:
+                return same_key, self._fuzzy_keys.get(same_key, same_key), True, _NONE
+            if similar_key != key:
+                self._fuzzy_keys[key] = key
+                return key, key, False, _NONE
         self._fuzzy_keys[key] = key
-        asked_before = asked in self._fuzzy_keys
-        self._fuzzy_keys[asked] = 0
         if answer not in self._results:
             self._results[answer] = (action.tool, action.arguments, key)
             return key, key, False, _NEW_RESULT if self._adds_lines(text) or asked_before else _NONE
         if not action.failed and comparison.is_receipt(text):
             return key, key, False, _NEW_TARGET
-        fuzzy_key = self._fuzzy_keys[key] = self._fuzzy_key(
-            action, answer, key, long_result=len(text) > comparison.SHORT_RESULT_CHARS
-        )
-        informative = (
-            fuzzy_key == key
-            and len(text) <= comparison.SHORT_RESULT_CHARS
-            and not (action.failed or comparison.is_failure(text))
-        )
+        is_long = len(text) > comparison.SHORT_RESULT_CHARS
+        fuzzy_key = self._fuzzy_keys[key] = self._fuzzy_key(action, answer, key, long_result=is_long)
+        informative = fuzzy_key == key and not (is_long or action.failed or comparison.sounds_negative(text))
         return key, fuzzy_key, fuzzy_key != key, _NEW_TARGET if informative else _NONE
+
+    def _earlier_answers(self, asked: int, result: str, key: int, *, raised: bool) -> list[int]:
+        """The keys of this call's earlier results that are the same as this one, and similar to it; else `key`.
+
+        Masking is slow, so a call's first result waits for it until the call is made again.
+        """
+        if (keys := self._masked_keys) is None:
+            keys = self._masked_keys = {}
+        if first := self._first_answers[asked]:
+            self._first_answers[asked] = None
+            self._earlier_answers(asked, *first, raised=raised)
+        return [keys.setdefault(hash((asked, *form)), key) for form in enumerate(_masked(result, raised=raised))]
 
     def _adds_lines(self, text: str) -> bool:
         """A window moved over text already read differs only in its header and footer."""
@@ -141,3 +173,17 @@ class History:
         )
         wordings[:] = [*wordings[-_WORDINGS_KEPT:], (words, fuzzy_key)]
         return fuzzy_key
+
+
+def _masked(result: str, *, raised: bool) -> tuple[str, str]:
+    """Two forms of a result. Results that agree in the first are a repeat; in the second, they bring no progress."""
+    text = masking.mask_times(comparison.sort_json_keys(result))
+    if raised or comparison.reports_error(text):
+        text = masking.mask_failure(text)
+        # In "500 rows copied, 2 failed", the numbers are progress.
+        return text, masking.mask_numbers(text) if raised or comparison.opens_with_error(text) else text
+    text = masking.mask_noise(text)
+    without_ids, ids = masking.mask_ids(text)
+    if ids > _FEW_IDS:
+        return text, text
+    return text if comparison.hands_out_id(without_ids) else without_ids, without_ids

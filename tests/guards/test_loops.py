@@ -1,10 +1,14 @@
 """The loop and progress guards at their defaults, judged through a real agent."""
 
 import itertools
+import json
+import random
+import string
+import uuid
 
 import pytest
 
-from earmark.agents import Agent, Context, tool
+from earmark.agents import Agent, Context, Tool, tool
 from earmark.guards import Progress
 from earmark.orchestrator import Envelope, Runtime
 from earmark.orchestrator.testing import Fault, ScriptedModel, use
@@ -198,4 +202,141 @@ async def test_the_warning_is_not_repeated_while_the_model_polls():
 async def test_retries_are_not_repeats():
     outage = Fault(503, retry_after_s=0)
     agent, _ = await play([use("look"), outage, outage, outage, use("look"), outage, outage], look)
+    assert unwarned(agent)
+
+
+def new_uuid(n):
+    return str(uuid.UUID(int=random.Random(n).getrandbits(128), version=4))
+
+
+def random_text(n, alphabet, length):
+    return "".join(random.Random(n).choices(alphabet, k=length))
+
+
+def shuffled_json(n, **fields):
+    return json.dumps(dict(random.Random(n).sample(sorted(fields.items()), len(fields))))
+
+
+DISGUISES = {
+    "uuid": new_uuid,
+    "upper-case uuid": lambda n: f"job_{new_uuid(n).upper()}",
+    "short hex": lambda n: new_uuid(n)[:8],
+    "long hex": lambda n: new_uuid(n).replace("-", ""),
+    "token": lambda n: random_text(n, string.ascii_letters + string.digits + "-_", 22),
+    "attempt": lambda n: f"attempt {n} of 99",
+    "retries": lambda n: f"after {n} retries",
+    "epoch": lambda n: 1798879000.25 + 7 * n,
+    "epoch in ms": lambda n: 1798879000000 + n,
+    "delay": lambda n: f"after {300 + n}ms",
+    "address": lambda n: f"<Connection object at {0x7F3A2C000000 + 48 * n:#x}>",
+    "temp path": lambda n: f"/tmp/tmp{random_text(n, string.ascii_lowercase + '_', 8)}/run.py",
+    "port": lambda n: f"127.0.0.1:{9000 + n}",
+    "socket": lambda n: ("10.0.0.1", 50000 + n),
+    "pid": lambda n: f"pid={400 + n}",
+    "key order": lambda n: shuffled_json(n, a=1, b=2, c=3, d=4, e=5),
+}
+
+
+@pytest.mark.parametrize("how", ["raised", "returned", "returned at length"])
+@pytest.mark.parametrize("disguise", DISGUISES.values(), ids=DISGUISES)
+async def test_a_failure_that_repeats_in_disguise_is_a_loop(disguise, how):
+    ticks = itertools.count(1)
+
+    async def fetch() -> str:
+        if how == "raised":
+            raise RuntimeError(f"upstream is down ({disguise(next(ticks))})")
+        return f"Error: upstream is down ({disguise(next(ticks))})" + "\n  in a frame" * 50 * (how != "returned")
+
+    agent, _ = await play(itertools.repeat(use("fetch")), fetch)
+    assert (agent.stop_reason, agent.steps) == ("prompt_loop", 4)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda n: shuffled_json(n, a=1, b=2, c=3, d=4, e=10**22),
+        lambda n: f"Refunds take five working days to arrive. [{new_uuid(n)}]",
+        lambda n: f"3 rows, took {n} ms, attempt {n}",
+        lambda n: json.dumps({"state": "pending", "poll": new_uuid(n)}),
+    ],
+)
+async def test_a_success_that_repeats_in_disguise_is_a_loop(answer):
+    ticks = itertools.count(1)
+
+    async def fetch() -> str:
+        return answer(next(ticks))
+
+    agent, _ = await play(itertools.repeat(use("fetch")), fetch)
+    assert (agent.stop_reason, agent.steps) == ("prompt_loop", 4)
+
+
+@pytest.mark.parametrize("answer", [lambda n: f"Created {new_uuid(n)}", lambda n: f"Error: strike {n}"])
+async def test_one_call_that_yields_only_a_new_id_or_a_renumbered_failure_is_no_progress(answer):
+    ticks = itertools.count(1)
+
+    async def fetch() -> str:
+        return answer(next(ticks))
+
+    agent, _ = await play(itertools.repeat(use("fetch")), fetch)
+    assert (agent.stop_reason, agent.steps) == ("no_progress", 13)
+
+
+def any_tool(answer):
+    async def run(arguments, context):
+        return answer(arguments)
+
+    return Tool(name="act", description="", parameters={"type": "object"}, run=run)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda n: {"order": 1, "nonce": n},
+        lambda n: {"order": 1, "requestId": new_uuid(n)},
+        lambda n: {"order": 1, "headers": {"Idempotency-Key": new_uuid(n)}},
+        lambda n: {"order": 1, "attempt": n, "timestamp": 1798879000 + n},
+        lambda n: {"url": f"https://shop.example/orders?page=1&_={n}"},
+        lambda n: json.loads(shuffled_json(n, a=1, b=2, c=10**22)),
+    ],
+)
+async def test_a_failing_call_with_a_nonce_in_its_arguments_is_a_loop(arguments):
+    agent, _ = await play((use("act", **arguments(n)) for n in range(99)), any_tool(lambda _: "Error: it is down"))
+    assert (agent.stop_reason, agent.steps) == ("prompt_loop", 4)
+
+
+async def test_a_cycle_whose_failure_has_a_new_id_each_time_is_a_loop():
+    ticks = itertools.count()
+    act = any_tool(lambda _: {"ok": False, "incident": new_uuid(next(ticks))})
+    agent, _ = await play(itertools.cycle([use("look"), use("act")]), look, act)
+    assert (agent.stop_reason, agent.steps) == ("prompt_loop", 6)
+
+
+HEALTHY = {
+    "new records": (lambda n: {"name": f"user {n}"}, lambda n: {"id": new_uuid(n), "error": None, "state": "pending"}),
+    "new error reports": (lambda n: {"line": n}, lambda n: f"Created error report {new_uuid(n)}"),
+    "pages of ids": (lambda n: {"cursor": new_uuid(n)}, lambda n: {"ids": [new_uuid(-n - 99)], "next": new_uuid(n)}),
+    "a stream of ids": (lambda n: {}, lambda n: [new_uuid(9 * n + row) for row in range(9)]),
+    "a queue": (lambda n: {}, lambda n: {"id": new_uuid(n), "body": f"order {n}"}),
+    "a job that advances": (lambda n: {}, lambda n: f"still running, {n}% ({new_uuid(n)})"),
+    "batches with some failures": (lambda n: {}, lambda n: f"{100 * n} rows copied, 2 failed"),
+    "a growing count": (lambda n: {}, lambda n: f"{1_000_000 + n} rows copied"),
+    "checking which ids exist": (lambda n: {"id": new_uuid(n)}, lambda n: f"{new_uuid(n)} not found"),
+    "long integer ids": (lambda n: {"id": 10**21 + n}, lambda n: "deleted"),
+    "requests by id": (lambda n: {"request_id": n}, lambda n: "ok"),
+    "marks by time": (lambda n: {"video": 1, "timestamp": n}, lambda n: "ok"),
+}
+
+
+@pytest.mark.parametrize(("arguments", "answer"), HEALTHY.values(), ids=HEALTHY)
+async def test_healthy_work_that_is_full_of_ids_is_allowed(arguments, answer):
+    ticks = itertools.count()
+    agent, _ = await play((use("act", **arguments(n)) for n in range(40)), any_tool(lambda _: answer(next(ticks))))
+    assert unwarned(agent)
+    assert agent.steps == 41
+
+
+async def test_taking_an_id_from_a_queue_and_working_on_it_is_allowed():
+    ticks = itertools.count()
+    act = any_tool(lambda arguments: "done" if arguments else new_uuid(next(ticks)))
+    agent, _ = await play([move for n in range(30) for move in (use("act"), use("act", job=new_uuid(n)))], act)
     assert unwarned(agent)
