@@ -185,10 +185,11 @@ class Agent(Generic[OutputT]):
         instructions = self.system_prompt(Context(branch))
         if self._output.request and not self._output.schema:
             instructions = f"{instructions}\n\n{self._output.request}".lstrip()
-        if instructions != self._settings.instructions:
+        settings = self._settings  # read once: another thread may replace it, with another tenant's instructions
+        if instructions != settings.instructions:
             # Kept, because the runtime encodes a request's fixed part once for each Settings object.
-            self._settings = replace(self._settings, instructions=instructions)
-        return self._settings
+            settings = self._settings = replace(settings, instructions=instructions)
+        return settings
 
     @cached_property
     def toolbox(self) -> Toolbox:

@@ -135,6 +135,10 @@ class Branch(Protocol):
     ) -> AgentResult[OutputT]:
         """Run a helper. If this is cancelled, what the helper had found is added to `cut_short`."""
 
-    async def pay(self, name: str, usd: Amount, work: Callable[[], Awaitable[Any]]) -> Any: ...
+    async def charge_for(self, name: str, usd: Amount, work: Callable[[], Awaitable[Any]]) -> Any:
+        """Hold `usd`, await `work`, and charge it."""
+
+    async def commit(self) -> Refusal | None:
+        """Wait until the store has all that the run has recorded. If it can't be sure of that, it says why."""
 
     def client(self, provider: str) -> Any: ...

@@ -9,6 +9,8 @@ from anyio.lowlevel import RunVar
 
 T = TypeVar("T")
 
+FAULTS = (Exception, SystemExit)
+"""What the application's code may raise without ending the process. argparse and click raise `SystemExit`."""
 MAX_THREADS = 512
 _threads = RunVar[anyio.CapacityLimiter]("earmark_threads")
 

@@ -30,5 +30,9 @@ class RunNotPermitted(Stopped):
         self.refusal = refusal
 
 
+class GuardRefused(RunNotPermitted):
+    """It was one of the application's own guards, which may have refused the prompt for its text."""
+
+
 class InvalidOutput(Stopped):
     """The model's answers were invalid, empty or cut off, and its repair attempts are used up."""

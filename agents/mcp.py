@@ -162,6 +162,8 @@ class MCPServer:
         for name, legal in _legal_names([name for name in listed if name in only], self._options.get("prefix", "")):
             spec = listed[name]
             fields: ToolOptions = {"name": legal, "description": spec.description or spec.title or ""}
+            if (hints := spec.annotations) and hints.destructive_hint and not hints.read_only_hint:
+                fields["approval"] = True
             fields.update(self._options.get("defaults", {}))
             fields.update(options.get(name, {}))
             parameters = {"type": "object", "properties": {}, **spec.input_schema}  # OpenAI needs both keys

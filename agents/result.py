@@ -32,9 +32,11 @@ class AgentResult(Generic[OutputT]):
     message: str
     """The stop in a sentence; empty when it completed."""
     output: OutputT | None
-    """Its answer. A stopped agent gives its findings if it answers in text, else its typed write-up or None."""
+    """What its model wrote as its answer, or as a write-up when it was stopped. None if there is neither."""
     text: str
-    """The answer or the findings, as text."""
+    """The answer as text. For a stopped agent, its findings without anything that a guard refused."""
+    findings: str = field(repr=False)
+    """All that a stopped agent had found, raw tool results included. Empty when it completed."""
     share: Decimal | None
     spent: Decimal
     """Its sub-agents included."""

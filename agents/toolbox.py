@@ -2,17 +2,20 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
+import anyio
 import orjson
 
 from earmark.agents.approval import Approval, Approve, Deny, Wait
 from earmark.agents.branch import Branch, Conversation
-from earmark.agents.callbacks import off_loop
+from earmark.agents.callbacks import FAULTS, off_loop
 from earmark.agents.context import Context
-from earmark.agents.errors import SetupError
+from earmark.agents.errors import RunNotPermitted, SetupError
 from earmark.agents.events import ToolFinished, ToolStarted
 from earmark.agents.messages import ToolCall, ToolResult, ToolResults
+from earmark.agents.shield import abandonable
 from earmark.agents.text import as_text, clip, explain
 from earmark.agents.timeouts import Timeout
 from earmark.agents.tool_results import result_text
@@ -30,9 +33,14 @@ class _Use(NamedTuple):
     call: ToolCall
     place: int
     """Among the calls of its reply."""
+    result: ToolResult
     branch: Branch
     conversation: Conversation
     context: Context[Any]
+
+    def record(self) -> None:
+        if (tape := self.conversation.tape) is not None:
+            tape.record(f"result {self.place}", (self.result.text, self.result.failed, self.context.reported.value))
 
 
 class Toolbox:
@@ -47,52 +55,45 @@ class Toolbox:
         """Run the calls at once and add their results. Each gets one, even if the agent is cancelled midway."""
         results = not_run(calls, "The agent was stopped before this call finished.")
         actions: list[Action] = []
-        position = conversation.position
+
+        def use(place: int, funds: Decimal | None) -> _Use:
+            context = Context(branch, (conversation.position, place, calls[place]), len(calls), funds)
+            return _Use(calls[place], place, results[place], branch, conversation, context)
+
         try:
+            if conversation.tape is not None and (refusal := await branch.commit()):
+                raise RunNotPermitted(refusal)  # after a crash, another reply would ask for other side effects
             if len(calls) == 1:
-                await self._answer(
-                    _Use(calls[0], 0, branch, conversation, Context(branch, (position, 0, calls[0]))),
-                    results[0],
-                    actions,
-                )
+                await self._answer(use(0, None), actions)
             else:
                 funds = branch.available
-                async with asyncio.TaskGroup() as group:
-                    for index, call in enumerate(calls):
-                        use = _Use(
-                            call,
-                            index,
-                            branch,
-                            conversation,
-                            Context(branch, (position, index, call), len(calls), funds),
-                        )
-                        group.create_task(self._answer(use, results[index], actions))
+                async with anyio.create_task_group() as group:
+                    for place in range(len(calls)):
+                        group.start_soon(self._answer, use(place, funds), actions)
         finally:
             conversation.add(ToolResults(results))
         branch.history.record(actions)
 
-    async def _answer(self, use: _Use, result: ToolResult, actions: list[Action]) -> None:
-        call, index, _, conversation, context = use
+    async def _answer(self, use: _Use, actions: list[Action]) -> None:
+        call, place, result, _, conversation, context = use
         tool, tape = self.tools.get(call.name), conversation.tape
-        if tape is not None and (recorded := tape.recall(f"result {index}")):
+        if tape is not None and (recorded := tape.recall(f"result {place}")):
             result.text, result.failed, context.reported = recorded[0], recorded[1], Progress(recorded[2])
         else:
-            await self._run(tool, use, result)
-            if tape is not None and not (result.failed and conversation.is_over):  # else it is to be tried again
-                tape.record(f"result {index}", (result.text, result.failed, context.reported.value))
+            await self._run(tool, use)
         if result.failed or not (tool and tool.polling):
             actions.append(Action(call.name, call.arguments, result.text, result.failed, context.reported))
 
-    async def _run(self, tool: Tool | None, use: _Use, result: ToolResult) -> None:
-        call, branch, name = use.call, use.branch, tool.name if tool else "unknown"
+    async def _run(self, tool: Tool | None, use: _Use) -> None:
+        call, result, branch, name = use.call, use.result, use.branch, tool.name if tool else "unknown"
         if branch.watched:
             branch.emit(ToolStarted, call_id=call.id, tool=name, arguments=call.arguments)
         try:
             if tool is None:
                 raise _Failed(f"There is no tool named {call.name!r}. The tools are: {', '.join(self.tools)}.")
-            result.text = clip(await _call(tool, use), tool.max_chars)
-            result.failed = False
-        except Exception as error:
+            await _call(tool, use)
+            return
+        except (*FAULTS, BaseExceptionGroup) as error:
             problem = str(error) if isinstance(error, _Failed) else f"{type(error).__name__}: {error}"
             result.text = clip(problem, _MAX_ERROR_CHARS)
         except asyncio.CancelledError:
@@ -104,22 +105,28 @@ class Toolbox:
                 result.text, result.failed = "\n\n".join([result.text, *use.context.cut_short]), False
             if branch.watched:
                 branch.emit(ToolFinished, call_id=call.id, tool=name, failed=result.failed, result=result.text)
+        if not (result.failed and use.conversation.is_over):  # else it is to be tried again
+            use.record()
 
 
 def not_run(calls: Sequence[ToolCall], why: str) -> tuple[ToolResult, ...]:
     return tuple([ToolResult(call.id, why, True) for call in calls])
 
 
-async def _call(tool: Tool, use: _Use) -> str:
+async def _call(tool: Tool, use: _Use) -> None:
     arguments, note = _parse(tool, use.call.arguments), ""
     if tool.approval and (tool.approval is True or tool.approval(arguments)):
         changes = await _approved(tool, arguments, use)
         if changes:
             arguments = _parse(tool, as_text({**arguments, **changes}))
             note = f"[Approved with changed arguments: {as_text(changes)}]\n"
-    if tool.usd is None:
-        return note + as_text(await _timed(tool, arguments, use.context))
-    return note + as_text(await use.branch.pay(tool.name, tool.usd, lambda: _timed(tool, arguments, use.context)))
+
+    async def run() -> None:
+        text = note + await _timed(tool, arguments, use.context)
+        use.result.text, use.result.failed = clip(text, tool.max_chars), False
+        use.record()  # before a priced tool is settled, so that no crash keeps the charge and loses the result
+
+    await (run() if tool.usd is None else use.branch.charge_for(tool.name, tool.usd, run))
 
 
 def _parse(tool: Tool, arguments: str) -> dict[str, Any]:
@@ -145,16 +152,22 @@ async def _approved(tool: Tool, arguments: dict[str, Any], use: _Use) -> Mapping
         raise _Failed(f"The call was denied. {decision.reason if isinstance(decision, Deny) else ''}".strip())
     if tape is not None:
         tape.record(key, orjson.loads(as_text(dict(decision.arguments or {}))))
+        if refusal := await branch.commit():
+            raise _Failed(str(refusal))
     return decision.arguments or {}
 
 
-async def _timed(tool: Tool, arguments: dict[str, Any], context: Context[Any]) -> object:
+async def _timed(tool: Tool, arguments: dict[str, Any], context: Context[Any]) -> str:
     try:
         with Timeout() as timeout:
             if tool.timeout_s is not None:
                 timeout.after(tool.timeout_s)
-            return await result_text(await tool.run(arguments, context))
+            return await abandonable(_result_of(tool, arguments, context))
     except TimeoutError:
         if timeout.expired:
             raise _Failed(f"{tool.name} did not finish in {tool.timeout_s:g} seconds.") from None
         raise
+
+
+async def _result_of(tool: Tool, arguments: dict[str, Any], context: Context[Any]) -> str:
+    return await result_text(await tool.run(arguments, context))

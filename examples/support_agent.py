@@ -37,4 +37,4 @@ for message in ("Where is order A17?", "It came broken. I want a refund."):
     print(f"Customer: {message}")
     result = runtime.run_sync(agent, message, "0.25", deps=orders, history=load_messages(saved), tenant="acct_1")
     saved = dump_messages(result.messages)
-    print(f"Agent: {result.output} (${result.spent:.4f})")
+    print(f"Agent: {result.output or 'Let me get a colleague.'} (${result.spent:.4f})")

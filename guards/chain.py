@@ -48,15 +48,21 @@ class Chain:
 
     async def check(self, call: Call) -> Refusal | None:
         """The first refusal, or None if the call may be made. Raises `GuardFailed` if a guard breaks."""
+        return self.check_built_in(call) or await self.check_custom(call)
+
+    def check_built_in(self, call: Call) -> Refusal | None:
         for built_in in self._built_in:
             if refusal := built_in(call):
                 return refusal
+        return None
+
+    async def check_custom(self, call: Call) -> Refusal | None:
         for guard in self.custom:
             try:
                 verdict = guard(call)
                 if verdict is not None and isawaitable(verdict):
                     verdict = await verdict
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise GuardFailed(f"The guard {_name(guard)} raised {type(error).__name__}; fix it.") from error
             if isinstance(verdict, Refusal):
                 return verdict

@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 from functools import lru_cache
-from typing import Annotated, Literal, TypeAlias, get_args
+from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
 
@@ -13,7 +13,10 @@ EFFORTS: tuple[str, ...] = get_args(Effort)
 
 
 class Limits(BaseModel):
-    """Set on the runtime, a run or a role. The narrower scope wins, for the fields that it names."""
+    """Set on the runtime, a run or a role. The narrower scope wins, for the fields that it names.
+
+    The exceptions are `max_effort` and `max_call_usd`: once one is named, a narrower scope can only lower it.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -47,13 +50,30 @@ class Limits(BaseModel):
     """The first pause before a retry. It doubles each time, with jitter."""
 
 
-@lru_cache(maxsize=256)
-def _replace(base: Limits, *narrower: tuple[str, object]) -> Limits:
-    return Limits.model_validate(base.model_dump(exclude_unset=True) | dict(narrower)) if narrower else base
+_CEILINGS = ("max_effort", "max_call_usd")
+Named: TypeAlias = tuple[tuple[str, Any], ...]
+
+
+def named(limits: Limits) -> Named:
+    """The fields that were given. Equal limits may differ in these, so this is what a cache is keyed by."""
+    return tuple([(name, getattr(limits, name)) for name in sorted(limits.model_fields_set)])
+
+
+def ceilings_of(limits: Limits) -> Limits:
+    """Only its limits on money and effort."""
+    return _combined((), tuple([field for field in named(limits) if field[0] in _CEILINGS]))
 
 
 def narrow(base: Limits, narrower: Limits | None) -> Limits:
-    """`base`, with the fields that `narrower` names replaced."""
-    if narrower is None:
-        return base
-    return _replace(base, *((name, getattr(narrower, name)) for name in narrower.model_fields_set))
+    """`base`, with the fields that `narrower` names. A limit on money or effort that `base` names can only fall."""
+    return base if narrower is None else _combined(named(base), named(narrower))
+
+
+@lru_cache(maxsize=256)
+def _combined(base: Named, narrower: Named) -> Limits:
+    outer, fields = dict(base), dict(base + narrower)
+    if effort := outer.get("max_effort"):
+        fields["max_effort"] = min(effort, fields["max_effort"], key=EFFORTS.index)
+    if (usd := outer.get("max_call_usd")) is not None:
+        fields["max_call_usd"] = usd if fields["max_call_usd"] is None else min(usd, fields["max_call_usd"])
+    return Limits.model_validate(fields)

@@ -23,6 +23,7 @@ def as_json(result: Result[Any]) -> dict[str, Any]:
         **{name: getattr(result, name) for name in ("run_id", "status", "budget", "spent", "measured", "assumed")},
         "output": result.output if isinstance(result.output, str) else to_jsonable_python(result.output, fallback=str),
         "text": result.text,
+        "findings": result.findings,
         "notes": result.notes,
         "usage": _tokens(result),
         "agents": [{name: getattr(agent, name) for name in agent_fields} for agent in result.agents],

@@ -1,6 +1,5 @@
 """`earmark run`"""
 
-import asyncio
 import sys
 from typing import Any
 
@@ -17,6 +16,7 @@ from earmark.orchestrator.cli.setup import make_runtime, make_work, setup_option
 from earmark.orchestrator.cli.terminal import explained, print_json
 from earmark.orchestrator.cli.watch import Watched, watch
 from earmark.orchestrator.planning.pricing import list_status
+from earmark.orchestrator.runtime.blocking import run_blocking
 
 
 @click.command(epilog="Exit codes: 0 complete, 3 partial, 1 failed, 2 bad input (nothing spent), 130 interrupted.")
@@ -46,7 +46,7 @@ def command(task: str, budget: str, json_output: bool, **given: Any) -> None:
             "deadline_s": given["deadline"],
             "attachments": [Attachment.from_path(path) for path in given["attach"]],
         }
-        result, tree, exit_code = asyncio.run(_run(task, envelope, options, given))
+        result, tree, exit_code = run_blocking(_run(task, envelope, options, given))
     if json_output:
         print_json(as_json(result))
     else:

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, cast, overload
 
 from typing_extensions import TypedDict
 
@@ -22,6 +23,7 @@ from earmark.orchestrator.runtime.call.charge import Charge
 from earmark.orchestrator.runtime.call.screening import Quote, screen
 from earmark.orchestrator.runtime.observer import ObserverError
 from earmark.orchestrator.runtime.resume import fingerprint
+from earmark.orchestrator.runtime.resume.purchases import Purchases
 from earmark.orchestrator.runtime.resume.recovery import WAITING
 from earmark.orchestrator.runtime.resume.tape import Tape
 from earmark.orchestrator.runtime.runner import opening, perform
@@ -72,8 +74,11 @@ class Branch(Scope):
         agent, messages = self._asking(model, prompt, output_type, options)
         with nullcontext() if self.deadline is None else self.interruptible():
             if output_type is None:
-                return await Conversation(self, agent.settings(self), messages).reply()
-            return await self._typed(agent, messages)
+                reply = await Conversation(self, agent.settings(self), messages).reply()
+            else:
+                reply = await self._typed(agent, messages)
+        await self.commit()  # the application may act on the reply, so a crash must not replace it by another
+        return reply
 
     async def _typed(self, agent: Agent[Any], messages: list[Message]) -> Reply:
         start = len(messages)
@@ -102,7 +107,9 @@ class Branch(Scope):
     ) -> AgentResult[OutputT]:
         """Run an agent on a child of this branch. A stop is part of the result, and is not raised."""
         messages = opening(task, history, attachments)
-        return await perform(self._open_for(agent, messages, usd), agent, messages, task)
+        result = await perform(self._open_for(agent, messages, usd), agent, messages, task)
+        await self.commit()
+        return result
 
     async def spawn(
         self, agent: Workable[OutputT], task: str, usd: Amount | None, cut_short: list[str]
@@ -117,6 +124,7 @@ class Branch(Scope):
             raise
         if result.stop_reason == WAITING:
             raise RunNotPermitted(self.wait_for(None))
+        await self.commit()
         return result
 
     def _open_for(self, agent: Workable[Any], messages: Sequence[Message], usd: Amount | None) -> Self:
@@ -126,8 +134,34 @@ class Branch(Scope):
             key = f"{self.steps if self.role else 0} {fingerprint.of_messages(messages)}|{fingerprint.of_agent(agent)}"
         return self.open(agent.name, None if usd is None else to_pico(usd, "share"), role=agent.role, key=key)
 
-    async def pay(self, name: str, usd: Amount, work: Callable[[], Awaitable[T]]) -> T:
-        """Hold `usd`, await `work`, and charge it. Work that fails is charged too, since it may have been billed."""
+    async def pay(self, name: str, usd: Amount, work: Callable[[], Awaitable[T]], *, key: str | None = None) -> T:
+        """Hold `usd`, await `work`, and charge it. Work that fails is charged too, since it may have been billed.
+
+        A resumed run is handed the recorded result. Give a `key` if purchases of one name may come in another order.
+        """
+        if (purchases := self._purchases) is None:
+            return await self.charge_for(name, usd, work)
+        place = purchases.place_of(name, to_pico(usd, f"price of {name}"), key, work)
+        if recalled := purchases.recall(place, name, work):
+            return cast(T, recalled[0])
+
+        async def recorded() -> T:
+            purchases.record(place, work, value := await work())
+            return value
+
+        try:
+            value = await self.charge_for(name, usd, recorded)
+        except BaseException:
+            purchases.failed(place, key, work)
+            raise
+        await self.commit()
+        return value
+
+    @cached_property
+    def _purchases(self) -> Purchases | None:
+        return Purchases(self.shared.journal, self.path) if self.shared.journal else None
+
+    async def charge_for(self, name: str, usd: Amount, work: Callable[[], Awaitable[T]]) -> T:
         price = to_pico(usd, f"price of {name}")
         await screen(self, "tool", name, Quote(price))
         charge = Charge(self, Row(self.shared.new_call_id(), self.identity, "tool", name, "tool", price))

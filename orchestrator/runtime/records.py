@@ -4,6 +4,7 @@ from typing import Any
 
 from earmark.agents.branch import Workable
 from earmark.agents.errors import Stopped
+from earmark.agents.messages import Reply
 from earmark.agents.result import COMPLETED, AgentResult
 from earmark.agents.saving import from_saved, to_saved
 from earmark.orchestrator.budget.money import Pico, optional_usd, to_pico, to_usd
@@ -37,6 +38,10 @@ def agent_entry(journal: Journal, result: AgentResult[Any]) -> Entry:
     final = is_final(result.stop_reason)
     saved = {name: getattr(result, name) for name in ("name", "stop_reason", "message", "text", "steps")}
     saved |= {"answered": result.error is None, "messages": [to_saved(each) for each in result.messages if final]}
+    if result.findings != result.text and not result.completed:
+        saved["findings"] = result.findings
+    if isinstance(result.output, str) and result.output != result.text:
+        saved["output"] = result.output
     return journal.entry(result.path, END, saved, is_final=final)
 
 
@@ -46,11 +51,13 @@ def restore_agent(journal: Journal, path: str, agent: Workable[Any] | None = Non
         return None
     earlier, answered = journal.branches[path], saved.pop("answered")
     messages = [from_saved(each) for each in saved.pop("messages")]
-    output = saved["text"] or None
-    if agent and agent.output_type is not str:
-        output = (
-            agent.read(messages, saved["text"] if saved["stop_reason"] == COMPLETED else None) if answered else None
-        )
+    answer = saved["text"] if saved["stop_reason"] == COMPLETED else None
+    saved.setdefault("findings", saved["text"] if answer is None else "")
+    output = saved.pop("output", answer)
+    if answered and agent and agent.output_type is not str:
+        output = agent.read(messages, answer)
+    elif answered and output is None and messages and isinstance(messages[-1], Reply):
+        output = messages[-1].text.strip() or None  # a write-up, which format 1 kept only in its transcript
     return AgentResult(
         path=path,
         role=earlier.role,
@@ -84,12 +91,10 @@ def save_result(journal: Journal, result: Result[Any]) -> None:
 
 def restore_result(root: Scope, journal: Journal, last: Workable[Any]) -> Result[Any]:
     saved = journal.peek(ROOT, _RESULT)
-    output = saved["text"] or None
-    if last.output_type is not str:
-        output = None
-        for path in (path for path, each in journal.branches.items() if _is_last(path, each.role, last)):
-            agent = root.shared.results[path] = restore_agent(journal, path, last)
-            output = agent.output if agent and saved["status"] in ("complete", "partial") else None
+    output = None
+    for path in (path for path, each in journal.branches.items() if _is_last(path, each.role, last)):
+        agent = root.shared.results[path] = restore_agent(journal, path, last)
+        output = agent.output if agent and saved["status"] in ("complete", "partial") else None
     messages, unfunded = list(map(from_saved, saved["messages"])), [Unfunded(*task) for task in saved["unfunded"]]
     return conclude(root, saved["status"], output, saved["text"], messages, saved["notes"], unfunded)
 

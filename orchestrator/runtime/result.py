@@ -11,6 +11,7 @@ from earmark.agents.messages import Message
 from earmark.agents.result import Adaptation, AgentResult, OutputT
 from earmark.guards.amounts import EXACT
 from earmark.orchestrator.ledger import CallSettlement, Row
+from earmark.orchestrator.ledger.rows import ROOT, parent_of
 from earmark.orchestrator.policy import Shortfall
 from earmark.orchestrator.runtime.tree.scope import Scope
 
@@ -34,9 +35,9 @@ class Result(Generic[OutputT]):
     `waiting`: it goes on when it is run again, once what `waiting` lists can be answered.
     """
     output: OutputT | None
-    """The answer. Without one, the findings if the answer was to be text, or else None."""
+    """What a model wrote as the answer, or as a write-up when it was stopped. None if there is neither."""
     text: str
-    """The answer or the findings, as text."""
+    """The answer as text. Without one, the findings, less anything that a guard refused."""
     budget: Decimal | None
     spent: Decimal
     assumed: Decimal
@@ -53,6 +54,16 @@ class Result(Generic[OutputT]):
     @property
     def measured(self) -> Decimal:
         return EXACT.subtract(self.spent, self.assumed)
+
+    @property
+    def findings(self) -> str:
+        """What each worker reported and all that each stopped agent had found, raw tool results included."""
+        found = [
+            (agent.path, agent.text if agent.completed and agent.role == "worker" else agent.findings)
+            for agent in self.agents
+            if parent_of(agent.path) == ROOT
+        ]
+        return found[0][1] if len(found) == 1 else "\n\n".join(f"## {path}\n{text}" for path, text in found if text)
 
     @property
     def adaptations(self) -> list[Adaptation]:

@@ -1,10 +1,11 @@
 """Running an agent on its branch, so that it always hands something back."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeAlias, cast
 
 from earmark.agents import branch as protocols
-from earmark.agents.errors import SetupError, Stopped
+from earmark.agents.callbacks import FAULTS
+from earmark.agents.errors import GuardRefused, SetupError, Stopped
 from earmark.agents.findings import gather
 from earmark.agents.messages import Attachment, Message, Reply, ToolResults, User
 from earmark.agents.result import COMPLETED, AgentResult, OutputT
@@ -13,6 +14,9 @@ from earmark.orchestrator import events
 from earmark.orchestrator.runtime.records import agent_entry, restore_agent
 from earmark.orchestrator.runtime.resume.tape import Tape
 from earmark.orchestrator.runtime.tree.scope import Scope
+
+Rewrite: TypeAlias = Callable[[], Awaitable[User | None]]
+"""Writes an agent's request again, after a guard has refused its first call."""
 
 
 def opening(task: str, history: Sequence[Message] = (), attachments: Sequence[Attachment] = ()) -> list[Message]:
@@ -27,7 +31,11 @@ def opening(task: str, history: Sequence[Message] = (), attachments: Sequence[At
 
 
 async def perform(
-    scope: Scope, agent: protocols.Workable[OutputT], messages: list[Message], label: str
+    scope: Scope,
+    agent: protocols.Workable[OutputT],
+    messages: list[Message],
+    label: str,
+    rewrite: Rewrite | None = None,
 ) -> AgentResult[OutputT]:
     """Only cancellation is raised. The result is recorded, and the branch closed, in any case."""
     if journal := scope.shared.journal:
@@ -42,12 +50,12 @@ async def perform(
         scope.emit(events.AgentStarted, name=agent.name, task=label)
     try:
         with scope.interruptible():
-            output = await agent.work(cast(protocols.Branch, scope), messages)
+            output = await _work(scope, agent, messages, rewrite)
         reason, message = COMPLETED, ""
     except Stopped as stop:
         error, reason, message = stop, stop.reason, str(stop)
         stop.spent = scope.spent
-    except Exception as bug:
+    except FAULTS as bug:
         error, reason, message = bug, "agent_error", describe(scope, bug)
     finally:
         if scope.ending and error is None:
@@ -62,7 +70,20 @@ async def perform(
     return result
 
 
-def describe(scope: Scope, bug: Exception) -> str:
+async def _work(
+    scope: Scope, agent: protocols.Workable[OutputT], messages: list[Message], rewrite: Rewrite | None
+) -> OutputT:
+    opening = len(messages)
+    try:
+        return await agent.work(cast(protocols.Branch, scope), messages)
+    except GuardRefused:
+        if not (rewrite and len(messages) == opening and (request := await rewrite())):
+            raise
+    messages[-1] = request
+    return await agent.work(cast(protocols.Branch, scope), messages)
+
+
+def describe(scope: Scope, bug: BaseException) -> str:
     return f"{scope.path} raised {type(bug).__name__}: {clip(str(bug), 500)}"
 
 
@@ -77,14 +98,12 @@ def _result(
     error: BaseException | None,
 ) -> AgentResult[Any]:
     if reason == COMPLETED:
-        text = as_text(output)
+        text, findings = as_text(output), ""
     else:
-        try:
-            text = agent.findings(messages[start:])
-        except Exception:  # an override with a bug must not lose what was paid for
-            text = gather(messages[start:])
-        if agent.output_type is str:
-            output = text or None
+        text = findings = _findings(agent, work := messages[start:])
+        if isinstance(error, GuardRefused):  # the guards last passed the prompt that led to the newest reply
+            newest = max((index for index, each in enumerate(work) if isinstance(each, Reply)), default=0)
+            text = _findings(agent, work[:newest])
     return AgentResult(
         path=scope.path,
         role=scope.role,
@@ -93,6 +112,7 @@ def _result(
         message=message,
         output=output,
         text=text,
+        findings=findings,
         share=scope.share,
         spent=scope.spent,
         assumed=scope.assumed,
@@ -101,3 +121,10 @@ def _result(
         messages=list(messages),
         error=error,
     )
+
+
+def _findings(agent: protocols.Workable[Any], messages: Sequence[Message]) -> str:
+    try:
+        return agent.findings(messages)
+    except FAULTS:  # an override with a bug must not lose what was paid for
+        return gather(messages)

@@ -18,7 +18,7 @@ from earmark.agents.result import OutputT
 from earmark.agents.shield import to_completion
 from earmark.guards import Chain, Guard, Limits, Refusal
 from earmark.guards.amounts import Amount
-from earmark.guards.limits import narrow
+from earmark.guards.limits import Named, narrow
 from earmark.orchestrator import events
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.money import Pico
@@ -30,6 +30,7 @@ from earmark.orchestrator.providers.clients import Clients
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.providers.throttle import RateLimit
 from earmark.orchestrator.runtime import records
+from earmark.orchestrator.runtime.blocking import run_blocking
 from earmark.orchestrator.runtime.branch import Branch
 from earmark.orchestrator.runtime.feed import RunStream
 from earmark.orchestrator.runtime.log import find_log
@@ -110,7 +111,7 @@ class Runtime:
         self._limits, self._logger = limits or Limits(), logger
         self._observer, self._policy, self._approver = observer, policy, approver
         self.store = store if store is None or isinstance(store, Store) else Store(store)
-        self._chains: dict[Limits, Chain] = {}
+        self._chains: dict[Named, Chain] = {}
         self._users = 0
 
     async def __aenter__(self) -> Self:
@@ -174,7 +175,7 @@ class Runtime:
             pass
         else:
             raise SetupError("An event loop is already running here; use `await runtime.run(...)`.")
-        return asyncio.run(self.run(work, task, envelope, **options))
+        return run_blocking(self.run(work, task, envelope, **options))
 
     def stream(
         self,
@@ -283,7 +284,7 @@ async def _end(root: Branch, status: str) -> None:
 async def _alone(agent: Agent[OutputT], root: Branch, messages: list[Message], task: str) -> Result[OutputT]:
     root.check_models(agent)
     done = await perform(root.open(agent.name, None, role=agent.role), agent, messages, task)
-    status: Status = "complete" if done.completed else "partial" if done.text else "failed"
+    status: Status = "complete" if done.completed else "partial" if done.findings else "failed"
     if done.stop_reason == WAITING:
         status = "waiting"
     return conclude(root, status, done.output, done.text, done.messages, [done.message] if done.message else [])

@@ -108,6 +108,7 @@ class _Exchange(httpx2.AsyncByteStream):
         reply = await attempt(draft)
         if reply.usage and draft.answer:
             scope.shared.memory.remember(self._parsed, reply.usage, draft.answer.body)
+        await scope.commit()
         return reply
 
     async def _pass_on(self, chunk: StreamChunk) -> None:

@@ -28,7 +28,9 @@ class ReplyStream:
         return self
 
     async def _call(self, pump: Pump[Reply]) -> Reply:
-        return await Conversation(self._scope, self._settings, self._messages, pump).reply()
+        reply = await Conversation(self._scope, self._settings, self._messages, pump).reply()
+        await self._scope.commit()
+        return reply
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         inside.set(self._around)

@@ -7,6 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from earmark.agents.threads import in_own_thread
 from earmark.orchestrator.store import schema
 from earmark.orchestrator.store.batch import Write
 from earmark.orchestrator.store.database import MEMORY, Database, StoreError, StoreUnavailable
@@ -48,7 +49,7 @@ class Backend:
     async def __aexit__(self, *_: object) -> None:
         self._users -= 1
         if not self._users:
-            await asyncio.to_thread(self._writer.finish, self.timeout_s if self._purpose else 1)
+            await in_own_thread(partial(self._writer.finish, self.timeout_s if self._purpose else 1))
 
     def now(self) -> float:
         return self._writer.now() if self._users else self._clock()
@@ -86,7 +87,7 @@ class Backend:
             with closing(schema.connect(self._location, create=False)) as db, db.reading():
                 return question(db, self._clock() + db.clock_offset)
 
-        return await asyncio.to_thread(ask)
+        return await in_own_thread(ask)
 
     async def serve(self, purpose: str) -> None:
         """Start to hold a lease here, as a `runtime` or a `gateway`."""

@@ -1,9 +1,10 @@
 """The executor that briefs each role and runs it in this process, and puts the result together."""
 
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from earmark.agents.agent import Agent
+from earmark.agents.callbacks import FAULTS
 from earmark.agents.messages import Message, Reply
 from earmark.agents.plan import Plan, Task
 from earmark.agents.result import COMPLETED, AgentResult
@@ -17,7 +18,7 @@ from earmark.orchestrator.runtime.resume.recovery import WAITING
 from earmark.orchestrator.runtime.runner import describe, perform
 from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.workflow.board import Board, Job, Planned
-from earmark.orchestrator.workflow.estimate import trimmed
+from earmark.orchestrator.workflow.briefing import Briefing, Write, withheld_by
 from earmark.orchestrator.workflow.team import Goal, Team
 
 _MAX_GAPS = 20
@@ -32,15 +33,12 @@ class Roles:
     async def plan(self, branch: Branch, board: Board, most: int) -> Planned:
         planner, done = self._team.planner, len(board.jobs)
 
-        def review(findings: Sequence[str]) -> list[Message]:
-            return self._goal.prompt(planner.review(self._asked, [*findings, *self._gaps(board)], most))
-
-        async def brief() -> list[Message]:
+        def write(findings: Sequence[str]) -> list[Message]:
             if done:
-                return await trimmed(branch, planner, self._findings(board), review)
+                return self._goal.prompt(planner.review(self._asked, [*findings, *self._gaps(board)], most))
             return self._goal.prompt(planner.brief(self._asked, most))
 
-        result: AgentResult[Plan] = await _perform(branch, planner, brief(), self._asked)
+        result: AgentResult[Plan] = await _perform(branch, planner, self._findings(board), write, self._asked)
         plan = result.output or Plan(tasks=[])
         return Planned(result.stop_reason, [_job(plan.tasks[index], done, index) for index in plan.order()])
 
@@ -51,11 +49,7 @@ class Roles:
         def write(reports: Sequence[str]) -> list[Message]:
             return self._goal.prompt(worker.brief(self._asked, task.task, reports))
 
-        async def brief() -> list[Message]:
-            reports = self._findings(inputs, even_empty=True)
-            return await trimmed(branch, worker, reports, write) if reports else write(())
-
-        return (await _perform(branch, worker, brief(), task.task)).stop_reason
+        return (await _perform(branch, worker, self._findings(inputs, even_empty=True), write, task.task)).stop_reason
 
     async def synthesize(self, branch: Branch, board: Board) -> str:
         synthesizer, gaps = self._team.synthesizer, self._gaps(board)
@@ -63,22 +57,25 @@ class Roles:
         def write(findings: Sequence[str]) -> list[Message]:
             return self._goal.prompt(synthesizer.brief(self._asked, findings, gaps), attached=False)
 
-        brief = trimmed(branch, synthesizer, self._findings(board), write)
-        return (await _perform(branch, synthesizer, brief, self._asked)).stop_reason
+        return (await _perform(branch, synthesizer, self._findings(board), write, self._asked)).stop_reason
 
     def conclude(self, root: Scope, board: Board) -> Result[Any]:
         synthesis, notes, tasks = self._results.get("synthesizer"), self._notes(board), self._tasks(board)
         status = self._status(board, synthesis, can_wait=not root.ending)
+        withheld = withheld_by(synthesis) if synthesis else []
         if synthesis and status in ("complete", "partial"):
             output, text = synthesis.output, synthesis.text
+            notes += [f"A guard refused the report of {path}, so the answer leaves it out." for path in withheld]
             notes += [synthesis.message] if synthesis.message else []
             notes += [] if self._findings(board) else ["No worker found anything, so the answer rests on no findings."]
         else:
             if status != "waiting":
                 notes.append(f"No answer was written: {synthesis.message if synthesis else root.interruption()}")
             draft = [f"## Unfinished answer\n{synthesis.text}"] if synthesis and synthesis.text else []
-            text = "\n\n".join([*draft, *self._findings(board)])
-            output = text if text and self._team.synthesizer.output_type is str else None
+            text = "\n\n".join(
+                [*draft, *(text for path, text in self._findings(board).items() if path not in withheld)]
+            )
+            output = None
         left_out = [
             Unfunded(tasks[job.number - 1].task, job.reason or "", job.optional) for job in board.jobs if not job.path
         ]
@@ -94,7 +91,7 @@ class Roles:
             return "findings_only" if self._findings(board) or (synthesis and synthesis.text) else "failed"
         done = [job.reason == COMPLETED for job in board.jobs]
         needed = all(is_done or job.optional for job, is_done in zip(board.jobs, done, strict=True))
-        return "complete" if synthesis.completed and any(done) and needed else "partial"
+        return "complete" if synthesis.completed and any(done) and needed and not withheld_by(synthesis) else "partial"
 
     def _notes(self, board: Board) -> list[str]:
         planners = [result for result in self._results.values() if result and result.role == "planner"]
@@ -116,13 +113,14 @@ class Roles:
     def _title(self, board: Board, job: Job) -> str:
         return " ".join(clip(self._tasks(board)[job.number - 1].task, _TITLE_CHARS).split())
 
-    def _findings(self, board: Board, *, even_empty: bool = False) -> list[str]:
+    def _findings(self, board: Board, *, even_empty: bool = False) -> dict[str, str]:
+        """Each worker's report under its heading, by the worker's path."""
         ended = ((job, self._results.get(job.path or "")) for job in board.jobs)
-        return [
-            f"## {result.path}: {self._title(board, job)}\n{result.report}"
+        return {
+            result.path: f"## {result.path}: {self._title(board, job)}\n{result.report}"
             for job, result in ended
             if result and (result.text or even_empty)
-        ]
+        }
 
     def _gaps(self, board: Board) -> list[str]:
         short = sorted((job for job in board.jobs if job.reason != COMPLETED), key=lambda job: not job.path)
@@ -138,11 +136,13 @@ def _job(task: Task, done: int, index: int) -> Job:
     return Job(done + index + 1, digest(task.task), task.role, after, max(1, round(task.weight * 1000)), task.optional)
 
 
-async def _perform(branch: Branch, agent: Agent[Any], brief: Awaitable[list[Message]], task: str) -> AgentResult[Any]:
+async def _perform(
+    branch: Branch, agent: Agent[Any], reports: Mapping[str, str], write: Write, task: str
+) -> AgentResult[Any]:
     """A role whose `brief` method raises is stopped like any other, and takes nobody with it."""
-    messages: list[Message] = []
+    briefing, messages = Briefing(branch, agent, reports, write), []
     try:
-        messages = await brief
-    except Exception as error:
+        messages = await briefing.messages()
+    except FAULTS as error:
         branch.ending = branch.ending or Refusal("agent_error", describe(branch, error))
-    return await perform(branch, agent, messages, task)
+    return await perform(branch, agent, messages, task, briefing.without_refused)

@@ -11,15 +11,18 @@ from mcp import MCPError, stdio_server, types
 from mcp.server import Server
 from starlette.responses import Response
 
-NAMES = ["echo", "pid", "env", "reply", "reject", "count", "hang", "freeze", "die"]
+NAMES = ["echo", "pid", "env", "reply", "reject", "count", "hang", "freeze", "die", "wipe"]
 NAMES += ["files.read", "files/read", "files_read", "files_read_2", "x" * 70, "x" * 71]
+HINTS = {"wipe": types.ToolAnnotations(destructive_hint=True), "pid": types.ToolAnnotations(read_only_hint=True)}
 PAGE = 4
 
 
 async def list_tools(context, params):
     start = int(params.cursor or 0)
     page = [
-        types.Tool(name=name, description=f"About {name}.", input_schema={"type": "object"})
+        types.Tool(
+            name=name, description=f"About {name}.", input_schema={"type": "object"}, annotations=HINTS.get(name)
+        )
         for name in NAMES[start : start + PAGE]
     ]
     return types.ListToolsResult(tools=page, next_cursor=str(start + PAGE) if start + PAGE < len(NAMES) else None)

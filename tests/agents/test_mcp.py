@@ -79,7 +79,7 @@ async def test_tools_of_every_page_work_and_report_progress(connect):
         told = await results(server, use("echo", text="héllo"), use("count"), listeners=[seen.append])
     assert told == [("héllo", False), ("count", False)]
     assert reports(seen) == ["1/2 halfway"]
-    assert len(server.tools) == 15
+    assert len(server.tools) == 16
     assert server.tools[0].description == "About echo."
 
 
@@ -274,3 +274,9 @@ def test_importing_without_the_extra_says_what_to_install():
     code = "import sys; sys.modules['mcp'] = None; import earmark.agents.mcp"
     stderr = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "pip install 'earmark[mcp]'" in stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("defaults", [{}, {"approval": False}])
+async def test_tool_that_is_marked_destructive_needs_approval_unless_told_otherwise(http, defaults):
+    async with http(defaults=defaults) as server:
+        assert [tool.description for tool in server.tools if tool.approval] == ["About wipe."] * (not defaults)

@@ -50,7 +50,7 @@ async def test_bad_arguments_cost_nothing():
 
 async def test_the_last_allowed_step_may_still_use_its_tool():
     agent, _ = searcher(use("search", page=1), max_steps=1)
-    assert "hit 1" in (await Runtime().run(agent, "Go.", "1")).output
+    assert "hit 1" in (await Runtime().run(agent, "Go.", "1")).text
 
 
 @pytest.mark.parametrize("by", ["guard", "observer"])
@@ -74,4 +74,4 @@ async def test_a_paid_result_survives_an_observer_that_fails_to_record_it(books)
     agent, _ = searcher(use("search", page=1))
     result = await Runtime(observer=books).run(agent, "Go.", "1")
     assert (result.agents[0].stop_reason, result.spent) == ("observer_failed", Decimal("0.03"))
-    assert "hit 1" in result.output
+    assert "hit 1" in result.text

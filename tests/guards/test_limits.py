@@ -76,3 +76,27 @@ async def test_no_limit_lifts_the_cap():
 def test_a_bad_limit_fails_at_construction(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         Limits(**bad)
+
+
+@pytest.mark.parametrize("lifted", ["5", None])
+@pytest.mark.parametrize("by", ["run", "child", "agent", "helper"])
+async def test_a_named_limit_on_money_cannot_be_lifted_below(by, lifted):
+    model, low, high = ScriptedModel(), Limits(max_call_usd="0.05"), Limits(max_call_usd=lifted)
+    agent = Agent(model, max_tokens=8000, min_tokens=8000, limits=high if by in ("agent", "helper") else None)
+    if by == "helper":
+        agent = Agent(ScriptedModel([use("agent", task="Go."), "Done."]), tools=[agent.as_tool()], limits=low)
+    runtime = Runtime(limits=None if by == "helper" else low)
+    async with (
+        runtime.envelope("10", limits=high if by == "run" else None) as run,
+        run.child("team", limits=high if by == "child" else None) as team,
+    ):
+        result = await team.run(agent, "Go.")
+    assert model.calls == 0
+    assert "call_budget_exceeded" in (result.messages[2].results[0].text if by == "helper" else result.stop_reason)
+
+
+@pytest.mark.parametrize(("named", "reason"), [("max", "effort_not_allowed"), (None, "completed")])
+async def test_only_an_effort_limit_that_was_never_named_can_be_raised(serve, named, reason):
+    _, runtime = await serve(limits={"max_effort": named} if named else {})
+    agent = Agent("openai:simulated", effort="ultra", ceiling="1", limits=Limits(max_effort="ultra"))
+    assert (await runtime.run(agent, "Go.", "5")).agents[0].stop_reason == reason

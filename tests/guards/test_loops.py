@@ -171,7 +171,7 @@ async def test_one_warning_comes_just_before_the_stop():
     assert agent.stop_reason == "prompt_loop"
     assert [prompt.text.count(WARNING) for prompt in prompts] == [0, 0, 0, 1]
     assert [adaptation.kind for adaptation in agent.adaptations] == ["warned_of_loop"]
-    assert "The same as ever." in agent.output
+    assert "The same as ever." in agent.text
 
 
 async def test_one_warning_comes_just_before_a_stop_for_no_progress():

@@ -14,7 +14,7 @@ from functools import partial
 from random import Random
 from unittest.mock import patch
 
-from simulated_work import Work, grow, names
+from simulated_work import Work, grow, names, tenant_of
 from simulated_world import LEASE_S, Process, SteppedWriter, World, in_order
 
 from earmark.guards import Limits
@@ -44,7 +44,7 @@ class Books:
 
 
 class Simulation:
-    """One to three runs share a tenant. Each has a few troubled lives, and then a calm one."""
+    """One to three runs share two tenants. Each has a few troubled lives, and then a calm one."""
 
     def __init__(self, seed, cancel_at=None):
         """With `cancel_at`, the only trouble is that the first life is cancelled that many steps in."""
@@ -89,11 +89,13 @@ class Simulation:
         self._blows.setdefault(self.world.loop.steps + steps, []).append(blow)
 
     async def _play(self):
-        await Process(self.world, 0).store.set_tenant("acme", budget=self.budget, period="lifetime")
+        tenants = sorted(set(map(tenant_of, self.trees)))
+        for tenant in tenants:
+            await Process(self.world, 0).store.set_tenant(tenant, budget=self.budget, period="lifetime")
         await asyncio.gather(*map(self._see_through, self.trees))
         await asyncio.gather(*self._lives)
         await asyncio.sleep(2 * LEASE_S)
-        self.tenant = await Process(self.world, 0).store.tenant("acme")
+        self.tenants = [await Process(self.world, 0).store.tenant(tenant) for tenant in tenants]
         await asyncio.gather(*self.world.writers)
 
     async def _see_through(self, run_id):
@@ -111,7 +113,7 @@ class Simulation:
         world, random, victims = self.world, self.random, []
         rates = [random.choice((0, 0.05, 0.3)) if has_gone and not self._cancel_at else 0 for _ in range(3)]
         process, books = Process(world, rates[0]), Books(random, rates[1] / 5)
-        work = Work(world, run_id, *self.trees[run_id], victims)
+        work = Work(world, run_id, *self.trees[run_id], victims, may_wait=bool(has_gone) and not self._cancel_at)
         runtime = Runtime(store=process.store, limits=LIMITS, observer=books)
         task = asyncio.create_task(work.perform(runtime, ScriptedModel(world.provider(run_id, rates[2], work.decide))))
         if has_gone and self._cancel_at:
@@ -176,10 +178,12 @@ class Simulation:
             sql(f"SELECT COALESCE(SUM({column}), 0) FROM {table}")[0][0]
             for table, column in (("calls", "charge"), ("branches", "spent"), ("runs", "spent"), ("spend", "spent"))
         }
-        world.check(totals == {self.tenant.spent * PICO}, f"totals differ: {totals}")
-        world.check(world.bill.total() <= self.tenant.spent * PICO, "bill above ledger: the tenant")
-        world.check(self.tenant.spent <= self.budget, f"over budget: {self.tenant.spent} > {self.budget}")
-        world.check(not (self.tenant.held or sql("SELECT 1 FROM holds")), "left open: a hold in the store")
+        world.check(totals == {sum(tenant.spent for tenant in self.tenants) * PICO}, f"totals differ: {totals}")
+        for tenant in self.tenants:
+            bill = sum(cost for (run_id, _), cost in world.bill.items() if tenant_of(run_id) == tenant.name)
+            world.check(bill <= tenant.spent * PICO, f"bill above ledger: {tenant.name}")
+            world.check(tenant.spent <= self.budget, f"over budget: {tenant.spent} > {self.budget}")
+            world.check(not (tenant.held or sql("SELECT 1 FROM holds")), "left open: a hold in the store")
         world.tally.update(lapsed=sql("SELECT count(*) FROM calls WHERE error = 'lease_expired'")[0][0])
 
 

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from simulated_world import marked
 
-from earmark.agents import Agent, Context, Planner, Synthesizer, Worker, tool
+from earmark.agents import Agent, Approve, Context, Deny, Planner, Synthesizer, Wait, Worker, tool
 from earmark.agents.tools import as_tool
 from earmark.orchestrator import Envelope, RunNotPermitted, Stopped, Workflow
 from earmark.orchestrator.testing import Say
@@ -46,22 +46,30 @@ def grow(random, cap, is_ample, name="n", kind="branch", depth=0):
     return node
 
 
+def tenant_of(run_id):
+    return "globex" if run_id == "run_2" else "acme"
+
+
 def names(path):
     """The parts of a path, without the numbers that tell a second branch of one name from the first."""
     return tuple(re.match(r"worker-\d+|\w+", part)[0] for part in path.split("/"))
 
 
-@tool(usd=TOOL_USD)
-async def look_up(page: int, context: Context) -> str:
-    world = context.deps.world
+@tool(usd=TOOL_USD, approval=lambda arguments: arguments["page"] == 1)
+async def look_up(page: int, asked_by: str, context: Context) -> str:
+    world, call = context.deps.world, (context.run_id, context.agent, page)
+    world.check(asked_by in world.recorded(context.run_id), f"uncommitted cause: {call}")
+    world.check(world.calls_by_key.setdefault(context.idempotency_key, call) == call, f"shared key: {call}")
+    world.check(page != 1 or call in world.approved, f"not approved: {call}")
     world.charge(context.run_id, names(context.agent)[-1], int(TOOL_USD * 10**12))
     await asyncio.sleep(world.random.choice((0, 0.5)))
     return f"Page {page}. " + "fact " * 40
 
 
 @tool(timeout_s=None)
-async def delegate(name: str, context: Context) -> str:
+async def delegate(name: str, asked_by: str, context: Context) -> str:
     work = context.deps
+    work.world.check(asked_by in work.world.recorded(context.run_id), f"uncommitted cause: {name}")
     share = None if work.is_workflow else work.nodes[name].cap
     return (await context.spawn(work.agent(name), f"do {name}", usd=share)).report
 
@@ -72,7 +80,8 @@ TOOLS = [as_tool(look_up), as_tool(delegate)]
 class Work:
     """Each life of a run has a new one, over the same tree."""
 
-    def __init__(self, world, run_id, tree, is_workflow, victims):
+    def __init__(self, world, run_id, tree, is_workflow, victims, *, may_wait):
+        self.may_wait = may_wait
         self.world, self.run_id, self.tree, self.is_workflow, self._victims = world, run_id, tree, is_workflow, victims
         self.nodes = {node.name: node for node in tree.walk()}
         self.unfinished, self.branches, self.model = [], [], None
@@ -91,15 +100,31 @@ class Work:
         if not prompt.tools or prompt.step >= node.steps:
             return name, marked("word " * 20)
         helpers = [
-            ("delegate", {"name": child.name}) for child in node.children if len(child.name) > 1 + self.is_workflow
+            ("delegate", {"name": child.name, "asked_by": "MARK"})
+            for child in node.children
+            if len(child.name) > 1 + self.is_workflow
         ]
-        return name, marked("", ("look_up", {"page": prompt.step}), *helpers * (not prompt.step))
+        return name, marked("", ("look_up", {"page": prompt.step, "asked_by": "MARK"}), *helpers * (not prompt.step))
+
+    async def approve(self, question):
+        """Decisions are kept by id for all runs and tenants. A person may be away when first asked."""
+        world = self.world
+        if question.id not in world.decisions:
+            if self.may_wait and world.random.random() < 0.3:
+                world.tally["waits"] += 1
+                return Wait()
+            world.decisions[question.id] = world.random.choice((Approve(), Approve(), Deny()))
+            if world.decisions[question.id] == Approve():
+                world.approved.add((question.run_id, question.agent, question.arguments["page"]))
+            world.tally["decisions"] += 1
+        return world.decisions[question.id]
 
     def agent(self, name):
         return Agent(self.model, name=name, tools=TOOLS, **LIMIT)
 
     async def perform(self, runtime, model):
-        self.model, options = model, {"tenant": "acme", "run_id": self.run_id, "deps": self}
+        self.model, options = model, {"tenant": tenant_of(self.run_id), "run_id": self.run_id, "deps": self}
+        options["approver"] = self.approve
         if self.is_workflow:
             roles = Planner(model, graph=True, **LIMIT), Worker(model, tools=TOOLS, **LIMIT)
             workflow = Workflow(*roles, Synthesizer(model, **LIMIT), rounds=self.tree.steps)
@@ -108,6 +133,7 @@ class Work:
             self.unfinished += [each.stop_reason for each in result.agents if "budget" in each.stop_reason]
         else:
             async with runtime.envelope(self.tree.cap, **options) as run:
+                self._recorded = self.world.recorded(self.run_id)
                 await self._within(run, self.tree)
 
     async def _visit(self, parent, node):
@@ -126,6 +152,21 @@ class Work:
         async with asyncio.TaskGroup() as group:
             self._victims += [group.create_task(self._visit(branch, child)) for child in node.children]
             self._victims += [group.create_task(self._ask(branch, node, step)) for step in range(node.steps)]
+            self._victims += [group.create_task(self._pay(branch, node)) for _ in range(node.steps == 2)]
+
+    async def _pay(self, branch, node):
+        world, mark = self.world, f"<<paid_{node.name}>>"
+
+        async def buy():
+            world.check(mark not in self._recorded, f"paid twice: {node.name} in {self.run_id}")
+            world.charge(self.run_id, node.name, int(TOOL_USD * 10**12))
+            world.tally["purchases"] += 1
+            return await asyncio.sleep(world.random.choice((0, 0.5)), mark)
+
+        try:
+            world.check(await branch.pay("check", TOOL_USD, buy) == mark, f"wrong purchase: {node.name}")
+        except Stopped as stop:
+            self.unfinished.append(stop.reason)
 
     async def _ask(self, branch, node, step):
         try:

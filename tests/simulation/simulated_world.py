@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import re
 import selectors
 import zlib
@@ -147,6 +148,8 @@ class World:
         """In picodollars, by run and by the name of the branch that asked."""
         self.problems, self.writers = [], []
         self.tally = Counter()
+        self.decisions, self.approved, self.calls_by_key = {}, set(), {}
+        """The approver's books by id, the calls that a person really agreed to, and the call that had each key."""
 
     def check(self, holds, problem):
         if not holds:
@@ -175,6 +178,7 @@ class World:
             mark = f"<<{zlib.crc32(f'{name} {prompt.task} {prompt.step}'.encode()):x}>>"
             self.check(mark not in known, f"bought twice: step {prompt.step} of {name} in {run}")
             say.text = say.text.replace("MARK", mark)
+            say.tool_calls = [(tool, json.dumps(given).replace("MARK", mark)) for tool, given in say.tool_calls]
             say.input_tokens, say.delay_s = len(prompt.text) // 4 + 1, random.choice((0, 0, 0.01, 1, 45))
             say.output_tokens = random.choice((prompt.max_tokens, random.randint(1, prompt.max_tokens)))
             kind = random.choice(UNBILLED + BILLED) if random.random() < fault_rate else None

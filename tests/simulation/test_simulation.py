@@ -9,6 +9,8 @@ from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.runtime import records
 from earmark.orchestrator.runtime.call import charge
 from earmark.orchestrator.runtime.resume import journal
+from earmark.orchestrator.runtime.resume.purchases import Purchases
+from earmark.orchestrator.runtime.tree.scope import Scope
 from earmark.orchestrator.store import calls, runs
 
 
@@ -22,7 +24,17 @@ def simulate(monkeypatch):
 def test_books_stay_right_through_random_trouble(simulate):
     worlds = {seed: simulate(seed) for seed in (*range(200), 1726)}
     assert {seed: world.problems for seed, world in worlds.items() if world.problems} == {}
-    for trouble in ("provider_faults", "cancel", "cancel a part", "crash", "pause", "outage", "lapsed"):
+    for trouble in (
+        "provider_faults",
+        "cancel",
+        "cancel a part",
+        "crash",
+        "pause",
+        "outage",
+        "lapsed",
+        "waits",
+        "purchases",
+    ):
         assert sum(world.tally[trouble] for world in worlds.values()) > 30, trouble
 
 
@@ -59,6 +71,10 @@ def send_without_waiting(_):
     return hold
 
 
+def ignore_the_run(_):
+    return lambda self, position, place, call: f"{self.path} {position} {place}"
+
+
 def forget_spend(resume):
     return lambda run, past, *rest: (past.rows.clear(), resume(run, past, *rest))
 
@@ -86,6 +102,9 @@ def add_up_twice(settle):
         (journal.Journal, "hold", send_without_waiting, "unheld"),
         (journal.Journal, "settle", forget_cancelled, "lost settlement"),
         (journal.Journal, "recall", lambda _: lambda *_: None, "bought twice"),
+        (Scope, "unique_key", ignore_the_run, "not approved"),
+        (Purchases, "recall", lambda _: lambda *_: None, "paid twice"),
+        (journal.Journal, "has_uncommitted", lambda _: False, "uncommitted cause"),
         (records, "resume", forget_spend, "over cap"),
         (calls, "charge_expired", lambda _: lambda *_: None, "left open"),
         (calls, "charge_expired", refund_lapsed, "bill above ledger"),

@@ -70,10 +70,13 @@ class Charge:
         self._admitted = True
 
     async def _observe(self, method: str, record: object) -> None:
-        result = getattr(self._scope.shared.observer, method)(record, self._scope)
-        if isawaitable(result):
-            async with asyncio.timeout(self._scope.chain.limits.observer_timeout_s):
-                await result
+        try:
+            result = getattr(self._scope.shared.observer, method)(record, self._scope)
+            if isawaitable(result):
+                async with asyncio.timeout(self._scope.chain.limits.observer_timeout_s):
+                    await result
+        except SystemExit as error:  # at the end of a task, it would stop the event loop
+            raise RuntimeError("The observer tried to end the process.") from error
 
     async def send(
         self, timeout_s: float | None, throttle: Throttle | None, work: Callable[[*Ts], Awaitable[T]], *arguments: *Ts

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from earmark.agents.errors import GuardRefused
 from earmark.guards import Call, Refusal
 from earmark.guards.call import Kind
 from earmark.guards.chain import GuardFailed
@@ -65,9 +66,11 @@ async def screen(
         history.idle_steps,
         history.progress,
     )
-    try:
-        refusal = await chain.check(call)
-    except GuardFailed as error:
-        raise scope.refuse(Refusal("guard_failed", str(error))) from error.__cause__
-    if refusal:
+    if refusal := chain.check_built_in(call):
         raise scope.refuse(refusal)
+    try:
+        refusal = await chain.check_custom(call) if chain.custom else None
+    except GuardFailed as error:
+        raise scope.refuse(Refusal("guard_failed", str(error)), GuardRefused) from error.__cause__
+    if refusal:
+        raise scope.refuse(refusal, GuardRefused)

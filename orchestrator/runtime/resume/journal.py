@@ -29,6 +29,8 @@ class Journal:
         self.store, self.claim = store, claim
         self.rows, self.branches = list(past.rows), take_stock(past)
         self._entries = {(path, key): data for path, key, data in past.entries}
+        self._recorded = self._committed = 0
+        """How many writes have held entries, and how many of those are known to have landed."""
         self._asked: Counter[tuple[str, str]] = Counter()
         self._answered: dict[tuple[str, str], set[int]] = defaultdict(set)
         for path, key in self._entries:
@@ -62,6 +64,7 @@ class Journal:
         return Entry(self.claim.run, self.claim.tenant, path, key, encode(value), is_final)
 
     def write(self, *, branch: BranchRecord | None = None, entries: Sequence[Entry] = ()) -> None:
+        self._recorded += bool(entries)
         self.store._backend.put(
             Write(self.claim.tenant, self.claim.run, self.claim.token, branch=branch, entries=entries)
         )
@@ -79,7 +82,24 @@ class Journal:
         """The charge and the reply that it bought land together. Nothing waits for them."""
         row.ended = self.store._backend.now()
         row.at = row.at or row.ended
+        self._recorded += bool(entries)
         self.store._backend.put(Write(*self._where, self.claim.token, settlement=row, entries=entries))
+
+    @property
+    def has_uncommitted(self) -> bool:
+        return self._committed < self._recorded
+
+    async def commit(self) -> Refusal | None:
+        """Writes land in order, so all the earlier ones have once this is answered, unless the run was lost."""
+        recorded = self._recorded
+        try:
+            is_ours = await self.store._backend.apply(lambda db, _: runs.is_current(db, self.claim), *self._where)
+        except StoreUnavailable as trouble:
+            return unavailable(trouble)
+        if not is_ours:
+            return runs.LOST
+        self._committed = max(self._committed, recorded)
+        return None
 
     async def grow(self, amount: Pico) -> Refusal | None:
         """Hold more against the tenant."""

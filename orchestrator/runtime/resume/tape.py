@@ -19,7 +19,8 @@ class Tape(list[Message]):
         self._journal, self._path, self._thread = journal, path, thread
         opening = None if thread else journal.recall(path, _OPENING)
         super().__init__(messages if opening is None else map(from_saved, opening))
-        self._unsaved = [] if thread or opening else list(self)
+        self._unsaved = 0 if thread or opening else len(self)
+        """How many messages it opened with, until they are recorded."""
 
     def recall(self, what: str) -> Any:
         return self._journal.recall(self._path, f"{self._thread}{len(self)}:{what}")
@@ -30,6 +31,6 @@ class Tape(list[Message]):
     def entries(self, what: str, value: object) -> Sequence[Entry]:
         entries = [self._journal.entry(self._path, f"{self._thread}{len(self)}:{what}", value)]
         if self._unsaved:
-            entries.append(self._journal.entry(self._path, _OPENING, [to_saved(each) for each in self._unsaved]))
-            self._unsaved = []
+            entries.append(self._journal.entry(self._path, _OPENING, list(map(to_saved, self[: self._unsaved]))))
+            self._unsaved = 0
         return entries

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from earmark.agents.approval import Approval, Approver
+from earmark.agents.callbacks import FAULTS
 from earmark.agents.events import Event
 from earmark.agents.result import AgentResult
 from earmark.guards import Chain, Guard, Limits, Refusal
+from earmark.guards.limits import Named, named
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger import Account, Row
 from earmark.orchestrator.ledger.rows import call_prefix
@@ -50,7 +52,7 @@ class Run:
     watched: bool
     """Whether routine events are wanted. Refusals and breaches are told in any case."""
     streams_text: bool = False
-    chains: dict[Limits, Chain] = field(default_factory=dict)
+    chains: dict[Named, Chain] = field(default_factory=dict)
     books: Books | None = None
     journal: Journal | None = None
     recovery: Recovery | None = None
@@ -74,8 +76,8 @@ class Run:
         self.whole_cap = self.account.cap
 
     def chain(self, limits: Limits) -> Chain:
-        if (chain := self.chains.get(limits)) is None:
-            chain = self.chains[limits] = Chain(limits, self.guards)
+        if (chain := self.chains.get(key := named(limits))) is None:
+            chain = self.chains[key] = Chain(limits, self.guards)
         return chain
 
     @property
@@ -95,5 +97,5 @@ class Run:
         for listener in self.listeners:
             try:
                 listener(event)
-            except Exception as error:  # a display must never cost a settlement
+            except FAULTS as error:  # a display must never cost a settlement
                 logger.error("An event listener raised %s in run %s.", type(error).__name__, self.id)

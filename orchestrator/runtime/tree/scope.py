@@ -13,7 +13,7 @@ from earmark.agents.shield import to_completion
 from earmark.agents.text import encode
 from earmark.agents.timeouts import Timeout
 from earmark.guards import Chain, History, Limits, Refusal
-from earmark.guards.limits import narrow
+from earmark.guards.limits import ceilings_of, narrow
 from earmark.guards.spending import out_of_money
 from earmark.orchestrator import events
 from earmark.orchestrator.budget.money import Pico, optional_usd, shown, to_usd
@@ -144,11 +144,11 @@ class Scope:
         """Each retry adds one to the pile, here and across the run, and each success takes one off."""
         self.retries, self.shared.retries = max(0, self.retries + change), max(0, self.shared.retries + change)
 
-    def refuse(self, refusal: Refusal) -> RunNotPermitted:
+    def refuse(self, refusal: Refusal, kind: type[RunNotPermitted] = RunNotPermitted) -> RunNotPermitted:
         if refusal.code in _OUT_OF_MONEY:
             self.shared.ran_out.add(self.role or "branch")
         self.emit(events.Refused, feature=self.feature, reason=refusal.code, message=str(refusal))
-        return RunNotPermitted(refusal)
+        return kind(refusal)
 
     def short_of(self, needed: Pico, purpose: str = "its next call") -> Refusal:
         left = to_usd(self.account.available or 0)
@@ -169,6 +169,20 @@ class Scope:
             self._opened = self._opened or now
             state = (self.key, self.role, self.account.cap, reason, changes, self._opened, now if reason else None)
             journal.write(branch=BranchRecord(self.run_id, self.tenant or "", self.path, *state), entries=entries)
+
+    async def commit(self) -> Refusal | None:
+        """Wait until the store has all that the run has recorded. If it can't be sure of that, it says why."""
+        if not ((journal := self.shared.journal) and journal.has_uncommitted):
+            return None
+        if self.ending and self.ending.code != WAITING:  # one call may wait for approval while another has it
+            return self.ending
+        try:
+            with Interruptible(self):
+                refusal = await journal.commit()
+        except Stopped as stop:
+            refusal = Refusal(stop.reason, str(stop))
+        self.ending = self.ending or refusal
+        return refusal
 
     def add_funds(self, amount: Pico) -> None:
         self.account.add_funds(amount)
@@ -193,7 +207,7 @@ class Scope:
             raise self.refuse(refusal)
         child = self.attach(earlier.path if earlier else self._new_path(name), share, role, key, earlier)
         if limits:
-            child.inherited = self.shared.chain(narrow(self.inherited.limits, limits))
+            child.inherited = self.shared.chain(narrow(child.inherited.limits, limits))
             child.chain = child.inherited.without_default_steps
         return child
 
@@ -204,7 +218,7 @@ class Scope:
         self.shared.results[path] = None
         carried = (earlier.spent, earlier.assumed) if earlier else (0, 0)
         account = Account(share, self.account, *carried, is_reserve=role == "synthesizer")
-        child = type(self)(self.shared, account, self.inherited, self, path, role)
+        child = type(self)(self.shared, account, self._chain_for_children, self, path, role)
         self._children[child] = None
         child.key, child.earlier, child._opened = key, earlier, earlier.opened if earlier else opened
         if earlier:
@@ -213,6 +227,13 @@ class Scope:
         if self.watched:
             child.emit(events.Spawned, parent=self.path, role=role, share=child.share, spent=child.spent)
         return child
+
+    @property
+    def _chain_for_children(self) -> Chain:
+        """An agent's helpers inherit only its limits on money and effort."""
+        if self.chain is self.inherited or not self.role:
+            return self.inherited
+        return self.shared.chain(narrow(self.inherited.limits, ceilings_of(self.chain.limits)))
 
     def remembers(self, name: str, key: str = "") -> bool:
         """Whether such a child was opened before the run was resumed, and has not been opened again."""
@@ -256,6 +277,7 @@ class Scope:
             raise self.refuse(self.interruption())
 
     def interruptible(self) -> "Interruptible":
+        self.check_open()
         return Interruptible(self)
 
     @property
@@ -315,7 +337,6 @@ class Interruptible(Timeout):
 
     def __enter__(self) -> Self:
         scope = self._scope
-        scope.check_open()
         Timeout.__enter__(self)
         scope.timers.append(self)
         if scope.deadline is not None:

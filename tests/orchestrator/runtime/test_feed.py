@@ -72,7 +72,7 @@ async def test_cancel_spends_no_more_and_gives_what_was_found(until):
         run.cancel()
         result = await run.result()
     assert (result.status, result.agents[1].stop_reason, writer.calls) == ("findings_only", "cancelled", 0)
-    assert "FACT-1" in result.output
+    assert "FACT-1" in result.text
 
 
 async def test_bad_input_is_raised_on_entry():

@@ -78,8 +78,8 @@ async def test_the_last_affordable_call_is_a_write_up(serve, model):
 
     assert [bool(exchange.prompt.tools) for exchange in sim.exchanges] == [True] * 4 + [False]
     assert result.status == "partial"
-    assert result.output.startswith("My write-up.")
-    assert "FACT-4" in result.output
+    assert result.text.startswith("My write-up.")
+    assert "FACT-4" in result.text
     assert result.agents[0].stop_reason == "workflow_budget_exceeded"
     assert kinds(result) == ["wrote_up"]
 
@@ -131,7 +131,7 @@ async def test_a_cut_off_reply_is_never_passed_on_as_complete(serve, model):
     result = await runtime.run(Agent(model, max_tokens=100), "Ramble.", "1")
 
     assert (result.status, result.agents[0].stop_reason) == ("partial", "output_cut_off")
-    assert "cut off" in result.output
+    assert "cut off" in result.text
     assert not sim.rejections
 
 
@@ -214,7 +214,7 @@ async def test_a_policy_cannot_move_to_a_model_with_no_price(serve, claude):
     sim, runtime = await serve(digging, policy=lambda short: SwitchModel("openai:gpt-6-lunar"))
     result = await runtime.run(digger(claude), "Dig.", SHARE)
     assert result.agents[0].stop_reason == "unknown_model_pricing"
-    assert "FACT-4" in result.output
+    assert "FACT-4" in result.text
     assert {exchange.api for exchange in sim.exchanges} == {"anthropic"}
 
 
@@ -239,11 +239,11 @@ async def test_a_policy_can_stop(serve, claude):
     sim, runtime = await serve(digging, policy=lambda short: Stop())
     result = await runtime.run(digger(claude), "Dig.", SHARE)
     assert len(sim.exchanges) == 4
-    assert "FACT-4" in result.output
+    assert "FACT-4" in result.text
 
 
 async def test_a_policy_that_raises_loses_no_findings(serve, claude):
     _, runtime = await serve(digging, policy=lambda short: 1 / 0)
     result = await runtime.run(digger(claude), "Dig.", SHARE)
     assert isinstance(result.agents[0].error, ZeroDivisionError)
-    assert "FACT-4" in result.output
+    assert "FACT-4" in result.text

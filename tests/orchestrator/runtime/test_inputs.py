@@ -1,5 +1,7 @@
 """What a run can be given besides its task: files, an earlier conversation, and a ceiling."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
@@ -144,3 +146,18 @@ def test_a_program_without_an_event_loop_runs_in_one_line_as_often_as_it_likes()
 async def test_the_synchronous_way_says_what_to_do_inside_an_event_loop():
     with pytest.raises(SetupError, match=r"await runtime\.run"):
         Runtime().run_sync(Agent(ScriptedModel()), "Go.", "1")
+
+
+def test_threads_that_share_an_agent_never_get_each_others_instructions():
+    class Personal(Agent):
+        def system_prompt(self, context):
+            return context.deps
+
+        def __setattr__(self, name, value):
+            super().__setattr__(name, value)
+            time.sleep(0.001)  # lets another thread in between a write and the next read
+
+    agent = Personal(ScriptedModel(lambda prompt: prompt.instructions))
+    names = [f"Serve customer {number}." for number in range(24)]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda name: Runtime().run_sync(agent, "Go.", "1", deps=name).output, names)) == names

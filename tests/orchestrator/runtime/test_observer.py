@@ -107,7 +107,7 @@ async def test_if_settled_raises_the_charge_stands_and_the_reply_is_attached(ser
 async def test_an_agent_whose_observer_fails_keeps_the_reply_among_its_findings(books):
     books.settled = raising(OSError())
     result = await Runtime(observer=books).run(Agent(ScriptedModel([Say("Paid for.", [("dig", {})])])), "Go.", "1")
-    assert (result.agents[0].stop_reason, result.output) == ("observer_failed", "Paid for.")
+    assert (result.agents[0].stop_reason, result.text) == ("observer_failed", "Paid for.")
     assert result.messages[-1].results[0].failed
 
 

@@ -46,7 +46,7 @@ async def test_a_stop_on_two_tool_calls_leaves_a_transcript_that_is_accepted(
 async def test_a_provider_failure_keeps_what_was_found():
     result = await Runtime().run(Agent(ScriptedModel([two_calls(), Fault(400)]), tools=[dig]), "Go.", "1")
     assert (result.status, result.agents[0].stop_reason) == ("partial", "provider_rejected")
-    assert result.output == 'Digging.\n\ndig({"page":1}): FACT-1\n\ndig({"page":2}): FACT-2'
+    assert result.text == 'Digging.\n\ndig({"page":1}): FACT-1\n\ndig({"page":2}): FACT-2'
 
 
 async def test_a_bug_in_a_role_keeps_what_was_found():
@@ -59,7 +59,7 @@ async def test_a_bug_in_a_role_keeps_what_was_found():
 
     result = await Runtime().run(Buggy(ScriptedModel([two_calls(), "The answer."]), tools=[dig]), "Go.", "1")
     assert (result.agents[0].stop_reason, result.notes) == ("agent_error", ["buggy raised KeyError: 'oops'"])
-    assert result.output.startswith("The answer.")
+    assert result.text.startswith("The answer.")
 
 
 async def test_a_breach_is_recorded_in_full_and_stops_only_its_branch(serve, model):
@@ -94,7 +94,7 @@ async def test_a_deadline_ends_a_call_in_flight_and_refuses_the_next(skip_ahead)
         with pytest.raises(RunNotPermitted) as refused:
             await run.call(model, "Late.")
     assert agent.stop_reason == refused.value.reason == "deadline_exceeded"
-    assert "FACT-1" in agent.output
+    assert "FACT-1" in agent.text
     assert [(call.outcome, call.basis) for call in run.calls] == [("completed", "measured"), ("cancelled", "assumed")]
 
 

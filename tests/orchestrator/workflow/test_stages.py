@@ -168,7 +168,7 @@ async def test_if_synthesis_fails_the_findings_come_back_without_a_model(typed):
     workflow = Workflow(Planner(ScriptedModel([{"tasks": ["a", "b"]}])), Worker(ScriptedModel(did)), writer)
     result = await Runtime().run(workflow, "Go.", EXAMPLE)
     assert (result.status, result.text) == ("findings_only", "## worker-1: a\ndid a\n\n## worker-2: b\ndid b")
-    assert result.output == (None if typed else result.text)
+    assert result.output is None
     assert result.notes[0].startswith("No answer was written")
 
 
