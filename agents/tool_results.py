@@ -6,7 +6,7 @@ import dataclasses
 import json
 import re
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from inspect import isawaitable, iscoroutine
 from math import isfinite
@@ -199,9 +199,9 @@ class _ResultReader:
         has_own_text = any("__str__" in vars(base) for base in kind.__mro__[:-1])
         if has_own_text and not isinstance(value, Mapping):
             return str(value)
-        if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # what dict() takes, such as a database row
+        if isinstance(value, Mapping | Sequence) and hasattr(value, "keys"):  # a database row is such a sequence
             return self.data(dict(value))
-        if isinstance(value, Iterable):
+        if isinstance(value, Iterable) and not hasattr(kind, "tag"):  # an XML element yields only its children
             return self._drain(value)
         if not _INCOMPLETE_REPR.search(_QUOTED.sub("", text := repr(value))):
             return text

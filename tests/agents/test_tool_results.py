@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
@@ -103,6 +104,7 @@ WHOLE = {
         lambda: pd.DataFrame({"city": ["a", "a"], "usd": [1, 2]}).groupby("city").usd.sum(),
         {"columns": ["city", "usd"], "rows": [["a", 3]]},
     ),
+    "groups": (lambda: FRAME[:1].groupby("n"), [[0, {"columns": ["n"], "rows": [[0]]}]]),
     "missing cells": (lambda: [pd.NaT, pd.NA, np.float32("nan")], [None, None, "NaN"]),
     "nanoseconds": (lambda: pd.Timestamp("2027-01-02 00:00:00.000000001"), "2027-01-02T00:00:00.000000001"),
     "index": (lambda: pd.Index(range(200)), list(range(200))),
@@ -149,6 +151,7 @@ async def test_bytes_that_are_text_are_shown_as_text(returned):
 REFUSED = {
     "default repr": (object, "doesn't show its data"),
     "summary repr": (lambda: Box(value={"a": Response()}), "Response, whose text doesn't show its data"),
+    "xml": (lambda: ElementTree.fromstring("<a>text</a>"), "doesn't show its data"),
     "function": (lambda: len, "doesn't show its data"),
     "coroutines": (lambda: [asyncio.sleep(0), asyncio.sleep(0)], "never awaited"),
     "nested async generator": (lambda: {"rows": numbers()}, "never awaited"),

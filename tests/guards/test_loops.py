@@ -217,6 +217,12 @@ def shuffled_json(n, **fields):
     return json.dumps(dict(random.Random(n).sample(sorted(fields.items()), len(fields))))
 
 
+async def stop_when_repeating(answer):
+    ticks = itertools.count(1)
+    agent, _ = await play(itertools.repeat(use("act")), any_tool(lambda _: answer(next(ticks))))
+    return agent.stop_reason, agent.steps
+
+
 DISGUISES = {
     "uuid": new_uuid,
     "upper-case uuid": lambda n: f"job_{new_uuid(n).upper()}",
@@ -261,24 +267,12 @@ async def test_a_failure_that_repeats_in_disguise_is_a_loop(disguise, how):
     ],
 )
 async def test_a_success_that_repeats_in_disguise_is_a_loop(answer):
-    ticks = itertools.count(1)
-
-    async def fetch() -> str:
-        return answer(next(ticks))
-
-    agent, _ = await play(itertools.repeat(use("fetch")), fetch)
-    assert (agent.stop_reason, agent.steps) == ("prompt_loop", 4)
+    assert await stop_when_repeating(answer) == ("prompt_loop", 4)
 
 
 @pytest.mark.parametrize("answer", [lambda n: f"Created {new_uuid(n)}", lambda n: f"Error: strike {n}"])
 async def test_one_call_that_yields_only_a_new_id_or_a_renumbered_failure_is_no_progress(answer):
-    ticks = itertools.count(1)
-
-    async def fetch() -> str:
-        return answer(next(ticks))
-
-    agent, _ = await play(itertools.repeat(use("fetch")), fetch)
-    assert (agent.stop_reason, agent.steps) == ("no_progress", 13)
+    assert await stop_when_repeating(answer) == ("no_progress", 13)
 
 
 def any_tool(answer):
