@@ -11,11 +11,11 @@ from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from earmark.agents import findings
-from earmark.agents.branch import Branch, Model, Settings
 from earmark.agents.callbacks import resolved
 from earmark.agents.context import Context
 from earmark.agents.delegation import delegate, handover
 from earmark.agents.errors import InvalidOutput, SetupError, Stopped
+from earmark.agents.host import Branch, Model, Settings
 from earmark.agents.messages import Message, Reply, ToolResults, User
 from earmark.agents.output import Output
 from earmark.agents.result import OutputT
@@ -157,7 +157,7 @@ class Agent(Generic[OutputT]):
         return output
 
     @property
-    def essence(self) -> object:
+    def fingerprint_parts(self) -> object:
         """What must stay the same for its recorded replies to be replayed."""
         tools = [(tool.name, tool.parameters) for tool in self.toolbox.tools.values()]
         return getattr(self.model, "name", self.model), self.instructions, tools, self._output.request

@@ -5,8 +5,8 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from earmark.agents.branch import Branch, Workable
 from earmark.agents.events import ProgressReported
+from earmark.agents.host import Branch, Workable
 from earmark.agents.result import AgentResult, OutputT
 from earmark.guards import Progress
 from earmark.guards.amounts import EXACT, Amount

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
-from earmark.agents.branch import Workable
 from earmark.agents.context import Context
+from earmark.agents.host import Workable
 from earmark.agents.schema import schema_of
 from earmark.agents.tools import Tool
 from earmark.guards.amounts import Amount, parse_usd

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, Unpack
 
 from earmark.agents.agent import Agent, Options
-from earmark.agents.branch import Branch, Model
+from earmark.agents.host import Branch, Model
 from earmark.agents.messages import Reply
 from earmark.agents.output import Output
 from earmark.agents.plan import Plan

@@ -9,11 +9,11 @@ import anyio
 import orjson
 
 from earmark.agents.approval import Approval, Approve, Deny, Wait
-from earmark.agents.branch import Branch, Conversation
 from earmark.agents.callbacks import FAULTS, off_loop
 from earmark.agents.context import Context
 from earmark.agents.errors import RunNotPermitted, SetupError
 from earmark.agents.events import ToolFinished, ToolStarted
+from earmark.agents.host import Branch, Conversation
 from earmark.agents.messages import ToolCall, ToolResult, ToolResults
 from earmark.agents.shield import abandonable
 from earmark.agents.text import as_text, clip, explain
@@ -39,8 +39,8 @@ class _Use(NamedTuple):
     context: Context[Any]
 
     def record(self) -> None:
-        if (tape := self.conversation.tape) is not None:
-            tape.record(f"result {self.place}", (self.result.text, self.result.failed, self.context.reported.value))
+        if (records := self.conversation.records) is not None:
+            records.record(f"result {self.place}", (self.result.text, self.result.failed, self.context.reported.value))
 
 
 class Toolbox:
@@ -61,7 +61,7 @@ class Toolbox:
             return _Use(calls[place], place, results[place], branch, conversation, context)
 
         try:
-            if conversation.tape is not None and (refusal := await branch.commit()):
+            if conversation.records is not None and (refusal := await branch.commit()):
                 raise RunNotPermitted(refusal)  # after a crash, another reply would ask for other side effects
             if len(calls) == 1:
                 await self._answer(use(0, None), actions)
@@ -76,8 +76,8 @@ class Toolbox:
 
     async def _answer(self, use: _Use, actions: list[Action]) -> None:
         call, place, result, _, conversation, context = use
-        tool, tape = self.tools.get(call.name), conversation.tape
-        if tape is not None and (recorded := tape.recall(f"result {place}")):
+        tool, records = self.tools.get(call.name), conversation.records
+        if records is not None and (recorded := records.recall(f"result {place}")):
             result.text, result.failed, context.reported = recorded[0], recorded[1], Progress(recorded[2])
         else:
             await self._run(tool, use)
@@ -138,8 +138,8 @@ def _parse(tool: Tool, arguments: str) -> dict[str, Any]:
 
 async def _approved(tool: Tool, arguments: dict[str, Any], use: _Use) -> Mapping[str, Any]:
     """The arguments that a person changed in agreeing. One who has agreed is not asked again after a restart."""
-    branch, tape, key = use.branch, use.conversation.tape, f"approval {use.place}"
-    if tape is not None and (recorded := tape.recall(key)) is not None:
+    branch, records, key = use.branch, use.conversation.records, f"approval {use.place}"
+    if records is not None and (recorded := records.recall(key)) is not None:
         return dict(recorded)
     approval_id = f"approval_{use.context.idempotency_key}"
     question = Approval(approval_id, branch.run_id, branch.path, tool.name, dict(arguments), branch.tenant)
@@ -150,8 +150,8 @@ async def _approved(tool: Tool, arguments: dict[str, Any], use: _Use) -> Mapping
         raise _Failed(str(branch.wait_for(question)))
     if not isinstance(decision, Approve):
         raise _Failed(f"The call was denied. {decision.reason if isinstance(decision, Deny) else ''}".strip())
-    if tape is not None:
-        tape.record(key, orjson.loads(as_text(dict(decision.arguments or {}))))
+    if records is not None:
+        records.record(key, orjson.loads(as_text(dict(decision.arguments or {}))))
         if refusal := await branch.commit():
             raise _Failed(str(refusal))
     return decision.arguments or {}

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Literal, TypeAlias
 
 from earmark.agents.approval import Wait
-from earmark.agents.branch import Model
+from earmark.agents.host import Model
 from earmark.guards.amounts import Amount
 
 __all__ = ["Decision", "Policy", "Shortfall", "SkipOptional", "Stop", "Summarize", "SwitchModel", "TopUp", "Wait"]

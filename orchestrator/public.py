@@ -10,8 +10,8 @@ from earmark.orchestrator.runtime.branch import Branch
 from earmark.orchestrator.runtime.observer import CallCostObserver, CallRefused, ObserverError
 from earmark.orchestrator.runtime.result import Result
 from earmark.orchestrator.runtime.runtime import Runtime
+from earmark.orchestrator.runtime.workflow import Workflow
 from earmark.orchestrator.store.store import Store
-from earmark.orchestrator.workflow import Workflow
 
 __all__ = [
     "Branch",

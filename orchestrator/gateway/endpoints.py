@@ -13,20 +13,20 @@ from earmark.guards import Chain
 from earmark.orchestrator.budget.money import optional_usd, to_usd
 from earmark.orchestrator.gateway import shared_usage
 from earmark.orchestrator.gateway.callers import Caller
+from earmark.orchestrator.gateway.gateway_call import GatewayCall
 from earmark.orchestrator.gateway.holds import GatewayHolds, WaitQueues
 from earmark.orchestrator.gateway.metrics import Metrics
-from earmark.orchestrator.gateway.passage import Passage
 from earmark.orchestrator.gateway.refusals import refusal
 from earmark.orchestrator.gateway.relay import query_of
 from earmark.orchestrator.gateway.upstream import Upstreams, public_path
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.routes import Routes
-from earmark.orchestrator.runtime.call.foreign import BETA_HEADERS
-from earmark.orchestrator.runtime.call.screening import Quote, screen
-from earmark.orchestrator.runtime.tree.margin import Margin
-from earmark.orchestrator.runtime.tree.run import Listener, Run
-from earmark.orchestrator.runtime.tree.scope import Scope
+from earmark.orchestrator.runtime.attempt.client_requests import BETA_HEADERS
+from earmark.orchestrator.runtime.attempt.guarding import Quote, check_guards
+from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.margin import Margin
+from earmark.orchestrator.runtime.state.run import Listener, RunState
 from earmark.orchestrator.store.ceilings import Ceilings
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.store import Store
@@ -62,23 +62,23 @@ class Endpoints:
 
     async def call(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
         route, parsed, _ = await self._parse(api, request, caller)
-        scope = self._scope(caller)
-        scope.shared.books = holds = GatewayHolds(self._store, self._queues, caller)
-        passage = Passage(scope, route, parsed, caller, holds)
+        state = self._state(caller)
+        state.run_state.books = holds = GatewayHolds(self._store, self._queues, caller)
+        gateway_call = GatewayCall(state, route, parsed, caller, holds)
         try:
-            return await passage.carry(request)
+            return await gateway_call.forward(request)
         except Stopped as stop:
             response = refusal(api, stop, self._metrics)
-            response.headers.update(passage.figures())
+            response.headers.update(gateway_call.figures())
             return response
         finally:
-            if passage.row:
-                self._metrics.charged(passage.row)
+            if gateway_call.row:
+                self._metrics.charged(gateway_call.row)
 
     async def count(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
         """It is free, but it shows the provider the prompt, so the guards see it first."""
         route, parsed, body = await self._parse(api, request, caller)
-        await screen(self._scope(caller), "count", route.name, Quote(), parsed.request)
+        await check_guards(self._state(caller), "count", route.name, Quote(), parsed.request)
         return await self._fetch(api, request, public_path(api.count_path) + query_of(request), encode(body))
 
     async def models(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
@@ -125,9 +125,9 @@ class Endpoints:
             parsed = self._memory.parse(api, body, listed=route.listed, headers=headers, owner=tenant)
         return route, parsed, body
 
-    def _scope(self, caller: Caller) -> Scope:
+    def _state(self, caller: Caller) -> BranchState:
         """A run of one call, with no cap of its own: the caps are in the store."""
-        run = Run(
+        run = RunState(
             id=caller.run,
             tenant=caller.key.tenant,
             feature=caller.feature,
@@ -139,7 +139,7 @@ class Endpoints:
             margins=self._margins(caller.key.tenant, caller.run),
             memory=self._memory,
         )
-        return Scope(run, run.account, self._chain, path=caller.agent)
+        return BranchState(run, run.account, self._chain, path=caller.agent)
 
 
 async def _body(request: web.BaseRequest) -> bytes:

@@ -5,7 +5,7 @@ from aiohttp import web
 from earmark.agents.errors import Stopped
 from earmark.orchestrator.gateway.metrics import Metrics
 from earmark.orchestrator.providers import gateway_headers
-from earmark.orchestrator.runtime.call.foreign import as_error
+from earmark.orchestrator.runtime.attempt.client_requests import as_error
 from earmark.orchestrator.wire.api import Api
 from earmark.orchestrator.wire.encoding import encode
 

@@ -10,7 +10,7 @@ from aiohttp import web
 from earmark.agents.errors import Stopped
 from earmark.orchestrator.providers.streaming import encode_event
 from earmark.orchestrator.providers.transport import StreamChunk
-from earmark.orchestrator.runtime.call.charge import ABANDONED
+from earmark.orchestrator.runtime.attempt.hold import ABANDONED
 
 _BUFFERED_BYTES = 2**16
 

@@ -21,7 +21,7 @@ from earmark.orchestrator.gateway.metrics import Metrics
 from earmark.orchestrator.gateway.refusals import refusal
 from earmark.orchestrator.gateway.upstream import Upstreams
 from earmark.orchestrator.providers.routes import Routes
-from earmark.orchestrator.runtime.tree.run import Listener
+from earmark.orchestrator.runtime.state.run import Listener
 from earmark.orchestrator.store.database import StoreUnavailable
 from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.wire import APIS

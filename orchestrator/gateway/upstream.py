@@ -18,7 +18,7 @@ from earmark.orchestrator.providers.failures import CallFailed, error_in, reject
 from earmark.orchestrator.providers.sdk import COUNT_TIMEOUT_S, NO_COUNT_ENDPOINT
 from earmark.orchestrator.providers.streaming import CONNECTION_ERRORS, encode_event, lost, read_stream
 from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse, StreamChunk
-from earmark.orchestrator.runtime.call.charge import ABANDONED
+from earmark.orchestrator.runtime.attempt.hold import ABANDONED
 from earmark.orchestrator.wire.api import SHAPE_ERRORS, Api, ErrorInReply
 from earmark.orchestrator.wire.encoding import decode, repaired
 from earmark.orchestrator.wire.request import Request

@@ -17,16 +17,16 @@ from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.planning.pricing import offline_routes, priced
 from earmark.orchestrator.providers.route import Route
+from earmark.orchestrator.runtime.attempt.pending_call import PendingCall, with_margin
 from earmark.orchestrator.runtime.branch import Branch
-from earmark.orchestrator.runtime.call.draft import Draft, with_margin
-from earmark.orchestrator.runtime.tree.run import Run
+from earmark.orchestrator.runtime.state.run import RunState
+from earmark.orchestrator.runtime.workflow import Workflow
+from earmark.orchestrator.runtime.workflow.team import Question, Team, check_funding
 from earmark.orchestrator.wire.api import PrefixVariant
 from earmark.orchestrator.wire.request import Request
-from earmark.orchestrator.workflow import Workflow
-from earmark.orchestrator.workflow.team import Goal, Team, check_funding
 
 _UNNAMED = "openai:unnamed"
-_TASK = Goal((), User("A task of a sentence or two. " * 7))
+_TASK = Question((), User("A task of a sentence or two. " * 7))
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,7 +163,7 @@ def _unstarted(model: str | Price, prices: Mapping[str, Price]) -> tuple[Branch,
     else:
         routes = offline_routes(prices)
     account, limits = Account(None), Limits()
-    run = Run(
+    run = RunState(
         id="plan", tenant=None, feature=None, account=account, limits=limits, routes=routes, listeners=[], watched=False
     )
     return Branch(run, account, run.chain(limits)), priced(routes[model])
@@ -192,10 +192,10 @@ def _calls(root: Branch, route: Route, agent: Agent[str], context: int, reply: i
     def call(*, cache: bool, read: int = 0) -> _Call:
         request = Request(route.request_prefix(settings, PrefixVariant(cache=cache)))
         request.anchor(with_margin(context), context)
-        draft = Draft(root, route, request, settings.max_tokens, settings.min_tokens, None)
+        call = PendingCall(root, route, request, settings.max_tokens, settings.min_tokens, None)
         usage = Usage(
             context, reply, read, context - read if request.billing.cache and (cache or route.name != _UNNAMED) else 0
         )
-        return _Call(draft.price().at(max(draft.floor, reply)).hold, route.rates(usage).cost(usage))
+        return _Call(call.price().at(max(call.floor, reply)).hold, route.rates(usage).cost(usage))
 
     return _Calls(call(cache=False), call(cache=True), call(cache=True, read=max(0, context - reply)))

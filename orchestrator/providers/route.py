@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from earmark.agents.branch import Settings
 from earmark.agents.errors import SetupError
+from earmark.agents.host import Settings
 from earmark.agents.messages import Reply, ToolCall, Usage
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico

@@ -4,8 +4,8 @@ import time
 from collections.abc import Awaitable, Mapping
 from datetime import date, timedelta
 
-from earmark.agents.branch import Model
 from earmark.agents.errors import SetupError
+from earmark.agents.host import Model
 from earmark.guards import Refusal
 from earmark.orchestrator.budget import catalog
 from earmark.orchestrator.budget.prices import Price

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, cast, ove
 from typing_extensions import TypedDict
 
 from earmark.agents.agent import Agent
-from earmark.agents.branch import Model, Settings, Workable
 from earmark.agents.errors import RunNotPermitted, Stopped
+from earmark.agents.host import Model, Settings, Workable
 from earmark.agents.messages import Attachment, Message, Reply
 from earmark.agents.result import AgentResult, OutputT
 from earmark.guards import Effort, Limits, Refusal
@@ -19,17 +19,17 @@ from earmark.guards.amounts import EXACT, Amount
 from earmark.guards.limits import narrow
 from earmark.orchestrator.budget.money import to_pico
 from earmark.orchestrator.ledger import CallSettlement, Row
-from earmark.orchestrator.runtime.call.charge import Charge
-from earmark.orchestrator.runtime.call.screening import Quote, screen
+from earmark.orchestrator.runtime.attempt.guarding import Quote, check_guards
+from earmark.orchestrator.runtime.attempt.hold import Hold
+from earmark.orchestrator.runtime.conversation.conversation import Conversation
 from earmark.orchestrator.runtime.observer import ObserverError
+from earmark.orchestrator.runtime.reply_stream import ReplyStream
 from earmark.orchestrator.runtime.resume import fingerprint
 from earmark.orchestrator.runtime.resume.purchases import Purchases
+from earmark.orchestrator.runtime.resume.recorded_messages import RecordedMessages
 from earmark.orchestrator.runtime.resume.recovery import WAITING
-from earmark.orchestrator.runtime.resume.tape import Tape
 from earmark.orchestrator.runtime.runner import opening, perform
-from earmark.orchestrator.runtime.stream import ReplyStream
-from earmark.orchestrator.runtime.talk.conversation import Conversation
-from earmark.orchestrator.runtime.tree.scope import Scope
+from earmark.orchestrator.runtime.state.branch import BranchState
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
@@ -55,7 +55,7 @@ class CallOptions(TypedDict, total=False):
     ceiling: Amount
 
 
-class Branch(Scope):
+class Branch(BranchState):
     """A part of a run that can spend: the run itself, or a child with or without a share of its own."""
 
     @asynccontextmanager
@@ -119,7 +119,7 @@ class Branch(Scope):
         try:
             result = await perform(child, agent, messages, task)
         except asyncio.CancelledError:
-            if (found := self.shared.results[child.path]) and found.text:
+            if (found := self.run_state.results[child.path]) and found.text:
                 cut_short.append(found.report)
             raise
         if result.stop_reason == WAITING:
@@ -130,7 +130,7 @@ class Branch(Scope):
     def _open_for(self, agent: Workable[Any], messages: Sequence[Message], usd: Amount | None) -> Self:
         self.check_models(agent)
         key = ""
-        if self.shared.journal:  # an agent may give a helper the same task at two of its steps
+        if self.run_state.journal:  # an agent may give a helper the same task at two of its steps
             key = f"{self.steps if self.role else 0} {fingerprint.of_messages(messages)}|{fingerprint.of_agent(agent)}"
         return self.open(agent.name, None if usd is None else to_pico(usd, "share"), role=agent.role, key=key)
 
@@ -159,12 +159,12 @@ class Branch(Scope):
 
     @cached_property
     def _purchases(self) -> Purchases | None:
-        return Purchases(self.shared.journal, self.path) if self.shared.journal else None
+        return Purchases(self.run_state.journal, self.path) if self.run_state.journal else None
 
     async def charge_for(self, name: str, usd: Amount, work: Callable[[], Awaitable[T]]) -> T:
         price = to_pico(usd, f"price of {name}")
-        await screen(self, "tool", name, Quote(price))
-        charge = Charge(self, Row(self.shared.new_call_id(), self.identity, "tool", name, "tool", price))
+        await check_guards(self, "tool", name, Quote(price))
+        charge = Hold(self, Row(self.run_state.new_call_id(), self.identity, "tool", name, "tool", price))
         try:
             await charge.announce()
             value = await charge.send(None, None, work)
@@ -176,7 +176,7 @@ class Branch(Scope):
         try:
             await charge.report()
         except ObserverError as error:  # the result was paid for, so it is returned, and the branch stops after it
-            self.ending = self.ending or Refusal(error.reason, str(error))
+            self.stop_reason = self.stop_reason or Refusal(error.reason, str(error))
         return value
 
     @overload
@@ -187,7 +187,7 @@ class Branch(Scope):
     def client(self, provider: str, *, ceiling: Amount | None = None) -> Any: ...
     def client(self, provider: str, *, ceiling: Amount | None = None) -> Any:
         """A stock async SDK client whose every request passes this branch's guards and ledger."""
-        from earmark.orchestrator.runtime.scoped import scoped_client
+        from earmark.orchestrator.runtime.scoped_clients import scoped_client
 
         return scoped_client(self, provider, None if ceiling is None else to_pico(ceiling, "ceiling"))
 
@@ -195,7 +195,7 @@ class Branch(Scope):
     def calls(self) -> list[CallSettlement]:
         """The attempts that have ended, here and below."""
         below = f"{self.path}/" if self.parent else ""
-        rows = (row for row in self.shared.rows if row.basis and f"{row.identity.agent}/".startswith(below))
+        rows = (row for row in self.run_state.rows if row.basis and f"{row.identity.agent}/".startswith(below))
         return [row.settlement() for row in rows]
 
     def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
@@ -205,14 +205,14 @@ class Branch(Scope):
 
     def adopt(self, limits: Limits | None) -> None:
         """Apply the limits of the agent that works here."""
-        self.chain = self.shared.chain(narrow(self.inherited.limits, limits)) if limits else self.inherited
+        self.chain = self.run_state.chain(narrow(self.inherited.limits, limits)) if limits else self.inherited
 
     def check_models(self, agent: Workable[Any]) -> None:
         """Raise now if any model that the agent could come to use has no key or no price."""
         for member in agent.team():
             settings = member.settings(self)
             for model in (settings.model, *settings.fallbacks):
-                if unpriced := self.shared.routes[model].unpriced:
+                if unpriced := self.run_state.routes[model].unpriced:
                     raise self.refuse(unpriced)
 
     def _asking(
@@ -223,9 +223,11 @@ class Branch(Scope):
         if "max_tokens" in settings:
             settings.setdefault("min_tokens", settings["max_tokens"])
         agent = Agent(model, output_type=output_type, name="call", **settings)
-        if journal := self.shared.journal:
-            asked = fingerprint.digest(agent.essence, fingerprint.of_messages(messages), agent.max_tokens, agent.effort)
-            messages = Tape(journal, self.path, messages, journal.thread(self.path, asked))
+        if journal := self.run_state.journal:
+            asked = fingerprint.digest(
+                agent.fingerprint_parts, fingerprint.of_messages(messages), agent.max_tokens, agent.effort
+            )
+            messages = RecordedMessages(journal, self.path, messages, journal.thread(self.path, asked))
         return agent, messages
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from earmark.agents.branch import Workable
 from earmark.agents.errors import Stopped
+from earmark.agents.host import Workable
 from earmark.agents.messages import Reply
 from earmark.agents.result import COMPLETED, AgentResult
 from earmark.agents.saving import from_saved, to_saved
@@ -13,15 +13,15 @@ from earmark.orchestrator.ledger.rows import ROOT, parent_of
 from earmark.orchestrator.runtime.result import Result, Unfunded, conclude
 from earmark.orchestrator.runtime.resume.journal import Journal
 from earmark.orchestrator.runtime.resume.recovery import Recovery, is_final
-from earmark.orchestrator.runtime.tree.run import Run
-from earmark.orchestrator.runtime.tree.scope import Scope
+from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.run import RunState
 from earmark.orchestrator.store.journal import END, Entry
 from earmark.orchestrator.store.runs import Summary
 
 _RESULT = "result"
 
 
-def resume(run: Run, journal: Journal, cap: Pico | None, extra: Pico = 0) -> None:
+def resume(run: RunState, journal: Journal, cap: Pico | None, extra: Pico = 0) -> None:
     """Give a run its past: its spend, its rows, and the results of the agents that have ended."""
     assumed = sum(row.charge for row in journal.rows if row.basis == "assumed")
     run.books = run.journal = journal
@@ -89,11 +89,11 @@ def save_result(journal: Journal, result: Result[Any]) -> None:
     journal.write(entries=[journal.entry(ROOT, _RESULT, saved)])
 
 
-def restore_result(root: Scope, journal: Journal, last: Workable[Any]) -> Result[Any]:
+def restore_result(root: BranchState, journal: Journal, last: Workable[Any]) -> Result[Any]:
     saved = journal.peek(ROOT, _RESULT)
     output = None
     for path in (path for path, each in journal.branches.items() if _is_last(path, each.role, last)):
-        agent = root.shared.results[path] = restore_agent(journal, path, last)
+        agent = root.run_state.results[path] = restore_agent(journal, path, last)
         output = agent.output if agent and saved["status"] in ("complete", "partial") else None
     messages, unfunded = list(map(from_saved, saved["messages"])), [Unfunded(*task) for task in saved["unfunded"]]
     return conclude(root, saved["status"], output, saved["text"], messages, saved["notes"], unfunded)
@@ -103,12 +103,12 @@ def _is_last(path: str, role: str, last: Workable[Any]) -> bool:
     return parent_of(path) == ROOT and role == last.role
 
 
-def summarize(root: Scope, status: str) -> Summary:
+def summarize(root: BranchState, status: str) -> Summary:
     spent: dict[str, list[int]] = {"planner": [], "worker": [], "synthesizer": []}
-    for path, result in root.shared.results.items():
+    for path, result in root.run_state.results.items():
         if result and result.role in spent and parent_of(path) == ROOT:
             spent[result.role].append(to_pico(result.spent))
-    summary = Summary(status, root.shared.is_finished, ",".join(sorted(root.shared.ran_out)))
+    summary = Summary(status, root.run_state.is_finished, ",".join(sorted(root.run_state.ran_out)))
     if not (spent["worker"] and spent["synthesizer"]):
         return summary
     return summary._replace(

@@ -13,7 +13,7 @@ from earmark.guards.amounts import EXACT
 from earmark.orchestrator.ledger import CallSettlement, Row
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
 from earmark.orchestrator.policy import Shortfall
-from earmark.orchestrator.runtime.tree.scope import Scope
+from earmark.orchestrator.runtime.state.branch import BranchState
 
 Status: TypeAlias = Literal["complete", "partial", "findings_only", "failed", "waiting"]
 
@@ -76,7 +76,7 @@ class Result(Generic[OutputT]):
 
 
 def conclude(
-    root: Scope,
+    root: BranchState,
     status: Status,
     output: OutputT | None,
     text: str,
@@ -84,7 +84,7 @@ def conclude(
     notes: Sequence[str],
     unfunded: Sequence[Unfunded] = (),
 ) -> Result[OutputT]:
-    agents = [result for result in root.shared.results.values() if result]
+    agents = [result for result in root.run_state.results.values() if result]
     return Result(
         run_id=root.run_id,
         status=status,
@@ -97,6 +97,6 @@ def conclude(
         unfunded=unfunded,
         notes=notes,
         messages=messages,
-        waiting=root.shared.waiting,
-        _rows=root.shared.rows,
+        waiting=root.run_state.waiting,
+        _rows=root.run_state.rows,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias, cast
 
-from earmark.agents import branch as protocols
+from earmark.agents import host as protocols
 from earmark.agents.callbacks import FAULTS
 from earmark.agents.errors import GuardRefused, SetupError, Stopped
 from earmark.agents.findings import gather
@@ -12,8 +12,8 @@ from earmark.agents.result import COMPLETED, AgentResult, OutputT
 from earmark.agents.text import as_text, clip
 from earmark.orchestrator import events
 from earmark.orchestrator.runtime.records import agent_entry, restore_agent
-from earmark.orchestrator.runtime.resume.tape import Tape
-from earmark.orchestrator.runtime.tree.scope import Scope
+from earmark.orchestrator.runtime.resume.recorded_messages import RecordedMessages
+from earmark.orchestrator.runtime.state.branch import BranchState
 
 Rewrite: TypeAlias = Callable[[], Awaitable[User | None]]
 """Writes an agent's request again, after a guard has refused its first call."""
@@ -31,64 +31,64 @@ def opening(task: str, history: Sequence[Message] = (), attachments: Sequence[At
 
 
 async def perform(
-    scope: Scope,
+    state: BranchState,
     agent: protocols.Workable[OutputT],
     messages: list[Message],
     label: str,
     rewrite: Rewrite | None = None,
 ) -> AgentResult[OutputT]:
     """Only cancellation is raised. The result is recorded, and the branch closed, in any case."""
-    if journal := scope.shared.journal:
-        if scope.earlier and scope.earlier.is_final and (kept := restore_agent(journal, scope.path, agent)):
-            scope.shared.results[scope.path] = kept
-            await scope.close(kept.stop_reason)
+    if journal := state.run_state.journal:
+        if state.earlier and state.earlier.is_final and (kept := restore_agent(journal, state.path, agent)):
+            state.run_state.results[state.path] = kept
+            await state.close(kept.stop_reason)
             return kept
-        messages = Tape(journal, scope.path, messages)
-    output, reason, message, start = None, "cancelled", f"{scope.path} was cancelled.", len(messages)
+        messages = RecordedMessages(journal, state.path, messages)
+    output, reason, message, start = None, "cancelled", f"{state.path} was cancelled.", len(messages)
     error: BaseException | None = None
-    if scope.watched:
-        scope.emit(events.AgentStarted, name=agent.name, task=label)
+    if state.watched:
+        state.emit(events.AgentStarted, name=agent.name, task=label)
     try:
-        with scope.interruptible():
-            output = await _work(scope, agent, messages, rewrite)
+        with state.interruptible():
+            output = await _work(state, agent, messages, rewrite)
         reason, message = COMPLETED, ""
     except Stopped as stop:
         error, reason, message = stop, stop.reason, str(stop)
-        stop.spent = scope.spent
+        stop.spent = state.spent
     except FAULTS as bug:
-        error, reason, message = bug, "agent_error", describe(scope, bug)
+        error, reason, message = bug, "agent_error", describe(state, bug)
     finally:
-        if scope.ending and error is None:
-            reason, message = scope.ending.code, scope.ending.message
+        if state.stop_reason and error is None:
+            reason, message = state.stop_reason.code, state.stop_reason.message
         try:
-            await scope.close(reason)
+            await state.close(reason)
         finally:
-            result = _result(scope, agent, messages, start, output, reason, message, error)
-            scope.shared.results[scope.path] = result
+            result = _result(state, agent, messages, start, output, reason, message, error)
+            state.run_state.results[state.path] = result
             if journal:
-                scope.save(reason, [agent_entry(journal, result)])
+                state.save(reason, [agent_entry(journal, result)])
     return result
 
 
 async def _work(
-    scope: Scope, agent: protocols.Workable[OutputT], messages: list[Message], rewrite: Rewrite | None
+    state: BranchState, agent: protocols.Workable[OutputT], messages: list[Message], rewrite: Rewrite | None
 ) -> OutputT:
     opening = len(messages)
     try:
-        return await agent.work(cast(protocols.Branch, scope), messages)
+        return await agent.work(cast(protocols.Branch, state), messages)
     except GuardRefused:
         if not (rewrite and len(messages) == opening and (request := await rewrite())):
             raise
     messages[-1] = request
-    return await agent.work(cast(protocols.Branch, scope), messages)
+    return await agent.work(cast(protocols.Branch, state), messages)
 
 
-def describe(scope: Scope, bug: BaseException) -> str:
-    return f"{scope.path} raised {type(bug).__name__}: {clip(str(bug), 500)}"
+def describe(state: BranchState, bug: BaseException) -> str:
+    return f"{state.path} raised {type(bug).__name__}: {clip(str(bug), 500)}"
 
 
 def _result(
-    scope: Scope,
+    state: BranchState,
     agent: protocols.Workable[Any],
     messages: list[Message],
     start: int,
@@ -105,19 +105,19 @@ def _result(
             newest = max((index for index, each in enumerate(work) if isinstance(each, Reply)), default=0)
             text = _findings(agent, work[:newest])
     return AgentResult(
-        path=scope.path,
-        role=scope.role,
+        path=state.path,
+        role=state.role,
         name=agent.name,
         stop_reason=reason,
         message=message,
         output=output,
         text=text,
         findings=findings,
-        share=scope.share,
-        spent=scope.spent,
-        assumed=scope.assumed,
-        steps=scope.steps,
-        adaptations=scope.adaptations,
+        share=state.share,
+        spent=state.spent,
+        assumed=state.assumed,
+        steps=state.steps,
+        adaptations=state.adaptations,
         messages=list(messages),
         error=error,
     )

@@ -32,15 +32,15 @@ from earmark.orchestrator.providers.throttle import RateLimit
 from earmark.orchestrator.runtime import records
 from earmark.orchestrator.runtime.blocking import run_blocking
 from earmark.orchestrator.runtime.branch import Branch
-from earmark.orchestrator.runtime.feed import RunStream
 from earmark.orchestrator.runtime.log import find_log
 from earmark.orchestrator.runtime.observer import CallCostObserver
 from earmark.orchestrator.runtime.result import Result, Status, conclude
 from earmark.orchestrator.runtime.resume import fingerprint
 from earmark.orchestrator.runtime.resume.admission import admit, apply_for
 from earmark.orchestrator.runtime.resume.recovery import WAITING
+from earmark.orchestrator.runtime.run_stream import RunStream
 from earmark.orchestrator.runtime.runner import opening, perform
-from earmark.orchestrator.runtime.tree.run import Listener, Run
+from earmark.orchestrator.runtime.state.run import Listener, RunState
 from earmark.orchestrator.store.store import Store
 
 T = TypeVar("T")
@@ -205,7 +205,7 @@ class Runtime:
             rest["listeners"] = [*rest.get("listeners", ()), stream.receive]
         members, envelope = [work] if isinstance(work, Agent) else work.members, Envelope.of(envelope)
         async with self._running(envelope, rest, fingerprint.of_run(members, messages) if self.store else "") as root:
-            run = root.shared
+            run = root.run_state
             if stream:
                 stream.attach(root)
             if run.journal and run.is_finished:
@@ -220,7 +220,7 @@ class Runtime:
             run.status = result.status
         return result
 
-    def new_run(self, cap: Pico | None, options: EnvelopeOptions) -> Run:
+    def new_run(self, cap: Pico | None, options: EnvelopeOptions) -> RunState:
         """The state of one run, from its options and this runtime's."""
         if unknown := options.keys() - EnvelopeOptions.__optional_keys__:
             raise SetupError(f"A run has no option {unknown.pop()!r}; it has {', '.join(RunOptions.__annotations__)}.")
@@ -240,7 +240,7 @@ class Runtime:
         )
         listeners = [*self._listeners, *_functions(options.get("listeners", ()), "listeners")]
         log = find_log(self._logger, tenant=tenant, feature=feature)
-        return Run(
+        return RunState(
             id=run_id or f"run_{secrets.token_hex(8)}",
             tenant=tenant,
             feature=feature,
@@ -258,7 +258,7 @@ class Runtime:
         )
 
 
-async def _admit(store: Store, run: Run, mark: str) -> None:
+async def _admit(store: Store, run: RunState, mark: str) -> None:
     try:
         admission, journal = await admit(store, apply_for(run.id, run.tenant, run.feature, run.account.cap, mark))
     except RunNotPermitted as refused:
@@ -270,7 +270,7 @@ async def _admit(store: Store, run: Run, mark: str) -> None:
 
 
 async def _end(root: Branch, status: str) -> None:
-    run = root.shared
+    run = root.run_state
     if run.journal and status == "closed" and (unreplayed := run.journal.unreplayed):
         root.adapted("replies_not_replayed", f"{unreplayed} from before the run was resumed were not asked for again")
     try:

@@ -24,17 +24,17 @@ from earmark.orchestrator.runtime.resume import fingerprint
 from earmark.orchestrator.runtime.resume.journal import Journal
 from earmark.orchestrator.runtime.resume.recovery import WAITING
 from earmark.orchestrator.runtime.runtime import Runtime
-from earmark.orchestrator.runtime.tree.scope import CANCELLED
+from earmark.orchestrator.runtime.state.branch import CANCELLED
+from earmark.orchestrator.runtime.workflow import Workflow
+from earmark.orchestrator.runtime.workflow.local_executor import LocalExecutor
+from earmark.orchestrator.runtime.workflow.team import Question, check_funding
 from earmark.orchestrator.store import journal as stored
 from earmark.orchestrator.store import runs
 from earmark.orchestrator.store.database import Database, StoreUnavailable
 from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.temporal import rules
-from earmark.orchestrator.temporal.asks import Asks
+from earmark.orchestrator.temporal.coordinator_requests import Asks
 from earmark.orchestrator.temporal.payloads import Assignment, Ending, Order, Report, Start, pack, unpack
-from earmark.orchestrator.workflow import Workflow
-from earmark.orchestrator.workflow.roles import Roles
-from earmark.orchestrator.workflow.team import Goal, check_funding
 
 P = TypeVar("P")
 
@@ -78,9 +78,9 @@ class Activities:
         ]
 
     async def _prepare(self, order: Order) -> Start:
-        async def fund(root: Branch, journal: Journal, goal: Goal) -> Start:
-            self._check_unchanged(order, goal)
-            funding = await check_funding(self._team, goal, root, order.as_envelope())
+        async def fund(root: Branch, journal: Journal, question: Question) -> Start:
+            self._check_unchanged(order, question)
+            funding = await check_funding(self._team, question, root, order.as_envelope())
             earlier = [each for path, each in journal.branches.items() if parent_of(path) == ROOT]
             return Start(funding, None, root.chain.limits.max_children, root.account.spent, earlier)
 
@@ -89,16 +89,16 @@ class Activities:
     async def _renew(self, order: Order) -> None:
         await self._apply(order, partial(rules.keep_held, lease=self._store._backend.lease, order=order))
 
-    async def _on_whole_run(self, order: Order, work: Callable[[Branch, Journal, Goal], Awaitable[Start]]) -> Start:
+    async def _on_whole_run(self, order: Order, work: Callable[[Branch, Journal, Question], Awaitable[Start]]) -> Start:
         """Trouble with the store is retried. Any other would come again, so it ends the run and frees its envelope."""
         claim = order.application.claim
         await self._renew(order)
         saved, past = await self._apply(
-            order, lambda db, _: (rules.goal(db, claim), stored.load(db, claim.run, claim.tenant))
+            order, lambda db, _: (rules.question(db, claim), stored.load(db, claim.run, claim.tenant))
         )
         journal = Journal(self._store, claim, past)
         try:
-            return await work(self._root(order, journal, order.cap), journal, Goal.of(list(map(from_saved, saved))))
+            return await work(self._root(order, journal, order.cap), journal, Question.of(list(map(from_saved, saved))))
         except StoreUnavailable:
             raise
         except (RunNotPermitted, SetupError) as error:
@@ -124,24 +124,29 @@ class Activities:
             beating.cancel()
 
     async def _act(self, assignment: Assignment, journal: Journal) -> Report:
-        order, board, claim = assignment.order, assignment.board, journal.claim
+        order, task_list, claim = assignment.order, assignment.task_list, journal.claim
         plans = self._plans(order.application.claim.token)
-        paths = [*(path for path in board.plans if path not in plans), *(job.path for job in board.jobs if job.path)]
-        saved, past = await self._apply(order, lambda db, _: (rules.goal(db, claim), rules.others(db, claim, paths)))
-        goal = Goal.of(list(map(from_saved, saved)))
+        paths = [
+            *(path for path in task_list.plans if path not in plans),
+            *(job.path for job in task_list.jobs if job.path),
+        ]
+        saved, past = await self._apply(
+            order, lambda db, _: (rules.question(db, claim), rules.others(db, claim, paths))
+        )
+        question = Question.of(list(map(from_saved, saved)))
         root = self._root(order, journal, assignment.share, assignment.extra)
         try:
-            self._check_unchanged(order, goal)
+            self._check_unchanged(order, question)
         except RunNotPermitted as changed:
             return Report(changed.reason, root.account.spent)
-        root.shared.whole_cap = assignment.cap
+        root.run_state.whole_cap = assignment.cap
         results = plans | self._results(Journal(self._store, claim, past))
-        plans.update({path: results[path] for path in board.plans})
-        asks, roles = Asks(root.shared, journal, assignment), Roles(self._team, goal, results)
+        plans.update({path: results[path] for path in task_list.plans})
+        asks, roles = Asks(root.run_state, journal, assignment), LocalExecutor(self._team, question, results)
         root.emit(events.RunStarted, feature=root.feature, budget=root.share, spent=root.spent)
         branch = _branch(root, journal, assignment)
         asks.intercept()
-        branch.sponsor = asks if assignment.role == "worker" else None
+        branch.top_up_source = asks if assignment.role == "worker" else None
         try:
             report = await _until_stopped(branch, _play(roles, branch, assignment))
         finally:
@@ -160,12 +165,12 @@ class Activities:
         return Report("evicted", sum(row.charge for row in journal.rows))
 
     async def _conclude(self, ending: Ending) -> Start:
-        async def conclude(root: Branch, journal: Journal, goal: Goal) -> Start:
-            root.ending, run = Refusal(*ending.why) if ending.why else None, root.shared
+        async def conclude(root: Branch, journal: Journal, question: Question) -> Start:
+            root.stop_reason, run = Refusal(*ending.why) if ending.why else None, root.run_state
             run.results, run.ran_out = self._results(journal), set(ending.ran_out)
-            if not root.ending and not run.results.get("synthesizer"):
-                root.ending = Refusal("agent_error", "No worker process ran the synthesizer in time.")
-            result = Roles(self._team, goal, run.results).conclude(root, ending.board)
+            if not root.stop_reason and not run.results.get("synthesizer"):
+                root.stop_reason = Refusal("agent_error", "No worker process ran the synthesizer in time.")
+            result = LocalExecutor(self._team, question, run.results).conclude(root, ending.task_list)
             records.save_result(journal, result)
             run.is_finished = records.is_finished(result)
             summary = records.summarize(root, result.status)
@@ -206,8 +211,11 @@ class Activities:
             for path, earlier in journal.branches.items()
         }
 
-    def _check_unchanged(self, order: Order, goal: Goal) -> None:
-        if fingerprint.of_run(self._team.members, [*goal.history, goal.request]) != order.application.fingerprint:
+    def _check_unchanged(self, order: Order, question: Question) -> None:
+        if (
+            fingerprint.of_run(self._team.members, [*question.history, question.request])
+            != order.application.fingerprint
+        ):
             raise RunNotPermitted(_CHANGED)
 
 
@@ -224,13 +232,13 @@ def _branch(root: Branch, journal: Journal, assignment: Assignment) -> Branch:
     return branch
 
 
-async def _play(roles: Roles, branch: Branch, assignment: Assignment) -> Report:
+async def _play(roles: LocalExecutor, branch: Branch, assignment: Assignment) -> Report:
     if assignment.role == "planner":
-        planned = await roles.plan(branch, assignment.board, assignment.number)
+        planned = await roles.plan(branch, assignment.task_list, assignment.number)
         return Report(planned.reason, jobs=planned.jobs if len(planned.jobs) <= _MAX_TASKS else [])
     if assignment.role == "worker":
-        return Report(await roles.work(branch, assignment.number, assignment.board))
-    return Report(await roles.synthesize(branch, assignment.board))
+        return Report(await roles.work(branch, assignment.number, assignment.task_list))
+    return Report(await roles.synthesize(branch, assignment.task_list))
 
 
 async def _until_stopped(branch: Branch, role: Coroutine[Any, Any, Report]) -> Report:
@@ -239,16 +247,16 @@ async def _until_stopped(branch: Branch, role: Coroutine[Any, Any, Report]) -> R
     try:
         await asyncio.wait([work, shutdown], return_when=asyncio.FIRST_COMPLETED)
         if not work.done():
-            branch.ending = branch.ending or _MOVED
+            branch.stop_reason = branch.stop_reason or _MOVED
             await asyncio.wait([work])
     except asyncio.CancelledError:
-        branch.end(CANCELLED)
+        branch.interrupt(CANCELLED)
         await to_completion(asyncio.wait([work]))
         if not ((details := activity.cancellation_details()) and details.cancel_requested):
             raise
     finally:
         shutdown.cancel()
-    if branch.ending is _MOVED:
+    if branch.stop_reason is _MOVED:
         raise TryElsewhere
     return work.result()
 

@@ -27,12 +27,12 @@ from earmark.orchestrator.runtime.resume import fingerprint
 from earmark.orchestrator.runtime.resume.admission import admit, apply_for
 from earmark.orchestrator.runtime.runner import opening
 from earmark.orchestrator.runtime.runtime import Runtime
+from earmark.orchestrator.runtime.workflow import Workflow
 from earmark.orchestrator.store import leases
 from earmark.orchestrator.temporal import coordinator
 from earmark.orchestrator.temporal.activities import Activities
 from earmark.orchestrator.temporal.handle import RunHandle
 from earmark.orchestrator.temporal.payloads import GOAL, HOLD_S, Order, control_queue, holder_of, pack
-from earmark.orchestrator.workflow import Workflow
 
 
 class SubmitOptions(TypedDict, total=False):

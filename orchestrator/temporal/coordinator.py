@@ -1,4 +1,4 @@
-"""The Temporal workflow. It runs the same `Stages` as one process does, with activities for an executor."""
+"""The Temporal workflow. It runs the same `WorkflowDriver` as one process does, with activities for an executor."""
 
 import asyncio
 from collections import Counter
@@ -17,12 +17,12 @@ from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.runtime.resume.recovery import Recovery
-from earmark.orchestrator.runtime.tree.run import Run
-from earmark.orchestrator.runtime.tree.scope import CANCELLED, Scope
+from earmark.orchestrator.runtime.state.branch import CANCELLED, BranchState
+from earmark.orchestrator.runtime.state.run import RunState
+from earmark.orchestrator.runtime.workflow.driver import WorkflowDriver
+from earmark.orchestrator.runtime.workflow.tasks import PlanOutcome, TaskList
 from earmark.orchestrator.temporal import payloads
 from earmark.orchestrator.temporal.payloads import Ask, Assignment, Ending, Order, Report, Start, pack, unpack
-from earmark.orchestrator.workflow.board import Board, Planned
-from earmark.orchestrator.workflow.stages import Stages
 
 NAME = "earmark.run"
 _MAX_AT_ONCE, _MAX_EVENTS, _LAST_EVENTS = 1_000, 40_000, 48_000
@@ -39,7 +39,7 @@ _ROLE_RETRIES = RetryPolicy(
 @workflow.defn(name=NAME, sandboxed=False)
 class Coordinator:
     def __init__(self) -> None:
-        self._root: Scope | None = None
+        self._root: BranchState | None = None
         self._is_cancelled = False
         self._decisions: Counter[str] = Counter()
         self._added: dict[str, Pico] = {}
@@ -49,7 +49,7 @@ class Coordinator:
     def cancel(self) -> None:
         self._is_cancelled = True
         if self._root:
-            self._root.end(CANCELLED)
+            self._root.interrupt(CANCELLED)
 
     @workflow.signal
     def decided(self, branch: str) -> None:
@@ -86,22 +86,22 @@ class Coordinator:
         if start.funding is None:
             return list(start.refusal or ())
         root = self._root = self._books(start)
-        stages = Stages(root, order.as_envelope(), start.funding, self)
+        stages = WorkflowDriver(root, order.as_envelope(), start.funding, self)
         try:
             await stages.run()
         except* (
             RunNotPermitted
         ) as refused:  # left alone, it would fail the workflow task, which Temporal retries for ever
-            root.end(cast(RunNotPermitted, refused.exceptions[0]).refusal)
-        why = (root.ending.code, root.ending.message) if root.ending else None
-        ending = Ending(order, stages.board, why, sorted(root.shared.ran_out))
+            root.interrupt(cast(RunNotPermitted, refused.exceptions[0]).refusal)
+        why = (root.stop_reason.code, root.stop_reason.message) if root.stop_reason else None
+        ending = Ending(order, stages.task_list, why, sorted(root.run_state.ran_out))
         return list(unpack(Start, await self._control("earmark.conclude", pack(ending))).refusal or ()) or None
 
-    def _books(self, start: Start) -> Scope:
+    def _books(self, start: Start) -> BranchState:
         """The run's tree of shares. It makes no call, so it needs no routes."""
         order, limits = self._order, Limits(max_children=min(start.max_children, _MAX_AT_ONCE))
         cap = None if order.cap is None else order.cap + sum(self._added.values())
-        run = Run(
+        run = RunState(
             id=order.application.claim.run,
             tenant=None,
             feature=None,
@@ -113,37 +113,37 @@ class Coordinator:
             recovery=Recovery(start.earlier, order.extra),
             results=dict.fromkeys(earlier.path for earlier in start.earlier),
         )
-        root = Scope(run, run.account, Chain(limits))
+        root = BranchState(run, run.account, Chain(limits))
         if order.deadline_s is not None:
             root.deadline = workflow.info().workflow_start_time.timestamp() + order.deadline_s
         if self._is_cancelled:
-            root.end(CANCELLED)
+            root.interrupt(CANCELLED)
         return root
 
-    async def plan(self, branch: Scope, board: Board, most: int) -> Planned:
-        report = await self._perform(branch, board, most)
-        return Planned(report.reason, report.jobs)
+    async def plan(self, branch: BranchState, task_list: TaskList, most: int) -> PlanOutcome:
+        report = await self._perform(branch, task_list, most)
+        return PlanOutcome(report.reason, report.jobs)
 
-    async def work(self, branch: Scope, number: int, inputs: Board) -> str:
+    async def work(self, branch: BranchState, number: int, inputs: TaskList) -> str:
         return (await self._perform(branch, inputs, number)).reason
 
-    async def synthesize(self, branch: Scope, board: Board) -> str:
-        return (await self._perform(branch, board, 0)).reason
+    async def synthesize(self, branch: BranchState, task_list: TaskList) -> str:
+        return (await self._perform(branch, task_list, 0)).reason
 
-    async def _perform(self, branch: Scope, board: Board, number: int) -> Report:
+    async def _perform(self, branch: BranchState, task_list: TaskList, number: int) -> Report:
         opened = branch.earlier.opened if branch.earlier else workflow.time() + number * (branch.role == "worker") / 1e6
-        assignment = Assignment(self._order, cast(Any, branch.role), branch.path, branch.key, opened, board, number)
+        assignment = Assignment(self._order, cast(Any, branch.role), branch.path, branch.key, opened, task_list, number)
         assignment.deadline = branch.deadline
-        assignment.rebalances = bool(branch.sponsor and branch.sponsor.rebalances)
+        assignment.rebalances = bool(branch.top_up_source and branch.top_up_source.rebalances)
         told, report = len(branch.adaptations), None
         while report is None or report.ask:
-            if branch.ending or (report and branch.is_late):
+            if branch.stop_reason or (report and branch.is_late):
                 report = Report(branch.interruption().code)
                 break
             if branch.role != "synthesizer" and workflow.info().get_current_history_length() > _MAX_EVENTS:
                 report = Report("temporal_history_full")
                 break
-            assignment.share, assignment.cap = branch.account.cap, branch.shared.account.cap
+            assignment.share, assignment.cap = branch.account.cap, branch.run_state.account.cap
             assignment.adapted, told = [each[1:] for each in branch.adaptations[told:]], len(branch.adaptations)
             decisions = self._decisions[branch.path]
             report = await self._launch(branch, assignment)
@@ -152,7 +152,7 @@ class Coordinator:
         await branch.close(report.reason)
         return report
 
-    async def _launch(self, branch: Scope, assignment: Assignment) -> Report:
+    async def _launch(self, branch: BranchState, assignment: Assignment) -> Report:
         handle = workflow.start_activity(
             "earmark.perform",
             pack(assignment),
@@ -165,22 +165,22 @@ class Coordinator:
         )
         await _until(branch, handle.done, grace_s=_REPORTING_S)
         if not handle.done():
-            branch.end(branch.interruption())
+            branch.interrupt(branch.interruption())
             handle.cancel()
         try:
             report = unpack(Report, await handle)
         except (ActivityError, asyncio.CancelledError):
             report = Report("agent_error")
-        if branch.ending and report.reason in ("agent_error", CANCELLED.code):
-            report.reason = branch.ending.code
+        if branch.stop_reason and report.reason in ("agent_error", CANCELLED.code):
+            report.reason = branch.stop_reason.code
         if report.spent is None:  # whatever it may have spent must not be given to anyone else
             report.spent = unpack(Report, await self._control("earmark.evict", pack(assignment))).spent
         branch.account.charge((report.spent or 0) - branch.account.spent)
         return report
 
-    async def _answer(self, branch: Scope, ask: Ask, assignment: Assignment, decisions: int) -> Pico:
+    async def _answer(self, branch: BranchState, ask: Ask, assignment: Assignment, decisions: int) -> Pico:
         """Returns how much new money the branch has for whichever of its agents was short."""
-        sponsor, root = branch.sponsor, branch.shared.account
+        top_up_source, root = branch.top_up_source, branch.run_state.account
         if ask.kind == "top_up":
             branch.add_funds(ask.amount)
             return ask.amount
@@ -189,13 +189,13 @@ class Coordinator:
         elif ask.kind == "money":
             self._short_of_money += 1
             await _until(branch, lambda: min(self._unclaimed, root.available or 0) > 0)
-            amount = 0 if branch.ending else min(self._unclaimed, root.available or 0) // self._short_of_money
+            amount = 0 if branch.stop_reason else min(self._unclaimed, root.available or 0) // self._short_of_money
             self._short_of_money -= 1
             self._unclaimed -= amount
             branch.account.top_up(amount)
             return amount
-        elif sponsor:
-            find = sponsor.rebalance if ask.kind == "rebalance" else sponsor.skip_optional
+        elif top_up_source:
+            find = top_up_source.rebalance if ask.kind == "rebalance" else top_up_source.skip_optional
             asking = asyncio.create_task(find(branch, ask.amount))
             await _until(branch, asking.done)
             if asking.cancel() or not asking.result():
@@ -206,8 +206,8 @@ class Coordinator:
         return workflow.start_activity(name, packed, start_to_close_timeout=_BOOKKEEPING, retry_policy=_PERSISTENT)
 
 
-async def _until(branch: Scope, condition: Callable[[], bool], grace_s: float = 0) -> None:
+async def _until(branch: BranchState, condition: Callable[[], bool], grace_s: float = 0) -> None:
     """Or until the branch is ended, or its deadline passes."""
     timeout_s = None if branch.deadline is None else max(0.001, branch.deadline + grace_s - workflow.time())
     with suppress(TimeoutError):
-        await workflow.wait_condition(lambda: condition() or branch.ending is not None, timeout=timeout_s)
+        await workflow.wait_condition(lambda: condition() or branch.stop_reason is not None, timeout=timeout_s)

@@ -19,12 +19,12 @@ from earmark.orchestrator.runtime import records
 from earmark.orchestrator.runtime.result import Result
 from earmark.orchestrator.runtime.resume.journal import Journal
 from earmark.orchestrator.runtime.runtime import Runtime
-from earmark.orchestrator.runtime.tree.scope import Scope
+from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.workflow import Workflow
 from earmark.orchestrator.store import journal, runs, tenants
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.temporal import rules
-from earmark.orchestrator.workflow import Workflow
 
 T = TypeVar("T")
 
@@ -51,7 +51,9 @@ class RunHandle(Generic[OutputT]):
         past = await self._store._backend.read(lambda db, _: journal.load(db, self.run_id, self._tenant))
         run = self._runtime.new_run(cap, {"run_id": self.run_id, "tenant": self._tenant or None})
         records.resume(run, kept := Journal(self._store, claim, past), cap)
-        return records.restore_result(Scope(run, run.account, run.chain(run.limits)), kept, self._workflow.members[-1])
+        return records.restore_result(
+            BranchState(run, run.account, run.chain(run.limits)), kept, self._workflow.members[-1]
+        )
 
     async def cancel(self) -> None:
         """End the calls in flight and spend no more. `result()` then has what was found."""

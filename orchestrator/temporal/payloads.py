@@ -8,9 +8,9 @@ from pydantic import TypeAdapter
 
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.money import Pico
-from earmark.orchestrator.runtime.resume.recovery import Earlier
+from earmark.orchestrator.runtime.resume.recovery import EarlierBranch
+from earmark.orchestrator.runtime.workflow.tasks import Funding, TaskList, TaskState
 from earmark.orchestrator.store.runs import RunRequest
-from earmark.orchestrator.workflow.board import Board, Funding, Job
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ class Start:
     refusal: tuple[str, str] | None = None
     max_children: int = 1
     spent: Pico = 0
-    earlier: list[Earlier] = field(default_factory=list)
+    earlier: list[EarlierBranch] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -68,7 +68,7 @@ class Assignment:
     path: str
     key: str
     opened: float
-    board: Board
+    task_list: TaskList
     number: int = 0
     """A worker's task, or how many tasks a planner may plan."""
     share: Pico | None = None
@@ -95,14 +95,14 @@ class Report:
     reason: str
     spent: Pico | None = None
     """By the branch, over all its attempts. None if it could not be found out."""
-    jobs: list[Job] = field(default_factory=list)
+    jobs: list[TaskState] = field(default_factory=list)
     ask: Ask | None = None
 
 
 @dataclass(slots=True)
 class Ending:
     order: Order
-    board: Board
+    task_list: TaskList
     why: tuple[str, str] | None
     ran_out: list[str]
 

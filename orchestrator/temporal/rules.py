@@ -58,7 +58,7 @@ def recorded(db: Database, run: str, tenant: str, key: str) -> Any:
     return found and orjson.loads(found[0])
 
 
-def goal(db: Database, claim: Claim) -> Any:
+def question(db: Database, claim: Claim) -> Any:
     return recorded(db, claim.run, claim.tenant, GOAL)
 
 

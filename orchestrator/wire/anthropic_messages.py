@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from earmark.agents.branch import Settings
+from earmark.agents.host import Settings
 from earmark.agents.messages import Message, Reply, ToolCall, ToolResults, Usage
 from earmark.orchestrator.wire.api import NO_TEXT, Api, ErrorInReply, PrefixVariant, StreamAssembler, raise_if_failed
 from earmark.orchestrator.wire.billing_facts import LONG_WRITES, TOOL_PROMPT, WRITES, BillingFacts

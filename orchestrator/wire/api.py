@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from earmark.agents.branch import Settings
+from earmark.agents.host import Settings
 from earmark.agents.messages import Message, Reply, Usage
 from earmark.orchestrator.wire.billing_facts import BillingFacts
 from earmark.orchestrator.wire.encoding import Json

@@ -1,6 +1,6 @@
 """OpenAI's Responses API."""
 
-from earmark.agents.branch import Settings
+from earmark.agents.host import Settings
 from earmark.agents.messages import Message, Reply, ToolResults, Usage
 from earmark.orchestrator.wire import openai_common
 from earmark.orchestrator.wire.api import NO_TEXT, ErrorInReply, PrefixVariant, StreamAssembler, raise_if_failed

@@ -7,10 +7,10 @@ import pytest
 
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.runtime import records
-from earmark.orchestrator.runtime.call import charge
+from earmark.orchestrator.runtime.attempt import hold
 from earmark.orchestrator.runtime.resume import journal
 from earmark.orchestrator.runtime.resume.purchases import Purchases
-from earmark.orchestrator.runtime.tree.scope import Scope
+from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.store import calls, runs
 
 
@@ -97,12 +97,12 @@ def add_up_twice(settle):
 @pytest.mark.parametrize(
     ("owner", "name", "plant", "symptom"),
     [
-        (charge.Charge, "fail", void_every_failure, "bill above ledger"),
-        (charge.Charge, "_observe", skip_cancelled, "not settled once"),
+        (hold.Hold, "fail", void_every_failure, "bill above ledger"),
+        (hold.Hold, "_observe", skip_cancelled, "not settled once"),
         (journal.Journal, "hold", send_without_waiting, "unheld"),
         (journal.Journal, "settle", forget_cancelled, "lost settlement"),
         (journal.Journal, "recall", lambda _: lambda *_: None, "bought twice"),
-        (Scope, "unique_key", ignore_the_run, "not approved"),
+        (BranchState, "unique_key", ignore_the_run, "not approved"),
         (Purchases, "recall", lambda _: lambda *_: None, "paid twice"),
         (journal.Journal, "has_uncommitted", lambda _: False, "uncommitted cause"),
         (records, "resume", forget_spend, "over cap"),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from typing import Any
 
-from earmark.agents.branch import Workable
+from earmark.agents.host import Workable
 from earmark.agents.messages import Message
 from earmark.agents.saving import to_saved
 from earmark.agents.text import encode
@@ -22,7 +22,7 @@ def of_messages(messages: Sequence[Message]) -> str:
 
 
 def of_agent(agent: Workable[Any]) -> str:
-    return digest(*(member.essence for member in agent.team()))
+    return digest(*(member.fingerprint_parts for member in agent.team()))
 
 
 def of_run(agents: Iterable[Workable[Any]], messages: Sequence[Message]) -> str:

@@ -14,7 +14,7 @@ from earmark.agents.text import encode
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger import Row
-from earmark.orchestrator.runtime.resume.recovery import take_stock
+from earmark.orchestrator.runtime.resume.recovery import earlier_branches
 from earmark.orchestrator.store import runs
 from earmark.orchestrator.store.batch import Write
 from earmark.orchestrator.store.database import StoreUnavailable
@@ -27,7 +27,7 @@ _THREAD = re.compile(r"(\w+)\.(\d+)/")
 class Journal:
     def __init__(self, store: Store, claim: runs.Claim, past: StoredRun) -> None:
         self.store, self.claim = store, claim
-        self.rows, self.branches = list(past.rows), take_stock(past)
+        self.rows, self.branches = list(past.rows), earlier_branches(past)
         self._entries = {(path, key): data for path, key, data in past.entries}
         self._recorded = self._committed = 0
         """How many writes have held entries, and how many of those are known to have landed."""

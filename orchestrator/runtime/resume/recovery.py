@@ -27,7 +27,7 @@ def is_final(reason: str | None) -> bool:
 
 
 @dataclass(slots=True)
-class Earlier:
+class EarlierBranch:
     """A branch as its last owner left it."""
 
     path: str
@@ -53,8 +53,8 @@ class Earlier:
         return [Adaptation(self.path, *each) for each in orjson.loads(self.adapted)]
 
 
-def take_stock(past: StoredRun) -> dict[str, Earlier]:
-    branches = {record.path: Earlier(*record[2:-1]) for record in past.branches if record.path != ROOT}
+def earlier_branches(past: StoredRun) -> dict[str, EarlierBranch]:
+    branches = {record.path: EarlierBranch(*record[2:-1]) for record in past.branches if record.path != ROOT}
     for row in past.rows:
         path = row.identity.agent
         while path != ROOT:
@@ -83,10 +83,10 @@ def take_stock(past: StoredRun) -> dict[str, Earlier]:
 
 
 class Recovery:
-    def __init__(self, branches: Iterable[Earlier], extra: Pico = 0) -> None:
+    def __init__(self, branches: Iterable[EarlierBranch], extra: Pico = 0) -> None:
         self.extra = extra
         """How much more the run has now than it had before."""
-        self._unopened: dict[tuple[str, str], deque[Earlier]] = defaultdict(deque)
+        self._unopened: dict[tuple[str, str], deque[EarlierBranch]] = defaultdict(deque)
         self._owed: Counter[str] = Counter()
         self._waiting = 0
         for earlier in branches:
@@ -98,7 +98,7 @@ class Recovery:
     def knows(self, parent: str, key: str) -> bool:
         return bool(self._unopened.get((parent, key.partition("|")[0])))
 
-    def reopen(self, parent: str, key: str) -> Earlier | None:
+    def reopen(self, parent: str, key: str) -> EarlierBranch | None:
         """The branch that was opened for the same thing before. What follows a | in `key` must not have changed."""
         if not self.knows(parent, key):
             return None
@@ -111,7 +111,7 @@ class Recovery:
         self._owed[parent] -= earlier.unspent if earlier.reason is None else 0
         return earlier
 
-    def share(self, earlier: Earlier, asked: Pico, available: Pico | None) -> Pico:
+    def share(self, earlier: EarlierBranch, asked: Pico, available: Pico | None) -> Pico:
         """What it had spent, and what it had left. It gets no fresh share, and none of what a sibling had left."""
         left = earlier.unspent
         if not earlier.role:  # the application's own branch, whose code says what its share is

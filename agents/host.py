@@ -1,0 +1,144 @@
+"""All that an agent asks of the runtime."""
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from earmark.agents.approval import Approval, Approver
+from earmark.agents.events import Event
+from earmark.agents.messages import Message, Reply
+from earmark.agents.result import AgentResult, OutputT
+from earmark.guards import History, Limits, Refusal
+from earmark.guards.amounts import Amount
+
+OutputT_co = TypeVar("OutputT_co", covariant=True)
+
+
+class ModelObject(Protocol):
+    """A model that brings its own way to be called, such as a scripted one."""
+
+    @property
+    def name(self) -> str: ...
+
+
+Model: TypeAlias = str | ModelObject
+
+
+class ToolSpec(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def description(self) -> str: ...
+    @property
+    def parameters(self) -> Mapping[str, Any]: ...
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Settings:
+    """Everything about a conversation's requests except its messages. `Agent` documents the fields."""
+
+    model: Model
+    instructions: str = ""
+    tools: Sequence[ToolSpec] = ()
+    schema: Mapping[str, Any] | None = None
+    max_tokens: int
+    min_tokens: int
+    effort: str | None = None
+    cache: bool = False
+    fallbacks: Sequence[Model] = ()
+    hosted_tools: Sequence[Mapping[str, Any]] = ()
+    extra_body: Mapping[str, Any] = field(default_factory=dict)
+    ceiling: Decimal | None = None
+    limits: Limits | None = None
+
+
+class StepRecords(Protocol):
+    """What a store keeps of the present step, so that a resumed run need not take it again."""
+
+    def recall(self, what: str) -> Any: ...
+
+    def record(self, what: str, value: object) -> None: ...
+
+
+class Conversation(Protocol):
+    """A transcript that only grows, and the means to extend it."""
+
+    @property
+    def records(self) -> StepRecords | None: ...
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the last reply was the last one allowed."""
+
+    @property
+    def position(self) -> int:
+        """How many messages it has."""
+
+    def add(self, message: Message) -> None: ...
+
+    async def reply(self) -> Reply:
+        """Make one guarded, metered call and add its reply, or raise `Stopped`."""
+
+
+class Workable(Protocol[OutputT_co]):
+    """An agent, as its runner sees it."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def role(self) -> str: ...
+    @property
+    def output_type(self) -> type[OutputT_co]: ...
+    @property
+    def fingerprint_parts(self) -> object: ...
+    def read(self, messages: Sequence[Message], accepted: str | None) -> OutputT_co | None: ...
+    async def work(self, branch: "Branch", messages: list[Message]) -> OutputT_co: ...
+    def findings(self, messages: Sequence[Message]) -> str: ...
+    def settings(self, branch: "Branch") -> Settings: ...
+    def team(self) -> Iterator["Workable[Any]"]: ...
+
+
+class Branch(Protocol):
+    """An agent's place in a run, and its share of the money."""
+
+    path: str
+    history: History
+    steps: int
+
+    @property
+    def run_id(self) -> str: ...
+    @property
+    def tenant(self) -> str | None: ...
+    @property
+    def deps(self) -> Any: ...
+    @property
+    def approver(self) -> Approver | None: ...
+    @property
+    def available(self) -> Decimal | None: ...
+    @property
+    def watched(self) -> bool:
+        """Whether anyone reads the run's events."""
+
+    def emit(self, event: type[Event], **fields: Any) -> None: ...
+
+    def unique_key(self, *parts: object) -> str:
+        """A digest of `parts` that no other branch, run or tenant shares, and that resuming the run doesn't change."""
+
+    def wait_for(self, need: Approval) -> Refusal: ...
+
+    def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
+        """Carry on from `messages`, adding to that same list."""
+
+    async def spawn(
+        self, agent: Workable[OutputT], task: str, usd: Amount | None, cut_short: list[str]
+    ) -> AgentResult[OutputT]:
+        """Run a helper. If this is cancelled, what the helper had found is added to `cut_short`."""
+
+    async def charge_for(self, name: str, usd: Amount, work: Callable[[], Awaitable[Any]]) -> Any:
+        """Hold `usd`, await `work`, and charge it."""
+
+    async def commit(self) -> Refusal | None:
+        """Wait until the store has all that the run has recorded. If it can't be sure of that, it says why."""
+
+    def client(self, provider: str) -> Any: ...

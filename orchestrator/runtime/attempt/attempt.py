@@ -1,0 +1,105 @@
+"""The one path that every request to a provider takes."""
+
+from urllib.parse import quote as percent_encoded
+
+from earmark.agents.messages import Reply, Usage
+from earmark.orchestrator.budget.money import to_usd
+from earmark.orchestrator.ledger import Row
+from earmark.orchestrator.ledger.rows import MAX_NAME_CHARS
+from earmark.orchestrator.providers import gateway_headers
+from earmark.orchestrator.providers.failures import CallFailed
+from earmark.orchestrator.runtime.attempt.guarding import Quote, check_guards
+from earmark.orchestrator.runtime.attempt.hold import Hold
+from earmark.orchestrator.runtime.attempt.pending_call import PendingCall
+
+
+async def attempt(call: PendingCall) -> Reply:
+    """take the turn → bound and price → guards → hold → observer.reserving → send → settle → observer.settled"""
+    state, hold, succeeded = call.state, None, False
+    if call_lock := state.call_lock:
+        runs_user_code = bool(state.chain.custom) or state.run_state.observer is not None
+        await call_lock.take(call.holder or call, state.path, runs_user_code=runs_user_code)
+    try:
+        quote = await call.quote()
+        route, request = call.route, call.request
+        await check_guards(state, call.kind, route.name, quote, request, call.failures)
+        hold = Hold(state, _row(call, quote))
+        await hold.announce()
+        if route.via_gateway:
+            request.labels = _labels(call, quote)
+        timeout_s, send = state.chain.limits.call_timeout_s, call.transport.send
+        call.answer = await hold.send(timeout_s, call.throttle, send, request, quote.limit, call.sink)
+        usage, reply = route.read(request, quote.limit, call.answer.body)
+        _settle(call, hold, usage)
+        if isinstance(reply, CallFailed):
+            raise reply
+        reply.usage, reply.cost = usage, to_usd(call.spent + hold.row.charge)
+        hold.reply = reply
+        hold.entries = call.record(hold.reply) if call.record else ()
+        state.steps += 1
+        succeeded = True
+        return hold.reply
+    except BaseException as error:
+        if hold:
+            hold.fail(error)
+        if isinstance(error, CallFailed) and error.reason == "rate_limited" and call.throttle:
+            call.throttle.back_off(error.retry_after_s or state.chain.limits.backoff_s)
+        raise
+    finally:
+        if call_lock:
+            call_lock.release()
+        if call.failures or state.retries or state.run_state.retries:
+            state.count_retries(bool(call.failures) - succeeded)
+        if hold:
+            call.spent += hold.row.charge
+            await hold.report()
+
+
+def _row(call: PendingCall, quote: Quote) -> Row:
+    route = call.route
+    call.row = Row(
+        call.state.run_state.new_call_id(),
+        call.state.identity,
+        route.api.name,
+        route.model,
+        call.kind,
+        quote.hold,
+        call.failures,
+        quote.input_bound,
+        quote.limit,
+        quote.declared,
+        route.tariff.source,
+        rates=route.tariff.rates(None, quote.input_bound),
+    )
+    return call.row
+
+
+def _labels(call: PendingCall, quote: Quote) -> dict[str, str]:
+    state, run = call.state, call.state.run_state
+    told = {
+        gateway_headers.RUN: run.id,
+        gateway_headers.AGENT: state.path[-MAX_NAME_CHARS:],
+        gateway_headers.FEATURE: run.feature,
+    }
+    told |= {
+        gateway_headers.INPUT_BOUND: str(quote.input_bound),
+        gateway_headers.MIN_OUTPUT: str(max(1, min(call.floor, quote.limit))),
+    }
+    if run.fixed_cap is not None:
+        told[gateway_headers.RUN_CAP] = f"{to_usd(run.fixed_cap):f}"
+    return {name: percent_encoded(value) for name, value in told.items() if value}
+
+
+def _settle(call: PendingCall, hold: Hold, usage: Usage | None) -> None:
+    """At the usage, if it tells the whole cost. Otherwise at the hold, or at the part that is known if that is more."""
+    route, row = call.route, hold.row
+    row.usage = usage
+    cost = 0
+    if usage:
+        row.rates = route.rates(usage)
+        cost = row.rates.cost(usage)
+    if usage and route.knows_tier(usage) and not call.request.billing.unmetered:
+        hold.settle(cost, "measured")
+    else:
+        hold.settle(max(row.hold, cost), "assumed")
+    call.state.run_state.learn_from(row)

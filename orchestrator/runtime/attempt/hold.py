@@ -1,0 +1,152 @@
+"""The life of one hold: placed, shown to the observer, settled, and reported."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from inspect import isawaitable
+from typing import TypeVar, TypeVarTuple
+
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from earmark.agents.errors import Stopped
+from earmark.agents.messages import Reply
+from earmark.agents.shield import to_completion
+from earmark.guards import Refusal
+from earmark.orchestrator import events
+from earmark.orchestrator.budget.money import Pico, shown
+from earmark.orchestrator.ledger import Basis, Overdrawn, Row
+from earmark.orchestrator.providers.failures import CallFailed
+from earmark.orchestrator.providers.throttle import Throttle
+from earmark.orchestrator.runtime.observer import CallRefused, ObserverError
+from earmark.orchestrator.runtime.state.branch import BranchState, Interrupted
+from earmark.orchestrator.store.journal import Entry
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+ABANDONED = "stream_abandoned"
+"""The reason code, and the message of the cancellation, when a stream loses its reader."""
+
+
+class Hold:
+    """Creating one places the hold. From then on, `report` must be awaited, whatever happens."""
+
+    __slots__ = ("_admitted", "_sent", "_state", "entries", "reply", "row")
+
+    def __init__(self, state: BranchState, row: Row) -> None:
+        state.check_open()
+        try:
+            state.account.hold(row)
+        except Overdrawn:
+            raise state.refuse(state.short_of(row.hold)) from None
+        self._state, self.row = state, row
+        self._admitted = self._sent = False
+        self.reply: Reply | None = None
+        self.entries: Sequence[Entry] = ()
+        state.begin()
+        state.run_state.rows.append(row)
+        if state.watched:
+            state.emit(events.Held, call=row.reservation())
+
+    async def announce(self) -> None:
+        """Make the hold durable, and give the observer its veto."""
+        if books := self._state.run_state.books:
+            with self._state.interruptible():
+                refusal = await books.hold(self.row)
+            if refusal:
+                self._state.stop_reason = self._state.stop_reason or refusal
+                raise self._state.refuse(refusal)
+        if self._state.run_state.observer is None:
+            return
+        try:
+            await to_completion(self._reserving())
+        except CallRefused as veto:
+            raise self._state.refuse(veto.refusal) from veto
+        except Exception as error:
+            message = f"The observer's reserving() raised {type(error).__name__}, so nothing was sent."
+            raise self._state.refuse(Refusal("call_refused_by_host", message)) from error
+
+    async def _reserving(self) -> None:
+        await self._observe("reserving", self.row.reservation())
+        self._admitted = True
+
+    async def _observe(self, method: str, record: object) -> None:
+        try:
+            result = getattr(self._state.run_state.observer, method)(record, self._state)
+            if isawaitable(result):
+                async with asyncio.timeout(self._state.chain.limits.observer_timeout_s):
+                    await result
+        except SystemExit as error:  # at the end of a task, it would stop the event loop
+            raise RuntimeError("The observer tried to end the process.") from error
+
+    async def send(
+        self, timeout_s: float | None, throttle: Throttle | None, work: Callable[[*Ts], Awaitable[T]], *arguments: *Ts
+    ) -> T:
+        """Do the paid work, unless the branch ends first. Waiting for the throttle is free, and is not timed."""
+        state = self._state
+        try:
+            with state.interruptible() as timer:
+                if throttle:
+                    await throttle.enter()
+                try:
+                    state.check_open()
+                    await checkpoint_if_cancelled()  # or an anyio cancellation would be met only once "sent"
+                    if timeout_s is not None:
+                        timer.after(timeout_s)
+                    self._sent = True
+                    return await work(*arguments)
+                finally:
+                    if throttle:
+                        throttle.leave()
+        except TimeoutError:
+            if not timer.expired:
+                raise
+        raise CallFailed("provider_timeout", f"{self.row.model} did not answer within {timeout_s:g} seconds.")
+
+    def settle(self, amount: Pico, basis: Basis) -> None:
+        state, row = self._state, self.row
+        state.account.settle(row, amount, basis)
+        if row.charge > row.hold:
+            state.stop_reason = state.stop_reason or Refusal(
+                "hold_breached",
+                f"A call of {state.path} cost {shown(row.charge)}, above its hold of {shown(row.hold)}; "
+                "check the model's price, its declared ceiling, and that the server honours output limits.",
+            )
+
+    def fail(self, error: BaseException) -> None:
+        """Charge the hold, unless nothing can have been billed. A charge that is already settled stands."""
+        row = self.row
+        if self._sent and getattr(error, "billed", True):
+            self.settle(row.hold, "assumed")
+        else:
+            self.settle(0, "void")
+        row.error = error.reason if isinstance(error, Stopped) else type(error).__name__
+        if ABANDONED in (row.error, *error.args[:1]):
+            row.outcome, row.error = "abandoned", ABANDONED
+        elif isinstance(error, asyncio.CancelledError):
+            row.outcome = row.error = "cancelled"
+        elif isinstance(error, Interrupted):
+            row.outcome = "cancelled"
+        else:
+            row.outcome = "failed" if self._sent else "refused"
+
+    async def report(self) -> None:
+        state, row = self._state, self.row
+        try:
+            if books := state.run_state.books:
+                books.settle(row, self.entries)
+            if state.watched or row.charge > row.hold:
+                state.emit(events.Settled, call=row.settlement())
+            if self._admitted:
+                await to_completion(self._observe("settled", row.settlement()))
+        except Exception as error:
+            if row.error != "cancelled":  # replacing a cancellation would swallow it
+                raise self._broken(error) from error
+            state.refuse(Refusal("observer_failed", str(self._broken(error))))
+        finally:
+            state.finish()
+
+    def _broken(self, error: Exception) -> ObserverError:
+        message = (
+            f"The observer's settled() raised {type(error).__name__}; the charge of {shown(self.row.charge)} stands."
+        )
+        return ObserverError("observer_failed", message, reply=self.reply)

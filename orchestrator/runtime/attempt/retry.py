@@ -1,0 +1,51 @@
+"""Trying again. Each attempt has its own guards and its own hold."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from earmark.agents.messages import Reply
+from earmark.orchestrator.providers.failures import MAX_RETRY_AFTER_S, CallFailed
+from earmark.orchestrator.runtime.attempt.attempt import attempt
+from earmark.orchestrator.runtime.attempt.pending_call import PendingCall
+
+if TYPE_CHECKING:
+    from tenacity import RetryCallState
+
+
+async def retry(call: PendingCall, first: CallFailed) -> Reply:
+    """Attempt a call that has failed once until it succeeds, is refused, or fails for good.
+
+    tenacity is entered only now, because it costs more than a whole attempt that succeeds.
+    """
+    import tenacity
+
+    state, limits = call.state, call.state.chain.limits
+    backoff = tenacity.wait_exponential(limits.backoff_s, MAX_RETRY_AFTER_S / 2) + tenacity.wait_random(
+        0, limits.backoff_s
+    )
+    unseen = [first]
+
+    def may_retry(error: BaseException) -> bool:
+        return isinstance(error, CallFailed) and error.retryable and not call.delivered
+
+    def wait(state: "RetryCallState") -> float:
+        asked = getattr(state.outcome and state.outcome.exception(), "retry_after_s", None)
+        return backoff(state) if asked is None else asked
+
+    async def pause(seconds: float) -> None:
+        with state.interruptible():
+            await asyncio.sleep(seconds)
+
+    async def again() -> Reply:
+        if unseen:
+            raise unseen.pop()
+        call.failures += 1
+        return await attempt(call)
+
+    return await tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(may_retry),
+        stop=lambda _: call.failures + 1 >= limits.max_attempts,
+        wait=wait,
+        sleep=pause,
+        reraise=True,
+    )(again)

@@ -1,0 +1,36 @@
+"""A transcript that is recorded as it grows, and replayed when its run is resumed."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from earmark.agents.messages import Message
+from earmark.agents.saving import from_saved, to_saved
+from earmark.orchestrator.runtime.resume.journal import Journal
+from earmark.orchestrator.store.journal import Entry
+
+_OPENING = "opening"
+
+
+class RecordedMessages(list[Message]):
+    """What is recorded belongs to the transcript's present length, which a replay passes through in the same order."""
+
+    def __init__(self, journal: Journal, path: str, messages: Iterable[Message], thread: str = "") -> None:
+        """An agent's tape has no thread. It starts as it did before, since its replies answered that very prompt."""
+        self._journal, self._path, self._thread = journal, path, thread
+        opening = None if thread else journal.recall(path, _OPENING)
+        super().__init__(messages if opening is None else map(from_saved, opening))
+        self._unsaved = 0 if thread or opening else len(self)
+        """How many messages it opened with, until they are recorded."""
+
+    def recall(self, what: str) -> Any:
+        return self._journal.recall(self._path, f"{self._thread}{len(self)}:{what}")
+
+    def record(self, what: str, value: object) -> None:
+        self._journal.write(entries=self.entries(what, value))
+
+    def entries(self, what: str, value: object) -> Sequence[Entry]:
+        entries = [self._journal.entry(self._path, f"{self._thread}{len(self)}:{what}", value)]
+        if self._unsaved:
+            entries.append(self._journal.entry(self._path, _OPENING, list(map(to_saved, self[: self._unsaved]))))
+            self._unsaved = 0
+        return entries

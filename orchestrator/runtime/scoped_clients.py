@@ -1,0 +1,147 @@
+"""Stock SDK clients whose every request takes the attempt path of one branch."""
+
+import importlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import httpx2
+
+from earmark.agents.errors import SetupError, Stopped
+from earmark.agents.messages import Reply
+from earmark.guards import Refusal
+from earmark.orchestrator.budget.money import Pico
+from earmark.orchestrator.providers.clients import CLIENT_CLASSES, NO_KEY
+from earmark.orchestrator.providers.failures import CallFailed
+from earmark.orchestrator.providers.streaming import encode_event, final_events
+from earmark.orchestrator.providers.transport import StreamChunk
+from earmark.orchestrator.runtime.attempt.attempt import attempt
+from earmark.orchestrator.runtime.attempt.client_requests import BETA_HEADERS, as_error, error_frame, output_limits
+from earmark.orchestrator.runtime.attempt.guarding import Quote, check_guards
+from earmark.orchestrator.runtime.attempt.pending_call import PendingCall
+from earmark.orchestrator.runtime.attempt.streamed_call import StreamedCall
+from earmark.orchestrator.runtime.observer import ObserverError
+from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.store.journal import Entry
+from earmark.orchestrator.wire import APIS
+from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.wire.client_requests import ClientRequest, MalformedRequest, model_of, parse_json
+from earmark.orchestrator.wire.encoding import Json, encode
+
+_NOWHERE = "https://earmark.invalid"
+"""A copy of the client that is given another transport reaches nothing, and holds no key."""
+_CONTENT_TYPES = ({"content-type": "application/json"}, {"content-type": "text/event-stream"})
+
+
+def scoped_client(state: BranchState, provider: str, ceiling: Pico | None) -> Any:
+    if provider not in CLIENT_CLASSES:
+        raise SetupError(f"There are scoped clients for anthropic and openai, not for {provider!r}.")
+    http_client = httpx2.AsyncClient(transport=_Metered(state, provider, ceiling))
+    make = getattr(importlib.import_module(provider), CLIENT_CLASSES[provider])
+    return make(api_key=NO_KEY, base_url=_NOWHERE, http_client=http_client)
+
+
+class _Metered(httpx2.AsyncBaseTransport):
+    def __init__(self, state: BranchState, vendor: str, ceiling: Pico | None) -> None:
+        self._state, self._ceiling = state, ceiling
+        self._apis = [api for api in APIS.values() if api.vendor == vendor]
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        path = request.url.path
+        api = next((api for api in self._apis if path in (api.path, api.count_path)), None)
+        try:
+            if api is None or request.method != "POST":
+                message = f"{request.method} {path:.80} has no price, so a scoped client can't send it."
+                raise self._state.refuse(Refusal("unpriced_endpoint", message))
+            return await self._answer(api, request, parse_json(await request.aread()))
+        except MalformedRequest as error:
+            return _failure(api or self._apis[0], Stopped("malformed_request", str(error)), 400)
+        except SetupError as error:  # raised, it would be retried by one SDK and shown as a connection error
+            return _failure(api or self._apis[0], Stopped("setup_error", str(error)), 400)
+        except Stopped as stop:
+            return _failure(api or self._apis[0], stop, 402)
+
+    async def _answer(self, api: Api, request: httpx2.Request, body: Json) -> httpx2.Response:
+        state = self._state
+        route = state.run_state.routes[f"{api.name}:{model_of(body)}"]
+        headers = {name: request.headers[name] for name in BETA_HEADERS if name in request.headers}
+        parsed = state.run_state.memory.parse(api, body, listed=route.listed, headers=headers)
+        if request.url.path == api.count_path:
+            await check_guards(state, "count", route.name, Quote(), parsed.request)
+            if (tokens := await route.transport.count(parsed.request)) is None:
+                raise CallFailed("provider_error", f"{route.name} did not count the request.", retryable=False)
+            return httpx2.Response(200, json={"input_tokens": tokens})
+        call = PendingCall(state, route, parsed.request, *output_limits(parsed), self._ceiling)
+        retries = request.headers.get("x-stainless-retry-count", "0")
+        call.failures = int(retries) if retries.isdecimal() else 0
+        return await _Exchange(call, parsed).respond()
+
+
+class _Exchange(httpx2.AsyncByteStream):
+    """One attempt: retrying is the SDK's business, and each of its tries comes back through here."""
+
+    def __init__(self, call: PendingCall, parsed: ClientRequest) -> None:
+        self._call, self._parsed, self._state = call, parsed, call.state
+        self._frames: list[bytes] = []
+
+    async def respond(self) -> httpx2.Response:
+        call, state, stream = self._call, self._state, self._parsed.stream
+        if journal := state.run_state.journal:
+            asked = f"{self._parsed.key.hex()}{self._parsed.limit}{stream:d}{self._parsed.wants_usage:d}"
+            self._key = f"{journal.thread(state.path, asked)}reply"
+            if (recorded := journal.recall(state.path, self._key)) is not None:
+                state.steps += 1
+                return httpx2.Response(200, content=recorded.encode(), headers=_CONTENT_TYPES[stream])
+            call.record = self._entries
+        if stream:
+            self._streamed = StreamedCall[Reply](state.chain.limits.stream_idle_s)
+            call.kind, call.sink = "stream", self._pass_on
+            await self._streamed.start(self._send())
+            return httpx2.Response(200, stream=self, headers=_CONTENT_TYPES[stream])
+        try:
+            await self._send()
+        except ObserverError as error:
+            return _failure(call.route.api, error, 402, reply=call.answer and call.answer.body)
+        return httpx2.Response(200, content=self._rest(), headers=_CONTENT_TYPES[stream])
+
+    async def _send(self) -> Reply:
+        call, state = self._call, self._state
+        reply = await attempt(call)
+        if reply.usage and call.answer:
+            state.run_state.memory.remember(self._parsed, reply.usage, call.answer.body)
+        await state.commit()
+        return reply
+
+    async def _pass_on(self, chunk: StreamChunk) -> None:
+        if self._call.record:
+            self._frames.append(encode_event(chunk))
+        await self._streamed(chunk)
+
+    def _rest(self) -> bytes:
+        """What is left to give the SDK once the call is settled."""
+        answer = self._call.answer
+        assert answer
+        if self._parsed.stream:
+            return b"".join(final_events(answer, wants_usage=self._parsed.wants_usage))
+        return encode(answer.body)
+
+    def _entries(self, _: Reply) -> list[Entry]:
+        journal = self._state.run_state.journal
+        assert journal
+        return [journal.entry(self._state.path, self._key, b"".join([*self._frames, self._rest()]).decode())]
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            while chunk := await self._streamed.read():
+                yield encode_event(chunk)
+        except Stopped as stop:
+            yield error_frame(self._call.route.api, stop)
+        else:
+            yield self._rest()
+
+    async def aclose(self) -> None:
+        await self._streamed.close()
+
+
+def _failure(api: Api, stop: Stopped, status: int, **attached: Json | None) -> httpx2.Response:
+    status, headers, body = as_error(api, stop, status)
+    return httpx2.Response(status, json=body | attached, headers=headers)

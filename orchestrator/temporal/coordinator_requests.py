@@ -1,0 +1,72 @@
+"""Inside an activity: turning what an agent needs from the rest of its run into an ask of the coordinator."""
+
+from dataclasses import asdict
+
+import orjson
+
+from earmark.agents.approval import Approval, Approve, Deny, Wait
+from earmark.agents.callbacks import off_loop
+from earmark.agents.errors import RunNotPermitted
+from earmark.agents.text import as_text
+from earmark.orchestrator.budget.money import Pico, to_pico
+from earmark.orchestrator.policy import Decision, Shortfall, TopUp
+from earmark.orchestrator.runtime.resume.journal import Journal
+from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.run import RunState
+from earmark.orchestrator.temporal import rules
+from earmark.orchestrator.temporal.payloads import NEEDS, Ask, Assignment
+
+
+class Asks:
+    """It stands in for the run's sponsor, and wraps its policy and its approver."""
+
+    def __init__(self, run: RunState, journal: Journal, assignment: Assignment) -> None:
+        self.rebalances = assignment.rebalances
+        self._run, self._journal, self._assignment = run, journal, assignment
+        self._policy, self._approver = run.policy, run.approver
+        self._ask: Ask | None = None
+
+    def intercept(self) -> None:
+        self._run.approver, self._run.policy = self._approve, None if self._policy is None else self._decide
+
+    def close(self) -> Ask | None:
+        """What the branch has stopped for. What a person has to answer is left in the store for them."""
+        needs = [] if self._ask else self._run.waiting
+        if needs or self._journal.peek(self._assignment.path, NEEDS):
+            saved = [orjson.loads(as_text(asdict(need))) for need in needs]
+            self._journal.write(entries=[self._journal.entry(self._assignment.path, NEEDS, saved)])
+        if needs:
+            return Ask("approval" if any(isinstance(need, Approval) for need in needs) else "money")
+        return self._ask
+
+    async def rebalance(self, worker: BranchState, amount: Pico) -> bool:
+        return self._stop_for(Ask("rebalance", amount, f"rebalance {worker.steps}"), worker)
+
+    async def skip_optional(self, worker: BranchState, amount: Pico) -> bool:
+        return self._stop_for(Ask("skip_optional", amount, f"skip_optional {worker.steps}"), worker)
+
+    def _stop_for(self, ask: Ask, worker: BranchState) -> bool:
+        if ask.occasion in self._assignment.declined:
+            return False
+        self._ask = ask
+        raise RunNotPermitted(worker.wait_for(None))
+
+    async def _decide(self, shortfall: Shortfall) -> Decision | None:
+        assert self._policy
+        decision = await off_loop(self._policy, shortfall)
+        if not isinstance(decision, TopUp):
+            return decision
+        if not (amount := to_pico(decision.usd, "top-up")) or await self._journal.grow(amount):
+            return None
+        self._ask = Ask("top_up", amount + (self._ask.amount if self._ask and self._ask.kind == "top_up" else 0))
+        return Wait()
+
+    async def _approve(self, approval: Approval) -> Approve | Deny | Wait:
+        """A decision sent to the run comes first, then the worker's own approver. With neither, the run waits."""
+        run, tenant = self._journal.claim[:2]
+        sent = await self._journal.store._backend.apply(
+            lambda db, _: rules.decision(db, run, tenant, approval), tenant, run
+        )
+        if sent:
+            return Approve(sent["arguments"]) if "arguments" in sent else Deny(sent["reason"])
+        return await off_loop(self._approver, approval) if self._approver else Wait()
