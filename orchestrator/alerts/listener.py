@@ -1,7 +1,9 @@
 """The listener that notes events on the call path, and looks into them off it."""
 
 import asyncio
+import os
 import secrets
+import threading
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from decimal import Decimal
@@ -88,15 +90,21 @@ class Alerts:
         self._has_complained = False
 
     async def __aenter__(self) -> Self:
-        if self._watcher:
+        if self._is_open:
             raise SetupError("These alerts are already open; enter them once, around all that uses them.")
         await self._store.__aenter__()
         self._news, self._closing, self._has_complained = asyncio.Event(), asyncio.Event(), False
+        self._pending, self._sending = {}, set()  # after a fork they are the parent's
+        self._pid, self._thread = os.getpid(), threading.get_ident()
         self._watcher = asyncio.create_task(self._watch())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await to_completion(self._close())
+
+    @property
+    def _is_open(self) -> bool:
+        return self._watcher is not None and self._pid == os.getpid()
 
     def __call__(self, event: events.Event) -> None:
         """This is on the call path, so it only takes a note."""
@@ -120,8 +128,10 @@ class Alerts:
         subject = _subject(alert)
         if subject in self._pending or self._resting.get(subject, 0) > self._store._backend.now():
             return
-        if self._watcher is None:
+        if not ((watcher := self._watcher) and self._is_open):
             self._complain("Alerts are being dropped, because they are not open; enter them with `async with`.")
+        elif self._thread != threading.get_ident():
+            watcher.get_loop().call_soon_threadsafe(self._note, alert)
         elif len(self._pending) >= MAX_PENDING:
             self._complain(f"Alerts are being dropped, because {MAX_PENDING:,} are waiting.")
         else:

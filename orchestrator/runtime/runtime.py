@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar, Unpack
 
@@ -138,11 +139,12 @@ class Runtime:
     async def _running(self, envelope: Envelope, options: EnvelopeOptions, mark: str) -> AsyncIterator[Branch]:
         async with self:
             run = self.new_run(envelope.cap, options)
+            deadline_s = options.get("deadline_s")
+            deadline = None if deadline_s is None else asyncio.get_running_loop().time() + deadline_s
             if self.store:
-                await _admit(self.store, run, mark)
+                await _admit(self.store, run, mark, deadline)
             root = Branch(run, run.account, run.chain(run.limits))
-            if (deadline_s := options.get("deadline_s")) is not None:
-                root.deadline = asyncio.get_running_loop().time() + deadline_s
+            root.deadline = deadline
             root.emit(events.RunStarted, feature=root.feature, budget=root.share, spent=root.spent)
             status = "aborted"
             try:
@@ -218,6 +220,8 @@ class Runtime:
                 records.save_result(run.journal, result)
                 run.is_finished = records.is_finished(result)
             run.status = result.status
+        if run.journal and run.journal.note:
+            return replace(result, notes=[*result.notes, run.journal.note])
         return result
 
     def new_run(self, cap: Pico | None, options: EnvelopeOptions) -> RunState:
@@ -258,9 +262,10 @@ class Runtime:
         )
 
 
-async def _admit(store: Store, run: RunState, mark: str) -> None:
+async def _admit(store: Store, run: RunState, mark: str, deadline: float | None) -> None:
+    request = apply_for(run.id, run.tenant, run.feature, run.account.cap, mark)
     try:
-        admission, journal = await admit(store, apply_for(run.id, run.tenant, run.feature, run.account.cap, mark))
+        admission, journal = await admit(store, request, deadline=deadline)
     except RunNotPermitted as refused:
         names: dict[str, Any] = {"run_id": run.id, "agent": ROOT, "tenant": run.tenant, "feature": run.feature}
         run.tell(events.Refused(**names, reason=refused.reason, message=str(refused)))

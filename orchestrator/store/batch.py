@@ -28,13 +28,22 @@ class Write:
     branch: BranchRecord | None = None
     entries: Sequence[Entry] = ()
     rule: Rule | None = None
+    ends_run: bool = False
+    """Its rule releases a run, which would otherwise stay held for as long as this process lives."""
+    on_rejected: Callable[[Exception], object] | None = None
+    """Called on the writer's thread if the write is dropped."""
     answer: "asyncio.Future[Any] | None" = None
     result: Any = None
+
+    @property
+    def must_land(self) -> bool:
+        """Whether to keep it while the store forbids it. Any other rule fails, and holds nothing up."""
+        return self.rule is None or self.ends_run
 
 
 def apply(db: Database, now: float, lease: Lease, writes: Sequence[Write], *, again: bool) -> None:
     """`again` says that an earlier try may have been committed without our hearing of it."""
-    db.lock({lock_key(write.tenant, write.run) for write in writes})
+    db.lock({lock_key(write.tenant, write.run) for write in writes if write.tenant or write.run})
     _hold(db, lease, [write for write in writes if write.hold])
     _record(db, [write for write in writes if write.branch or write.entries])
     if settlements := [write.settlement for write in writes if write.settlement]:

@@ -2,22 +2,32 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from earmark.agents.errors import SetupError
 
 MEMORY = ":memory:"
+ANSWER_S = 5
+"""How long a server may take over one statement, unless `limit_waits` says otherwise."""
 _MAX_VALUES = 30_000
 """Both databases limit the parameters of one statement."""
 
 
 class StoreError(SetupError):
-    """The store can't be used as it is: it is foreign, newer, or meant for something else."""
+    """The store can't be used as it is: it is missing, foreign, newer, read-only, or meant for something else."""
 
 
 class StoreUnavailable(OSError):
     """The store is unreachable, locked or full. It may work later."""
+
+
+class NoAnswer(StoreUnavailable):
+    """One connection fell silent, and was cut. Another may work."""
+
+
+class Locked(StoreUnavailable):
+    """Another connection keeps a lock that the transaction needs. Other tenants' transactions may work."""
 
 
 class Database(ABC):
@@ -25,6 +35,9 @@ class Database(ABC):
 
     clock_offset = 0.0
     """What to add to this machine's time to get the database's, by which all leases run."""
+
+    session: object = None
+    """What `end_session` needs to end this connection from another."""
 
     @property
     def is_broken(self) -> bool:
@@ -56,6 +69,19 @@ class Database(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def limit_waits(self, seconds: float) -> None:  # noqa: B027
+        """On a server, raise `NoAnswer` for a statement that takes longer, and `Locked` after half as long."""
+
+    def hurry(self) -> None:  # noqa: B027
+        """For the rest of this transaction, raise `Locked` almost at once."""
+
+    def unless_locked(self) -> AbstractContextManager[None]:
+        """A part of a transaction that is left out if it would have to wait for a lock."""
+        return nullcontext()
+
+    def end_session(self, session: object) -> None:  # noqa: B027
+        """Ask the server to drop a connection that fell silent, so that its locks are freed."""
 
     def one(self, sql: str, *values: Any) -> Any:
         rows = self.run(sql, *values)

@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,23 +22,30 @@ class Lease:
         self.lenient_until = 0.0
         """After an outage, others get time to renew before they are taken for dead."""
         self._born = psutil.Process().create_time()
+        self._row = self.id
 
     def renew(self, db: Database, now: float) -> None:
-        _write(db, self.id, self.host, os.getpid(), self._born, now + self.length_s)
+        _write(db, self._row, self.host, os.getpid(), self._born, now + self.length_s)
+
+    def use_new_row(self) -> None:
+        """A connection that fell silent may keep the present row locked. A lease lives while any of its rows does."""
+        self._row = f"{self.id}+{secrets.token_hex(4)}"
 
     def expire(self, db: Database, now: float) -> None:
         """Let it run out, so that the next sweep clears up anything that was left under it."""
         self.renew(db, now - 2 * self.length_s)
 
-    def dead(self, db: Database, now: float) -> dict[str, float]:
-        """Leases that have run out, or whose process was on this host and is gone."""
-        found = db.run("SELECT id, host, pid, born, expires FROM leases WHERE expires < ? OR host = ?", now, self.host)
-        return {
-            lease: expires
-            for lease, host, pid, born, expires in found
-            if lease != self.id
-            if (expires < now and self.lenient_until <= now) or (host == self.host and self._is_gone(pid, born))
-        }
+    def dead(self, db: Database, now: float) -> dict[str, list[tuple[str, float]]]:
+        """Leases that have run out, or whose process was on this host and is gone, each with its rows."""
+        sql = "SELECT id, host, pid, born, expires FROM leases WHERE expires < ? OR host = ? OR id LIKE '%+%'"
+        dead, alive = defaultdict(list), {self.id}
+        for row, host, pid, born, expires in db.run(sql, now, self.host):
+            lease = row.partition("+")[0]
+            if (expires < now and self.lenient_until <= now) or (host == self.host and self._is_gone(pid, born)):
+                dead[lease].append((row, expires))
+            else:
+                alive.add(lease)
+        return {lease: rows for lease, rows in dead.items() if lease not in alive}
 
     def _is_gone(self, pid: int, born: float) -> bool:
         return (pid, born) != (os.getpid(), self._born) and not _is_alive(pid, born)
@@ -49,7 +57,7 @@ class Lease:
             _reap(db, now, lease, whose, name)
 
     def sweep(self, db: Database, now: float) -> None:
-        """In a transaction of its own, since it takes whatever locks it finds that it needs."""
+        """It takes whatever locks it finds that it needs. What is locked is left for a later sweep."""
         if not (dead := self.dead(db, now)):
             return
         owned = {
@@ -57,11 +65,15 @@ class Lease:
             for table in ("runs", "claims", "holds")
             for tenant, run in db.run_for_keys(f"SELECT tenant, run FROM {table} WHERE lease IN (*)", list(dead))
         }
-        db.lock([lock_key(*key) for key in owned])
-        for key in owned:
-            self.reap_dead(db, now, *key)
-        for lease, expires in dead.items():
-            db.run("DELETE FROM leases WHERE id = ? AND expires = ?", lease, expires)
+        for key in sorted(owned):
+            with db.unless_locked():
+                db.lock([lock_key(*key)])
+                self.reap_dead(db, now, *key)
+                owned.remove(key)
+        for rows in () if owned else dead.values():
+            with db.unless_locked():
+                for row in rows:
+                    db.run("DELETE FROM leases WHERE id = ? AND expires = ?", *row)
 
 
 def grant(db: Database, lease: str, expires: float) -> None:

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from hashlib import blake2b
 from typing import Any
 
-from earmark.orchestrator.store.database import Database, StoreError, StoreUnavailable
+from earmark.orchestrator.store.database import ANSWER_S, Database, Locked, NoAnswer, StoreError, StoreUnavailable
+from earmark.orchestrator.store.watchdog import Watchdog
 
 try:
     import psycopg
@@ -28,25 +29,62 @@ _SESSION = """
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
 """
 """A process that is paused inside a transaction loses its connection, and with it the locks that others wait for."""
+_BRIEFLY_MS = 50
+_STARTED = "CAST(date_part('epoch', backend_start) AS TEXT)"
+_FORBIDDEN = (psycopg.errors.InsufficientPrivilege, psycopg.errors.UndefinedTable)
+"""A role that may not use the schema is told that its tables don't exist."""
+_PASSING = (
+    psycopg.OperationalError,
+    psycopg.InterfaceError,
+    psycopg.errors.IdleInTransactionSessionTimeout,
+    psycopg.errors.ReadOnlySqlTransaction,
+)
+
+
+def display_name(url: str) -> str:
+    """The URL without its password or its options."""
+    given = _parse(url)
+    user, port = given.get("user"), given.get("port")
+    host = given.get("host") or given.get("hostaddr", "")
+    return f"postgresql://{f'{user}@' if user else ''}{host}{f':{port}' if port else ''}/{given.get('dbname', '')}"
+
+
+def _parse(url: str) -> dict[str, Any]:
+    try:
+        given: dict[str, Any] = conninfo_to_dict(url)
+    except psycopg.Error:  # its message quotes the URL, password and all
+        raise StoreError("The store's URL can't be read; write it like postgresql://user@host/database.") from None
+    if "%40" not in url and any("@" in given.get(part, "").lstrip("@") for part in ("host", "dbname")):
+        # Part of the password has been taken for a name, which an error would show.
+        raise StoreError("The store's URL can't be read; in its password, write @ as %40 and / as %2F.")
+    return given
 
 
 class Postgres(Database):
     def __init__(self, url: str) -> None:
-        try:
-            given: dict[str, Any] = conninfo_to_dict(url)
-        except psycopg.Error:  # its message quotes the URL, password and all
-            raise StoreError("The store's URL can't be read; write it like postgresql://user@host/database.") from None
-        if "%40" not in url and any("@" in given.get(part, "").lstrip("@") for part in ("host", "dbname")):
-            # Part of the password has been taken for a name, which an error would show.
-            raise StoreError("The store's URL can't be read; in its password, write @ as %40 and / as %2F.")
+        given = _parse(url)
         self._password = str(given.get("password", ""))
-        with self._translated():
+        try:
             self._connection = psycopg.connect(
                 **_NETWORK | given, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
             )
-            self._connection.adapters.register_loader("numeric", IntLoader)  # sums of whole picodollars
-            self._connection.execute(_SESSION)
-            self.clock_offset = self.one("SELECT date_part('epoch', clock_timestamp())")[0] - time.time()
+        except _PASSING as error:
+            raise StoreUnavailable(self._explain(error)) from None
+        self._connection.adapters.register_loader("numeric", IntLoader)  # sums of whole picodollars
+        self._watchdog = Watchdog(self._connection.fileno(), ANSWER_S)
+        try:
+            with self._translated(), self._watchdog:
+                self._connection.execute(_SESSION)
+            self.limit_waits(ANSWER_S)
+            with self._translated():
+                now, pid, started = self.one(
+                    f"SELECT date_part('epoch', clock_timestamp()), pg_backend_pid(), (SELECT {_STARTED} "
+                    "FROM pg_stat_activity WHERE pid = pg_backend_pid())"
+                )
+        except BaseException:
+            self.close()
+            raise
+        self.clock_offset, self.session = now - time.time(), (pid, started)
 
     @property
     def is_broken(self) -> bool:
@@ -55,13 +93,21 @@ class Postgres(Database):
     def run(self, sql: str, *values: Any) -> list[Any]:
         # Numbered here, because psycopg's own scan of a long statement costs more than the rest of a call.
         numbered = sql.replace("%", "%%").replace("?", "$%d") % tuple(range(1, len(values) + 1))
-        cursor = self._connection.execute(numbered, values)
+        with self._watchdog:
+            cursor = self._connection.execute(numbered, values)
         return cursor.fetchall() if cursor.description else []
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        with self._translated(), self._connection.transaction():
-            yield
+        with self._translated():
+            self.run("BEGIN")
+            try:
+                yield
+            except BaseException:
+                with suppress(psycopg.Error):
+                    self.run("ROLLBACK")
+                raise
+            self.run("COMMIT")
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -77,26 +123,60 @@ class Postgres(Database):
             )
             self.run("SELECT count(pg_advisory_xact_lock(key)) FROM unnest(CAST(? AS BIGINT[])) AS key", numbers)
 
+    def limit_waits(self, seconds: float) -> None:
+        self._lock_wait_ms = int(seconds * 500)
+        with self._translated():
+            self.run(f"SET lock_timeout = {self._lock_wait_ms}")
+        self._watchdog.limit_s = seconds
+
+    def hurry(self) -> None:
+        self.run(f"SET LOCAL lock_timeout = {_BRIEFLY_MS}")
+
+    @contextmanager
+    def unless_locked(self) -> Iterator[None]:
+        self.run("SAVEPOINT part")
+        try:
+            self.hurry()
+            yield
+            self.run(f"SET LOCAL lock_timeout = {self._lock_wait_ms}")
+        except psycopg.errors.LockNotAvailable:
+            self.run("ROLLBACK TO SAVEPOINT part")
+        self.run("RELEASE SAVEPOINT part")
+
+    def end_session(self, session: Any) -> None:
+        sql = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid = ? AND {_STARTED} = ?"
+        with suppress(StoreError), self._translated():  # a role that may not do this waits for the server to notice
+            self.run(sql, *session)
+
     def tables(self) -> set[str]:
         return {name for (name,) in self.run("SELECT tablename FROM pg_tables WHERE schemaname = 'earmark'")}
 
     def prepare(self) -> None:
+        exists = "SELECT 1 FROM pg_namespace WHERE nspname = 'earmark'"
         with self.writing():
-            self.lock(["schema"])
-            if not self.one("SELECT 1 FROM pg_namespace WHERE nspname = 'earmark'"):
-                self.run("CREATE SCHEMA earmark")
+            if not self.one(exists):  # the lock is not taken otherwise, since whoever has it could be stopped
+                self.lock(["schema"])
+                if not self.one(exists):
+                    self.run("CREATE SCHEMA earmark")
 
     def close(self) -> None:
         self._connection.close()
+        self._watchdog.close()
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
-        errors = psycopg.errors
-        passing = (errors.IdleInTransactionSessionTimeout, errors.ReadOnlySqlTransaction, psycopg.InterfaceError)
         try:
             yield
-        except (psycopg.OperationalError, errors.InsufficientPrivilege, *passing) as error:
-            said = " ".join(str(error).partition("\n")[0].split()).rstrip(".")
-            said = said.replace(self._password, "[password]") if self._password else said
-            kind = StoreError if isinstance(error, errors.InsufficientPrivilege) else StoreUnavailable
-            raise kind(f"The PostgreSQL store can't be used now: {said}.") from None
+        except _FORBIDDEN as error:
+            raise StoreError(self._explain(error)) from None
+        except psycopg.errors.LockNotAvailable as error:
+            raise Locked(self._explain(error)) from None
+        except _PASSING as error:
+            if self._watchdog.has_fired:
+                raise NoAnswer(f"The PostgreSQL store did not answer in {self._watchdog.limit_s:g} seconds.") from None
+            raise StoreUnavailable(self._explain(error)) from None
+
+    def _explain(self, error: Exception) -> str:
+        said = " ".join(str(error).partition("\n")[0].split()).rstrip(".")
+        said = said.replace(self._password, "[password]") if self._password else said
+        return f"The PostgreSQL store can't be used now: {said}."

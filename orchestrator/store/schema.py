@@ -3,9 +3,10 @@
 Money is in picodollars and times are Unix seconds. An empty tenant, feature or run means that none was named.
 """
 
+import os
 from pathlib import Path
 
-from earmark.orchestrator.store.database import MEMORY, Database, StoreError
+from earmark.orchestrator.store.database import ANSWER_S, MEMORY, Database, StoreError
 
 _FIRST = """
 CREATE TABLE earmark_store (format BIGINT NOT NULL, purpose TEXT);
@@ -88,14 +89,26 @@ INSERT INTO earmark_store (format) VALUES (0)
 
 STEPS = [_FIRST]
 """Step N takes a store from format N to format N + 1. A released step never changes: add another."""
+_MIGRATION_S = 3_600
 
 
 def is_url(location: str) -> bool:
     return location.lower().startswith(("postgresql://", "postgres://"))
 
 
-def locate(location: str | Path) -> str:
-    text = str(location).strip()
+def display_name(location: str) -> str:
+    if not is_url(location):
+        return location
+    from earmark.orchestrator.store import postgres
+
+    return postgres.display_name(location)
+
+
+def locate(location: object) -> str:
+    if not isinstance(text := os.fspath(location) if isinstance(location, os.PathLike) else location, str):
+        kind = type(location).__name__  # its repr could hold a password
+        raise StoreError(f"A store is a file's path, a postgresql:// URL or ':memory:', not a {kind} object.")
+    text = text.strip()
     if is_url(text):
         return "postgresql" + text[text.index(":") :]
     if not text or "://" in text or "password=" in text:  # as a path, a connection string would be shown
@@ -122,7 +135,9 @@ def connect(location: str, *, create: bool) -> Database:
         if create or found < len(STEPS):
             db.prepare()
         if found < len(STEPS):
+            db.limit_waits(_MIGRATION_S)
             _migrate(db, name)
+            db.limit_waits(ANSWER_S)
     except BaseException:
         db.close()
         raise

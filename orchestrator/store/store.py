@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from earmark.agents.errors import SetupError
 from earmark.guards.amounts import Amount
 from earmark.orchestrator.ledger.rows import check_name
-from earmark.orchestrator.store import journal, tenants
+from earmark.orchestrator.store import journal, schema, tenants
 from earmark.orchestrator.store.backend import Backend
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.tenants import PERIODS, Period, Tenant
@@ -53,7 +53,7 @@ class Store:
     ) -> None:
         if not (lease_s > 0 and timeout_s > 0 and wait_s >= 0):
             raise SetupError("A store needs lease_s and timeout_s above zero, and wait_s of zero or more.")
-        self._backend = Backend(location, lease_s, timeout_s, wait_s, clock)
+        self._backend = Backend(schema.locate(location), lease_s, timeout_s, wait_s, clock)
 
     async def __aenter__(self) -> Self:
         await self._backend.__aenter__()

@@ -146,7 +146,7 @@ class Cluster(Generic[OutputT]):
         order = Order(application, self.queue, parts, limits, *timing, admission.cap, admission.extra)
         try:
             journal.write(entries=[journal.entry(ROOT, GOAL, [to_saved(message) for message in messages])])
-            await store._backend.apply(lambda db, _: None)
+            await store._backend.apply(lambda db, _: None, application.claim.tenant, application.claim.run)
             execution = await self._client.start_workflow(
                 coordinator.NAME,
                 pack(order),

@@ -79,9 +79,13 @@ class SteppedWriter(Writer):
         self.waiting.append(write)
         self._woken.set()
 
-    def finish(self, patience_s):
+    def close(self, closed):
         self._is_last = True
         self._woken.set()
+        closed.set_result(None)
+
+    def reopen(self):
+        return False
 
     async def _drive(self):
         process, loop = self.process, asyncio.get_running_loop()

@@ -9,6 +9,7 @@ from earmark.agents.errors import RunNotPermitted
 from earmark.orchestrator.budget.money import Pico, to_usd
 from earmark.orchestrator.runtime.resume.journal import Journal, unavailable
 from earmark.orchestrator.store import journal, runs, tenants
+from earmark.orchestrator.store.backend import Backend
 from earmark.orchestrator.store.batch import Write
 from earmark.orchestrator.store.database import StoreUnavailable
 from earmark.orchestrator.store.runs import Admission, Claim, RunRequest
@@ -23,39 +24,37 @@ def apply_for(run_id: str, tenant: str | None, feature: str | None, cap: Pico | 
     return RunRequest(Claim(run_id, tenant or "", secrets.token_hex(12)), feature or "", cap, fingerprint)
 
 
-async def admit(store: Store, application: RunRequest, holder: str | None = None) -> tuple[Admission, Journal]:
+async def admit(
+    store: Store, request: RunRequest, holder: str | None = None, deadline: float | None = None
+) -> tuple[Admission, Journal]:
     """Raises `RunNotPermitted`, with nothing held, if the run can't start."""
-    claim = application.claim
+    claim, backend = request.claim, store._backend
     try:
-        await store._backend.serve("runtime")
-        admission = await _wait_turn(store, application, holder or store._backend.lease.id)
+        await backend.serve("runtime", deadline)
+        admission = await _wait_turn(backend, request, holder or backend.lease.id, deadline)
         if admission.refusal:
             raise RunNotPermitted(admission.refusal)
         past = journal.StoredRun()
         if admission.resumed:
-            past = await store._backend.read(lambda db, _: journal.load(db, claim.run, claim.tenant))
+            past = await backend.read(lambda db, _: journal.load(db, claim.run, claim.tenant))
     except BaseException as error:
-        if (
-            store._backend.is_serving
-        ):  # an application that was given up on may still land, so its withdrawal follows it
-            store._backend.put(Write(claim.tenant, claim.run, rule=partial(runs.release, claim=claim, summary=None)))
+        if backend.is_serving:  # a request that was given up on may still land, so its withdrawal follows it
+            withdraw = partial(runs.release, claim=claim, summary=None)
+            backend.put(Write(claim.tenant, claim.run, rule=withdraw, ends_run=True))
         if isinstance(error, StoreUnavailable):
             raise RunNotPermitted(unavailable(error)) from None
         raise
-    return admission, Journal(store, claim, past)
+    return admission, Journal(store, claim, past, deadline)
 
 
-async def _wait_turn(store: Store, application: RunRequest, holder: str) -> Admission:
-    claim = application.claim
-    rule = partial(runs.admit, lease=store._backend.lease, request=application, holder=holder)
-    admission = await store._backend.apply(rule, claim.tenant, claim.run)
+async def _wait_turn(backend: Backend, request: RunRequest, holder: str, deadline: float | None) -> Admission:
+    claim = request.claim
+    rule = partial(runs.admit, lease=backend.lease, request=request, holder=holder)
+    admission = await backend.apply(rule, claim.tenant, claim.run, deadline)
     if admission.waits:
         with suppress(TimeoutError):
-            async with (
-                asyncio.timeout(store._backend.wait_s),
-                store._backend.queues.setdefault(claim.tenant, asyncio.Lock()),
-            ):
+            async with asyncio.timeout_at(deadline), asyncio.timeout(backend.wait_s), backend.queue(claim.tenant):
                 pause_s = _FIRST_PAUSE_S
-                while (admission := await store._backend.apply(rule, claim.tenant, claim.run)).waits:
+                while (admission := await backend.apply(rule, claim.tenant, claim.run)).waits:
                     await asyncio.sleep(pause_s := min(2 * pause_s, _LONGEST_PAUSE_S))
     return admission

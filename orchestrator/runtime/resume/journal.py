@@ -1,10 +1,10 @@
 """A run's link to its store: what it writes as it goes, and what it finds there when it is resumed."""
 
+import os
 import re
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.runtime.resume.recovery import earlier_branches
 from earmark.orchestrator.store import runs
 from earmark.orchestrator.store.batch import Write
-from earmark.orchestrator.store.database import StoreUnavailable
+from earmark.orchestrator.store.database import Database, StoreUnavailable
 from earmark.orchestrator.store.journal import BranchRecord, Entry, StoredRun
 from earmark.orchestrator.store.store import Store
 
@@ -25,8 +25,12 @@ _THREAD = re.compile(r"(\w+)\.(\d+)/")
 
 
 class Journal:
-    def __init__(self, store: Store, claim: runs.Claim, past: StoredRun) -> None:
+    def __init__(self, store: Store, claim: runs.Claim, past: StoredRun, deadline: float | None = None) -> None:
         self.store, self.claim = store, claim
+        self.note: str | None = None
+        """For the run's result, if the store has not recorded all of it."""
+        self._deadline, self._pid = deadline, os.getpid()
+        self._rejection: Exception | None = None
         self.rows, self.branches = list(past.rows), earlier_branches(past)
         self._entries = {(path, key): data for path, key, data in past.entries}
         self._recorded = self._committed = 0
@@ -65,12 +69,12 @@ class Journal:
 
     def write(self, *, branch: BranchRecord | None = None, entries: Sequence[Entry] = ()) -> None:
         self._recorded += bool(entries)
-        self.store._backend.put(
-            Write(self.claim.tenant, self.claim.run, self.claim.token, branch=branch, entries=entries)
-        )
+        self._put(Write(*self._where, self.claim.token, branch=branch, entries=entries))
 
     async def hold(self, row: Row) -> Refusal | None:
         """Make a hold durable. Whatever comes of this, the row must be settled afterwards."""
+        if self._is_inherited:
+            return runs.LOST
         row.at = self.store._backend.now()
         try:
             refusal: Refusal | None = await self.store._backend.commit(Write(*self._where, self.claim.token, hold=row))
@@ -83,7 +87,7 @@ class Journal:
         row.ended = self.store._backend.now()
         row.at = row.at or row.ended
         self._recorded += bool(entries)
-        self.store._backend.put(Write(*self._where, self.claim.token, settlement=row, entries=entries))
+        self._put(Write(*self._where, self.claim.token, settlement=row, entries=entries))
 
     @property
     def has_uncommitted(self) -> bool:
@@ -91,13 +95,15 @@ class Journal:
 
     async def commit(self) -> Refusal | None:
         """Writes land in order, so all the earlier ones have once this is answered, unless the run was lost."""
-        recorded = self._recorded
+        recorded, check = self._recorded, Write(*self._where, rule=lambda db, _: runs.is_current(db, self.claim))
         try:
-            is_ours = await self.store._backend.apply(lambda db, _: runs.is_current(db, self.claim), *self._where)
+            is_ours = not self._is_inherited and await self.store._backend.commit(check, self._deadline)
         except StoreUnavailable as trouble:
             return unavailable(trouble)
         if not is_ours:
             return runs.LOST
+        if self._rejection:
+            return unavailable(self._rejection)
         self._committed = max(self._committed, recorded)
         return None
 
@@ -105,19 +111,46 @@ class Journal:
         """Hold more against the tenant."""
         try:
             grown = partial(runs.grow, claim=self.claim, amount=amount, once=secrets.token_hex(8))
-            return await self.store._backend.apply(grown, *self._where)
+            return await self.store._backend.apply(grown, *self._where, self._deadline)
         except StoreUnavailable as trouble:
             return unavailable(trouble)
 
     async def release(self, summary: runs.Summary | None) -> None:
         """If the store is away, this lands when it is back, and the result is not kept waiting for it."""
-        with suppress(StoreUnavailable):
-            await self.store._backend.apply(lambda db, now: runs.release(db, now, self.claim, summary), *self._where)
+
+        def release(db: Database, now: float) -> None:
+            # A run with a gap in its records can't be handed back from them.
+            ending = summary._replace(finished=False) if summary and self._rejection else summary
+            runs.release(db, now, self.claim, ending)
+
+        if self._is_inherited:
+            return
+        try:
+            await self.store._backend.commit(Write(*self._where, rule=release, ends_run=True), self._deadline)
+        except StoreUnavailable as trouble:
+            self.note = (
+                f"{trouble} This run is not fully recorded yet. It will be if the store comes back while this process "
+                "lives; otherwise its unrecorded calls are charged their holds, and resuming makes them again."
+            )
+
+    def _put(self, write: Write) -> None:
+        if not self._is_inherited:
+            write.on_rejected = self._rejected
+            self.store._backend.put(write)
+
+    def _rejected(self, error: Exception) -> None:
+        self._rejection = error
+        self.note = f"{error} Part of this run is not recorded, and resuming it would do that part again."
+
+    @property
+    def _is_inherited(self) -> bool:
+        """In the child of a fork, the run is still the parent's."""
+        return self._pid != os.getpid()
 
     @property
     def _where(self) -> tuple[str, str]:
         return self.claim.tenant, self.claim.run
 
 
-def unavailable(trouble: StoreUnavailable) -> Refusal:
+def unavailable(trouble: Exception) -> Refusal:
     return Refusal("store_unavailable", f"{trouble} Nothing is sent until it can be recorded.")

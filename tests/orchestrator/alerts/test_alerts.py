@@ -334,8 +334,8 @@ async def test_a_refusal_is_told_once_even_if_the_store_is_away(store, monkeypat
 async def test_a_claim_whose_answer_was_lost_is_still_sent(store, monkeypatch, until):
     apply, lost = store._backend.apply, []
 
-    async def flaky(rule, *names):
-        answer = await apply(rule, *names)
+    async def flaky(rule, *names, **options):
+        answer = await apply(rule, *names, **options)
         if isinstance(answer, list) and answer and not lost:
             lost.append(answer)
             raise StoreUnavailable("The answer was lost.")

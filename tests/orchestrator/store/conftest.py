@@ -22,10 +22,8 @@ class Process:
         """Every batch of writes is committed, reported as failed, and so repeated."""
         self._is_repeat = False
         self.store = Store(location, clock=lambda: time.time() + self.skipped_s, **options)
-        self._awaited = []
-        connect, commit = self.store._backend._connect, self.store._backend.commit
+        connect = self.store._backend._connect
         self.store._backend._connect = lambda: self._tapped(connect())
-        self.store._backend.commit = lambda write, *timeout: self._awaited.append(write) or commit(write, *timeout)
 
     def _tapped(self, db):
         @contextmanager
@@ -71,8 +69,6 @@ class Process:
             self.store._backend._writer._abandoned.set()
             while not task.done():
                 task.cancel()
-                for write in self._awaited:
-                    self.store._backend._time_out(write.answer)
                 await asyncio.wait([task], timeout=0.01)
         with suppress(asyncio.CancelledError):
             task.result()

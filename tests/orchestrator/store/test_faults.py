@@ -72,7 +72,7 @@ async def test_nothing_is_sent_during_trouble_and_the_paid_reply_lands_afterward
             return "Done."
         await outage.__aenter__()
         here.store._backend.timeout_s = 0.1
-        return Say(long, [("look", {})], output_tokens=100)
+        return Say(long, [("look", {})], output_tokens=8000)
 
     agent = Agent(ScriptedModel(script), tools=[look])
     async with Runtime(store=here.store) as runtime:
