@@ -53,7 +53,7 @@ async def test_a_missing_type_that_the_model_must_supply_is_named_with_the_remed
     [
         '"Context[Missing]"',
         'Context["Missing"]',
-        pytest.param("Context[Missing]", marks=pytest.mark.skipif(sys.version_info < (3, 14), reason="needs 3.14")),
+        *(["Context[Missing]"] if sys.version_info >= (3, 14) else []),  # annotations are lazy from 3.14
     ],
 )
 async def test_quoted_and_lazy_annotations_may_name_missing_types(context):

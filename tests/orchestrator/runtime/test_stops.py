@@ -63,7 +63,7 @@ async def test_a_bug_in_a_role_keeps_what_was_found():
 
 
 async def test_a_breach_is_recorded_in_full_and_stops_only_its_branch(serve, model):
-    sim, runtime = await serve([Say("Dear.", input_tokens=100_000, output_tokens=0), "Hi"])
+    sim, runtime = await serve([Say("Dear.", input_tokens=99_995, output_tokens=1), "Hi"])
     async with (
         runtime.envelope("1") as run,
         run.child("a", usd="0.10") as breaker,
