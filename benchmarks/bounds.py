@@ -18,7 +18,6 @@ import genai_prices
 import httpx2
 
 from earmark.agents import Usage
-from earmark.orchestrator.providers.clients import Clients
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.wire.api import Api
 from earmark.orchestrator.wire.client_requests import MalformedRequest, UsageCache, model_of
@@ -79,7 +78,7 @@ def their_counts(api: Api, exchange: Json) -> tuple[int, ...] | None:
         usage = event.get("message", event.get("response", event)).get("usage") or {}
         body["usage"] |= {name: value for name, value in usage.items() if value is not None}
     try:
-        usage = genai_prices.extract_usage(body, provider_id=api.vendor, api_flavor=FLAVORS[api.name]).usage
+        usage = genai_prices.extract_usage(body, provider_id=api.sdk, api_flavor=FLAVORS[api.name]).usage
     except ValueError:
         return None
     names = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
@@ -97,7 +96,7 @@ def explanation(ours: Usage | None, theirs: tuple[int, ...] | None, body: Json) 
 
 
 def replay(path: Path) -> Json:
-    routes = Routes(Clients(dict.fromkeys(("anthropic", "openai"), "http://127.0.0.1:9")), {}, {})
+    routes = Routes(clients=dict.fromkeys(("anthropic", "openai"), "http://127.0.0.1:9"))
     memories: dict[str, UsageCache] = defaultdict(UsageCache)
     tally: Counter[str] = Counter()
     refusals: Counter[str] = Counter()
@@ -109,7 +108,7 @@ def replay(path: Path) -> Json:
         memory, succeeded = memories[exchange["conversation"]], exchange["status"] == 200
         try:
             route = routes[f"{exchange['api']}:{model_of(request)}"]
-            parsed = memory.parse(route.api, request, listed=True)
+            parsed = memory.parse(route.dialect, request)
         except MalformedRequest:
             tally["refused"] += 1
             refusals["malformed_request"] += 1

@@ -92,7 +92,10 @@ def earmark(folder: Path, upstream: str, store: Store) -> Iterator[Target]:
     key = asyncio.run(create_key(store, "bench"))
     program = Path(sysconfig.get_path("scripts"), "earmark")
     command = (program, "gateway", "--store", folder / "gateway.db", "--openai-url", upstream)
-    with serving(folder, *command, OPENAI_API_KEY=PROVIDER_KEY) as (port, process):
+    with serving(folder, *command, "--openai-key-variable", "UPSTREAM_KEY", UPSTREAM_KEY=PROVIDER_KEY) as (
+        port,
+        process,
+    ):
         yield Target(port, key, process)
 
 

@@ -5,7 +5,9 @@ from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.ledger import CallReservation, CallSettlement
 from earmark.orchestrator.providers.failures import CallFailed
+from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.throttle import RateLimit
+from earmark.orchestrator.providers.transport import InProcessModel, ModelRequest, ModelResponse, StreamChunk
 from earmark.orchestrator.runtime.branch import Branch
 from earmark.orchestrator.runtime.observer import CallCostObserver, CallRefused, ObserverError
 from earmark.orchestrator.runtime.result import Result
@@ -21,9 +23,13 @@ __all__ = [
     "CallReservation",
     "CallSettlement",
     "Envelope",
+    "InProcessModel",
     "InvalidOutput",
+    "ModelRequest",
+    "ModelResponse",
     "ObserverError",
     "Price",
+    "Provider",
     "RateLimit",
     "Result",
     "RunNotPermitted",
@@ -31,5 +37,6 @@ __all__ = [
     "SetupError",
     "Stopped",
     "Store",
+    "StreamChunk",
     "Workflow",
 ]

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from earmark.orchestrator.budget.money import scaled, to_pico
-from earmark.orchestrator.budget.pricelist import PriceList, in_force
+from earmark.orchestrator.budget.pricelist import PriceList, bundled, in_force
 from earmark.orchestrator.budget.prices import WEB_SEARCH, Rates, Tariff, per_token
 
 if TYPE_CHECKING:
@@ -26,8 +26,12 @@ class Unlisted(LookupError):
     """The list has no price that can be relied on."""
 
 
-def look_up(vendor: str, model: str, day: date) -> Tariff:
-    listing = in_force()
+def look_up(vendor: str | None, model: str, day: date) -> Tariff:
+    """`vendor` is a host's id in the list. A download holds only the built-in providers' prices."""
+    if vendor is None:
+        raise Unlisted("has no price")
+    if vendor not in (listing := in_force()).models and vendor not in (listing := bundled((vendor,))).models:
+        raise Unlisted(f"has no price, since genai-prices has no host {vendor!r:.60}")
     tariff = _look_up(listing, vendor, model.lower(), day)
     listing.warn_if_stale(day)
     return tariff

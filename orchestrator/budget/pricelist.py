@@ -95,11 +95,11 @@ def in_force() -> PriceList:
 
 
 @cache
-def bundled() -> PriceList:
+def bundled(vendors: tuple[str, ...] = VENDORS) -> PriceList:
     """Not the library's current snapshot, which any other user of it in this process may replace."""
     from genai_prices.data import providers
 
-    return PriceList({each.id: each.models for each in providers if each.id in VENDORS}, f"genai-prices {_version()}")
+    return PriceList({each.id: each.models for each in providers if each.id in vendors}, f"genai-prices {_version()}")
 
 
 def pack(models: Mapping[str, Any]) -> bytes:
@@ -109,17 +109,21 @@ def pack(models: Mapping[str, Any]) -> bytes:
 
 def unpack(packed: bytes) -> PriceList:
     """Raises `Superseded`, or for damaged data whatever reading it leads to."""
-    from genai_prices.types import _providers_from_raw
-
     kept = orjson.loads(packed)["list"]
     if _sealed(kept) != packed:
         raise ValueError("The checksum is wrong.")
     if _numbers(_version()) > _numbers(kept["over"]):
         raise Superseded
-    raw = [{"id": name, "name": name, "api_pattern": "", "models": kept["models"][name]} for name in VENDORS]
     source = f"genai-prices download {kept['fetched']} {_digest(kept['models'])[:8]}"
-    models = {provider.id: provider.models for provider in _providers_from_raw(raw)}
+    models = {vendor: parse_models(kept["models"][vendor]) for vendor in VENDORS}
     return PriceList(models, source, date.fromisoformat(kept["fetched"]))
+
+
+def parse_models(raw: object) -> list["ModelInfo"]:
+    """The one use of a private name of genai-prices, whose public way to parse a list is to download it."""
+    from genai_prices.types import _providers_from_raw
+
+    return _providers_from_raw([{"id": "any", "name": "any", "api_pattern": "", "models": raw}])[0].models
 
 
 def keep(packed: bytes) -> None:

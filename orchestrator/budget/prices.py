@@ -1,7 +1,7 @@
 """What a model's tokens cost."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
 from earmark.agents.errors import SetupError
@@ -11,15 +11,16 @@ from earmark.orchestrator.budget.money import Pico, scaled, to_pico
 
 WEB_SEARCH = to_pico("0.01")
 """Both vendors' fee for one search."""
+_DOLLAR = to_pico(1)
 
 
 def per_token(per_million: Amount, name: str = "price") -> Pico:
     return scaled(to_pico(per_million, name), 1, 1_000_000)
 
 
-def regional(amount: Pico) -> Pico:
-    """Both vendors charge a tenth more for keeping a request in one region."""
-    return scaled(amount, 11, 10)
+def surcharged(amount: Pico, surcharge: Pico) -> Pico:
+    """`surcharge` is what is added to each dollar."""
+    return scaled(amount, _DOLLAR + surcharge, _DOLLAR)
 
 
 class Rates(NamedTuple):
@@ -44,8 +45,8 @@ class Rates(NamedTuple):
             + searches * self.web_search
         )
 
-    def regional(self) -> "Rates":
-        return Rates._make([*map(regional, self[:-1]), self.web_search])
+    def surcharged(self, surcharge: Pico) -> "Rates":
+        return Rates._make([*(surcharged(rate, surcharge) for rate in self[:-1]), self.web_search])
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,14 @@ class Tariff:
             if input_tokens > above:
                 return rates
         return bands[-1][1]
+
+    def surcharged(self, surcharge: Pico) -> "Tariff":
+        if not surcharge:
+            return self
+        tiers = {
+            tier: [(above, rates.surcharged(surcharge)) for above, rates in bands] for tier, bands in self.tiers.items()
+        }
+        return replace(self, tiers=tiers)
 
     @property
     def largest_prompt(self) -> int | None:

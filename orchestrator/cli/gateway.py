@@ -16,6 +16,7 @@ from earmark.orchestrator.cli.alerting import alert_listeners, alert_options, wi
 from earmark.orchestrator.cli.loading import load_object
 from earmark.orchestrator.cli.options import gateway_store_option, own_prices, prices_option
 from earmark.orchestrator.cli.prices import warn
+from earmark.orchestrator.cli.setup import key_in, load_providers, provider_option
 from earmark.orchestrator.cli.terminal import explained
 from earmark.orchestrator.gateway import Gateway
 from earmark.orchestrator.planning.pricing import list_status
@@ -23,7 +24,7 @@ from earmark.orchestrator.store import keys
 from earmark.orchestrator.store.store import Store
 
 
-@click.command(epilog="The provider keys come from ANTHROPIC_API_KEY and OPENAI_API_KEY.")
+@click.command(epilog="The vendors' keys come from ANTHROPIC_API_KEY and OPENAI_API_KEY, and go to no other server.")
 @gateway_store_option
 @click.option("--port", type=click.IntRange(0, 65535), default=4000, show_default=True, metavar="N")
 @click.option(
@@ -31,6 +32,9 @@ from earmark.orchestrator.store.store import Store
 )
 @click.option("--anthropic-url", metavar="URL", help="In place of Anthropic's own.")
 @click.option("--openai-url", metavar="URL", help="In place of OpenAI's own.")
+@click.option("--anthropic-key-variable", metavar="NAME", help="The environment variable with --anthropic-url's key.")
+@click.option("--openai-key-variable", metavar="NAME", help="The environment variable with --openai-url's key.")
+@provider_option
 @prices_option
 @click.option("--guard", "guards", metavar="MODULE:NAME", multiple=True, help="A guard of your own.")
 @click.option("--max-effort", type=click.Choice(EFFORTS[:-1], case_sensitive=False), default="max", metavar="LEVEL")
@@ -47,9 +51,12 @@ def command(
     with explained():
         opened = Store(store, lease_s=lease_s, timeout_s=10)
         alerts = alert_listeners(opened, options.pop("alert_webhook"), options.pop("alert_at"))
+        variables = {prefix: options.pop(f"{prefix}_key_variable") for prefix in ("anthropic", "openai")}
         gateway = Gateway(
             opened,
             listeners=alerts,
+            providers=load_providers(options.pop("providers")),
+            provider_keys={prefix: key_in(variable) for prefix, variable in variables.items() if variable},
             prices=own_prices(prices),
             guards=[load_object(name, "--guard") for name in guards],
             limits=Limits(max_effort=max_effort),
@@ -79,7 +86,7 @@ async def _serve(gateway: Gateway) -> None:
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
     async with gateway:
         has_keys = any(not key.revoked for key in await gateway.store._backend.apply(lambda db, _: keys.listed(db)))
-        click.echo(f"Serving {' and '.join(gateway.upstreams.served)} at {gateway.url}", err=True)
+        click.echo(f"Serving {' and '.join(gateway.served)} at {gateway.url}", err=True)
         if not has_keys:
             click.echo("Every request needs a key, and there is none yet; run `earmark key create TENANT`.", err=True)
         gc.freeze()  # or each full collection rereads every module, while all the calls wait

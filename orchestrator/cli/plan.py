@@ -18,7 +18,7 @@ from earmark.orchestrator.cli.prices import warn
 from earmark.orchestrator.cli.terminal import console, explained, many, money, print_json, print_table
 from earmark.orchestrator.planning.forecasts import Forecast, Share, forecast
 from earmark.orchestrator.planning.pricing import list_status
-from earmark.orchestrator.providers.names import split_name
+from earmark.orchestrator.providers.registry import split_name
 
 _SUBSCRIPTION = ("plan_price", "margin", "runs")
 

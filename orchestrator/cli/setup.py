@@ -1,6 +1,8 @@
 """The options that say what is run and on which model, and the workflow and runtime that they make."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import click
@@ -12,11 +14,15 @@ from earmark.guards.limits import EFFORTS
 from earmark.orchestrator import Runtime, Store, Workflow
 from earmark.orchestrator.cli.loading import load_object, load_work
 from earmark.orchestrator.cli.options import own_prices, prices_option, store_option, written_price
-from earmark.orchestrator.providers.names import split_name
+from earmark.orchestrator.providers.provider import Provider, pointed_at
+from earmark.orchestrator.providers.registry import at_host, by_prefix, split_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _WITH_FILES = " Workers can search and read a folder of the user's files, which the task is about."
+provider_option = click.option(
+    "--provider", "providers", metavar="MODULE:NAME", multiple=True, help="A Provider of your own."
+)
 _OPTIONS = (
     click.option("--model", metavar="API:NAME", help="anthropic:NAME, openai:NAME or openai-chat:NAME."),
     click.option("--files", metavar="DIR", help="A folder that workers may search and read."),
@@ -27,6 +33,8 @@ _OPTIONS = (
         "--effort", type=click.Choice(EFFORTS[:-1], case_sensitive=False), metavar="LEVEL", help="none to max."
     ),
     click.option("--base-url", metavar="URL", help="The model's server, if it is not the vendor's."),
+    click.option("--key-variable", metavar="NAME", help="The environment variable that holds that server's key."),
+    provider_option,
     click.option("--price", metavar="IN/OUT", help="Dollars per million tokens, like 3/15. It may be 0/0."),
     click.option("--context-window", type=click.IntRange(1), metavar="N", help="In tokens. It goes with --price."),
     prices_option,
@@ -67,18 +75,35 @@ def make_work(given: dict[str, Any]) -> Workflow[Any] | Agent[Any]:
 
 
 def make_runtime(given: dict[str, Any], store: Store, **options: Any) -> Runtime:
-    url, price, window = given["base_url"], given["price"], given["context_window"]
-    clients, prices = {}, own_prices(given["prices"])
+    url, variable, price, window = (given[name] for name in ("base_url", "key_variable", "price", "context_window"))
+    providers, prices = by_prefix(load_providers(given["providers"])), own_prices(given["prices"])
     options["guards"] = [load_object(name, "--guard") for name in given["guards"]]
-    if not (url or price or window):
-        return Runtime(store=store, prices=prices, **options)
-    if not given["model"]:
-        raise SetupError("--base-url, --price and --context-window describe a model; name it with --model.")
-    prefix, name = split_name(given["model"])
-    if url:  # Anthropic's SDK adds the /v1 itself
-        clients[prefix] = url.strip().rstrip("/").removesuffix("/v1") if prefix == "anthropic" else url
-    if window and not price:
-        raise SetupError("--context-window goes with --price, as in --price 3/15 --context-window 8192.")
-    if price:
-        prices[f"{prefix}:{name}"] = written_price(price, context_window=window)
-    return Runtime(store=store, clients=clients, prices=prices, **options)
+    if url or variable or price or window:
+        if not given["model"]:
+            raise SetupError(
+                "--base-url, --key-variable, --price and --context-window describe a model; name it with --model."
+            )
+        if window and not price:
+            raise SetupError("--context-window goes with --price, as in --price 3/15 --context-window 8192.")
+        prefix, name = split_name(given["model"], providers)
+        for provider in at_host(prefix, providers):
+            provider = pointed_at(provider, url) if url else provider
+            providers[provider.prefix] = replace(provider, api_key=key_in(variable)) if variable else provider
+        if price:
+            prices[f"{prefix}:{name}"] = written_price(price, context_window=window)
+    return Runtime(store=store, providers=providers.values(), prices=prices, **options)
+
+
+def load_providers(names: Iterable[str]) -> list[Provider]:
+    providers = [load_object(name, "--provider") for name in names]
+    if not all(isinstance(each, Provider) for each in providers):
+        raise SetupError("--provider must name a Provider object, like hosts:ACME.")
+    return providers
+
+
+def key_in(variable: str) -> str:
+    """A key is named by its variable, since every user of a machine can see a command's arguments."""
+    if not (key := os.environ.get(variable.strip(), "").strip()):
+        # The name is not shown, in case it is the key itself.
+        raise SetupError("The key's variable is not set; give the name of an environment variable, without a $.")
+    return key

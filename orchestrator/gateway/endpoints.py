@@ -18,7 +18,7 @@ from earmark.orchestrator.gateway.holds import GatewayHolds, WaitQueues
 from earmark.orchestrator.gateway.metrics import Metrics
 from earmark.orchestrator.gateway.refusals import refusal
 from earmark.orchestrator.gateway.relay import query_of
-from earmark.orchestrator.gateway.upstream import Upstreams, public_path
+from earmark.orchestrator.gateway.upstream import Upstream
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.routes import Routes
@@ -35,6 +35,12 @@ from earmark.orchestrator.wire.api import Api
 from earmark.orchestrator.wire.client_requests import ClientRequest, MalformedRequest, UsageCache, model_of, parse_json
 from earmark.orchestrator.wire.encoding import Json, encode
 
+
+def public_path(path: str) -> str:
+    """OpenAI's paths are written from a base URL that ends in /v1."""
+    return path if path.startswith("/v1/") else f"/v1{path}"
+
+
 MAX_BODY_BYTES = 32 * 2**20
 CALLS = {public_path(api.path): api for api in APIS.values()}
 COUNTS = {public_path(api.count_path): api for api in reversed(APIS.values())}
@@ -44,18 +50,24 @@ _FORWARDED = (*BETA_HEADERS, "anthropic-version")
 _UPLOAD_S = 120
 
 
+def api_of(request: web.BaseRequest) -> Api:
+    """By its path, or else by the headers that only one API's clients send."""
+    if api := CALLS.get(request.path) or COUNTS.get(request.path):
+        return api
+    return next(api for api in APIS.values() if all(name in request.headers for name in api.headers))
+
+
 class Endpoints:
     def __init__(
         self,
         store: Store,
-        upstreams: Upstreams,
         routes: Routes,
         chain: Chain,
         queues: WaitQueues,
         metrics: Metrics,
         listeners: list[Listener],
     ) -> None:
-        self._store, self._upstreams, self._routes, self._chain = store, upstreams, routes, chain
+        self._store, self._routes, self._chain = store, routes, chain
         self._queues, self._metrics, self._listeners = queues, metrics, listeners
         self._memory = UsageCache(65_536)
         self._margins: Callable[[str, str], dict[str, Margin]] = lru_cache(4_096)(lambda tenant, run: {})
@@ -79,11 +91,12 @@ class Endpoints:
         """It is free, but it shows the provider the prompt, so the guards see it first."""
         route, parsed, body = await self._parse(api, request, caller)
         await check_guards(self._state(caller), "count", route.name, Quote(), parsed.request)
-        return await self._fetch(api, request, public_path(api.count_path) + query_of(request), encode(body))
+        return await self._fetch(route.provider, request, api.count_path + query_of(request), encode(body))
 
     async def models(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
         paging = {name: request.query[name] for name in ("limit", "after_id", "before_id") if name in request.query}
-        return await self._fetch(api, request, str(request.rel_url.with_query(paging)), None)
+        path = str(request.rel_url.with_query(paging))
+        return await self._fetch(api.name, request, path if api.path in CALLS else path.removeprefix("/v1"), None)
 
     async def remaining(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
         tenant = caller.key.tenant
@@ -108,21 +121,30 @@ class Endpoints:
             body=orjson.dumps(figures, default=lambda amount: f"{amount:f}"), content_type="application/json"
         )
 
-    async def _fetch(self, api: Api, request: web.BaseRequest, path: str, body: bytes | None) -> web.Response:
-        status, headers, content = await self._upstreams.transport(api.vendor).fetch(path, _forwarded(request), body)
+    async def _fetch(self, prefix: str, request: web.BaseRequest, path: str, body: bytes | None) -> web.Response:
+        upstream = self._routes.transport(prefix)
+        assert isinstance(upstream, Upstream)
+        status, headers, content = await upstream.fetch(path, _forwarded(request), body)
         return web.Response(status=status, body=content, headers=headers)
 
     async def _parse(self, api: Api, request: web.BaseRequest, caller: Caller) -> tuple[Route, ClientRequest, Json]:
         """What is sent on is encoded again from what was read here, so it is exactly what was priced."""
         body = parse_json(await _body(request))
-        route = self._routes[f"{api.name}:{model_of(body)}"]
+        prefix, _, model = model_of(body).partition(":")
+        if model and (provider := self._routes.providers.get(prefix)):
+            body["model"] = model
+        else:
+            provider = self._routes.providers[api.name]
+        if (spoken := APIS[provider.wire_format]) is not api:
+            raise MalformedRequest(f"The models of {provider.prefix} are served at {public_path(spoken.path)}.")
+        route = self._routes[f"{provider.prefix}:{body['model']}"]
         if route.model != body["model"]:
             raise MalformedRequest("The model's name has spaces around it.")
         headers, tenant = _forwarded(request), caller.key.tenant
-        parsed = self._memory.parse(api, body, listed=route.listed, headers=headers, owner=tenant)
+        parsed = self._memory.parse(route.dialect, body, headers=headers, owner=tenant)
         if caller.run and caller.input_bound and caller.input_bound < parsed.request.bound:
             await shared_usage.recall(self._store, caller, self._memory)
-            parsed = self._memory.parse(api, body, listed=route.listed, headers=headers, owner=tenant)
+            parsed = self._memory.parse(route.dialect, body, headers=headers, owner=tenant)
         return route, parsed, body
 
     def _state(self, caller: Caller) -> BranchState:

@@ -40,7 +40,8 @@ class GatewayCall(PendingCall):
         super().__init__(state, route, request, limit, floor, None)
         self._parsed, self._caller, self._holds = parsed, caller, holds
         self._room: Pico | None = None
-        self.throttle = None  # a provider's 429 is for the client to act on
+        if not route.throttle.is_limited:
+            self.throttle = None  # a provider's 429 is for the client to act on
 
     async def quote(self) -> Quote:
         """First at the cheap bound, which the store takes if there is plenty of room. Then as tight as it can be."""

@@ -15,16 +15,16 @@ from earmark.agents.shield import to_completion
 from earmark.guards import Chain, Guard, Limits
 from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.gateway.callers import Caller, Callers
-from earmark.orchestrator.gateway.endpoints import CALLS, COUNTS, MAX_BODY_BYTES, MODELS, REMAINING, Endpoints
+from earmark.orchestrator.gateway.endpoints import CALLS, COUNTS, MAX_BODY_BYTES, MODELS, REMAINING, Endpoints, api_of
 from earmark.orchestrator.gateway.holds import WaitQueues
 from earmark.orchestrator.gateway.metrics import Metrics
 from earmark.orchestrator.gateway.refusals import refusal
-from earmark.orchestrator.gateway.upstream import Upstreams
+from earmark.orchestrator.gateway.upstream import connect, gateway_providers, is_served
+from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.runtime.state.run import Listener
 from earmark.orchestrator.store.database import StoreUnavailable
 from earmark.orchestrator.store.store import Store
-from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.api import Api
 from earmark.orchestrator.wire.client_requests import MalformedRequest
 
@@ -37,7 +37,8 @@ class Gateway:
     """It serves for as long as it is entered with `async with`. Leaving lets the calls under way finish.
 
     Args:
-        provider_keys: By provider. By default they come from ANTHROPIC_API_KEY and OPENAI_API_KEY.
+        providers: Hosts of your own. A client asks for one's model by its full name, like `acme:NAME`.
+        provider_keys: By prefix. ANTHROPIC_API_KEY and OPENAI_API_KEY are the default, for their vendors alone.
         wait_s: How long a call waits if only other calls' open holds are in its way.
         drain_s: How long calls under way get to finish. After that they are cut off, and charged their holds.
     """
@@ -48,6 +49,7 @@ class Gateway:
         *,
         host: str = "127.0.0.1",
         port: int = 0,
+        providers: Iterable[Provider] = (),
         anthropic_url: str | None = None,
         openai_url: str | None = None,
         provider_keys: Mapping[str, str] | None = None,
@@ -60,10 +62,19 @@ class Gateway:
     ) -> None:
         self.store = store if isinstance(store, Store) else Store(store, timeout_s=10)
         self._host, self._port, self._drain_s = host, port, drain_s
-        self.upstreams = Upstreams({"anthropic": anthropic_url, "openai": openai_url}, provider_keys or {})
+        urls = {"anthropic": anthropic_url, "openai": openai_url}
+        providers = gateway_providers(providers, urls, provider_keys or {})
+        served = [each for each in providers if is_served(each)]
+        self.served = list(dict.fromkeys(each.same_host_as or each.prefix for each in served))
+        """The prefixes of the hosts that it can reach."""
+        if not served:
+            raise SetupError("The gateway has no provider; set ANTHROPIC_API_KEY or OPENAI_API_KEY, or give it a URL.")
+        self._routes = routes = Routes(providers, prices=prices, connect=connect)
+        for each in served:  # a client of the wrong kind shows now
+            routes.transport(each.prefix)
         self._callers, self._metrics, queues = Callers(self.store), Metrics(), WaitQueues(wait_s)
-        routes, chain = Routes(self.upstreams, prices or {}, {}), Chain(limits, guards)
-        self._endpoints = Endpoints(self.store, self.upstreams, routes, chain, queues, self._metrics, list(listeners))
+        chain = Chain(limits, guards)
+        self._endpoints = Endpoints(self.store, routes, chain, queues, self._metrics, list(listeners))
         self._handling: set[asyncio.Task[object] | None] = set()
         self._is_draining = False
         self._idle = asyncio.Event()
@@ -74,8 +85,8 @@ class Gateway:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self.store)
             await self.store._backend.serve("gateway")
-            self.upstreams.start()
-            stack.push_async_callback(self.upstreams.close)
+            self._routes.enter()
+            stack.push_async_callback(self._disconnect)
             server = web.Server(self._handle, request_factory=_request, access_log=None)
             await (runner := web.ServerRunner(server, shutdown_timeout=1)).setup()
             stack.push_async_callback(runner.cleanup)
@@ -92,6 +103,10 @@ class Gateway:
 
     async def __aexit__(self, *_: object) -> None:
         await to_completion(self._stack.aclose())
+
+    async def _disconnect(self) -> None:
+        if closing := self._routes.leave():
+            await closing
 
     async def _drain(self, site: web.TCPSite) -> None:
         self._is_draining = True
@@ -110,11 +125,7 @@ class Gateway:
             )
         if path == "/health":
             return await self._health()
-        api = (
-            CALLS.get(path)
-            or COUNTS.get(path)
-            or APIS["anthropic" if "anthropic-version" in request.headers else "openai"]
-        )
+        api = api_of(request)
         self._handling.add(task)
         try:
             if self._is_draining:

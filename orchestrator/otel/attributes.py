@@ -8,12 +8,14 @@ from typing import Any, TypeAlias
 
 from earmark.orchestrator import events
 from earmark.orchestrator.ledger import CallReservation
+from earmark.orchestrator.providers.built_in import BUILT_IN
 
 Attributes: TypeAlias = dict[str, str | int | float | bool]
 
 OPERATION = "gen_ai.operation.name"
 ERROR = "error.type"
 
+_HOSTS = {prefix: each.same_host_as for prefix, each in BUILT_IN.items() if each.same_host_as}
 _NAMES: dict[type, dict[str, str]] = {
     events.RunStarted: {"budget": "earmark.budget_usd"},
     events.RunEnded: {"status": "earmark.status", "spent": "earmark.spent_usd", "assumed": "earmark.assumed_usd"},
@@ -52,7 +54,7 @@ def of_payee(call: CallReservation) -> Attributes:
     """The model or the priced tool. These have few values, so metrics carry them too."""
     if call.kind == "tool":
         return {"gen_ai.tool.name": call.model}
-    provider = call.provider.removesuffix("-chat")
+    provider = _HOSTS.get(call.provider, call.provider)
     return {OPERATION: "chat", "gen_ai.provider.name": provider, "gen_ai.request.model": call.model}
 
 

@@ -1,6 +1,6 @@
 """What a model costs, and how far the price list can be trusted. None of it needs a key or a network."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -9,11 +9,13 @@ from earmark.agents.errors import SetupError
 from earmark.orchestrator.budget import pricelist
 from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.budget.prices import Price, Tariff
-from earmark.orchestrator.providers.names import split_name
+from earmark.orchestrator.providers.built_in import BUILT_IN, likely_prefix
+from earmark.orchestrator.providers.pools import Pools
+from earmark.orchestrator.providers.provider import Provider
+from earmark.orchestrator.providers.registry import split_name
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse
-from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.request import Request
 
 
@@ -86,9 +88,9 @@ def list_status(today: date | None = None) -> ListStatus:
     )
 
 
-def price_of(model: str, prices: Mapping[str, Price] | None = None) -> ModelPrice:
-    """The rates that a runtime with these `prices` would charge today. Raises `SetupError` if it would refuse."""
-    route = priced(offline_routes(prices or {})[model])
+def price_of(model: str, prices: Mapping[str, Price] | None = None, providers: Iterable[Provider] = ()) -> ModelPrice:
+    """The rates that a runtime with these settings would charge today. Raises `SetupError` if it would refuse."""
+    route = priced(offline_routes(prices or {}, providers)[model])
     return ModelPrice.of(route.name, route.tariff)
 
 
@@ -102,38 +104,37 @@ def priced(route: Route) -> Route:
 def find_prices(text: str, prices: Mapping[str, Price] | None = None) -> list[ModelPrice]:
     """The model of that name, with or without its prefix, or else all the priced ones whose names hold `text`."""
     text, prices = text.strip(), prices or {}
-    if text.partition(":")[0].strip().lower() in APIS and ":" in text.rstrip(":"):
+    if text.partition(":")[0].strip().lower() in BUILT_IN and ":" in text.rstrip(":"):
         return [price_of(text, prices)]
     routes = offline_routes(prices)
     own = [":".join(split_name(name)) for name in prices]
-    listed = [f"{vendor}:{model.id}" for vendor, models in pricelist.in_force().models.items() for model in models]
+    hosts = {each.prefix: each.price_list or "" for each in BUILT_IN.values() if not each.same_host_as}
+    models = pricelist.in_force().models
+    listed = [f"{prefix}:{model.id}" for prefix, host in hosts.items() for model in models.get(host, ())]
     exact = [name for name in own if name.partition(":")[2].lower() == text.lower()]
-    exact += [f"{vendor}:{text}" for vendor in pricelist.VENDORS if text]
+    exact += [f"{prefix}:{text}" for prefix in hosts if text]
     for names in (exact, [name for name in own + listed if text.lower() in name.lower()]):
         if found := [routes[name] for name in dict.fromkeys(names) if not routes[name].unpriced]:
             return [ModelPrice.of(route.name, route.tariff) for route in found]
-    return [price_of(f"{'anthropic' if 'claude' in text.lower() else 'openai'}:{text}", prices)]
+    return [price_of(f"{likely_prefix(text)}:{text}", prices)]
 
 
-def offline_routes(prices: Mapping[str, Price], *, at_vendor: bool = True) -> Routes:
+def offline_routes(
+    prices: Mapping[str, Price], providers: Iterable[Provider] = (), *, at_vendor: bool = True
+) -> Routes:
     """A runtime's routes, which price and bound as usual, and lead nowhere."""
-    return Routes(_Nowhere(at_vendor), prices, {})
 
+    def connect(provider: Provider, _: Pools) -> _Unplugged:
+        # A host's second API is how other servers are reached. A listed model follows its host's rules in any case.
+        is_at_host = at_vendor and not provider.same_host_as
+        return _Unplugged(provider.url or provider.default_url or "" if is_at_host else "")
 
-@dataclass
-class _Nowhere:
-    at_vendor: bool
-
-    def transport(self, vendor: str, *names: str) -> "_Unplugged":
-        # Chat Completions is how other servers are reached. A listed model follows its vendor's rules in any case.
-        return _Unplugged(f"api.{vendor}.com" if self.at_vendor and "openai-chat" not in names else "")
-
-    async def close(self) -> None: ...
+    return Routes(providers, prices=prices, connect=connect)
 
 
 @dataclass
 class _Unplugged:
-    host: str
+    url: str
     """It decides whose billing rules apply."""
     is_gateway: bool = False
     can_count: bool = True

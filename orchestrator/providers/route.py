@@ -8,38 +8,43 @@ from earmark.agents.host import Settings
 from earmark.agents.messages import Reply, ToolCall, Usage
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
-from earmark.orchestrator.budget.prices import Rates, Tariff, regional
+from earmark.orchestrator.budget.prices import Rates, Tariff, surcharged
 from earmark.orchestrator.providers.failures import CallFailed, reported
 from earmark.orchestrator.providers.throttle import Throttle
 from earmark.orchestrator.providers.transport import Transport
 from earmark.orchestrator.wire.api import SHAPE_ERRORS, Api, ErrorInReply, PrefixVariant
 from earmark.orchestrator.wire.billing_facts import LONG_WRITES, BillingFacts
+from earmark.orchestrator.wire.dialect import Dialect
 from earmark.orchestrator.wire.encoding import Json, encode
-from earmark.orchestrator.wire.request import Request, RequestPrefix
+from earmark.orchestrator.wire.request import Request, RequestPrefix, check_unmanaged
 from earmark.orchestrator.wire.usage import is_plausible
-
-_MANAGED = frozenset({"model", "stream", "stream_options", "n"})
 
 
 @dataclass(eq=False, kw_only=True)
 class Route:
     name: str
     """With its prefix, like `openai:gpt-6-luna`."""
+    provider: str
+    """The prefix."""
     model: str
-    api: Api
+    dialect: Dialect
+    api: Api = field(init=False)
     transport: Transport
     throttle: Throttle
     tariff: Tariff
     unpriced: Refusal | None = None
-    listed: bool = False
-    """Whether the vendor's billing rules apply: tiers, regions and its own field names."""
-    regional: bool = False
+    regional_surcharge: Pico = 0
+    """For each dollar."""
+    is_regional: bool = False
     """The endpoint itself is a regional one."""
     countable: bool = True
     via_gateway: bool = False
     _prefixes: WeakKeyDictionary[Settings, dict[PrefixVariant, RequestPrefix]] = field(
         default_factory=WeakKeyDictionary
     )
+
+    def __post_init__(self) -> None:
+        self.api = self.dialect.api
 
     def request_prefix(self, settings: Settings, variant: PrefixVariant) -> RequestPrefix:
         if (prefixes := self._prefixes.get(settings)) is None:
@@ -50,18 +55,22 @@ class Route:
 
     def _build_prefix(self, settings: Settings, variant: PrefixVariant) -> RequestPrefix:
         fields = self.api.fields(self.model, settings, variant)
+        check_unmanaged(self.api, settings.extra_body, "extra_body")
+        if "n" in settings.extra_body:
+            raise SetupError("extra_body can't set n, which Earmark sets itself.")
         for name, value in settings.extra_body.items():
-            if name in _MANAGED or name == self.api.items_key or name in self.api.limit_keys:
-                raise SetupError(f"extra_body can't set {name}, which Earmark sets itself.")
             if isinstance(value, dict) and isinstance(fields.get(name), dict):
                 fields[name] = fields[name] | value
             elif name != "tool_choice" or not variant.tools_off:
                 fields[name] = value
         try:
-            prefix = RequestPrefix(self.api, fields, listed=self.listed)
+            prefix = RequestPrefix(self.dialect, fields)
+        except SetupError:
+            raise
         except SHAPE_ERRORS as error:
             raise SetupError(f"hosted_tools or extra_body is not in the format of {self.api.path}.") from error
-        prefix.opening = tuple(map(encode, self.api.opening(settings)))
+        edit = self.dialect.edit_message
+        prefix.opening = tuple(encode(edit(item) if edit else item) for item in self.api.opening(settings))
         return prefix
 
     def refusal(self, request: Request, *, declared: bool) -> Refusal | None:
@@ -94,18 +103,22 @@ class Route:
             rates = Rates(*map(max, rates, self.tariff.rates(billing.tier, input_bound)))
         written = rates.long_cache_write if billing.cache == LONG_WRITES else rates.cache_write if billing.cache else 0
         per_input, per_output = max(rates.input, rates.cache_read, written), rates.output * billing.choices
-        if self.regional or (billing.regional and self.listed):
-            return regional(per_input), regional(per_output)
+        if self.is_regional or billing.regional:
+            return surcharged(per_input, self.regional_surcharge), surcharged(per_output, self.regional_surcharge)
         return per_input, per_output
 
-    def read(self, request: Request, limit: int, body: Json) -> tuple[Usage | None, Reply | CallFailed]:
-        """The usage, if it can be right, and the reply or what is wrong with it. A failed reply may have usage too."""
+    def read(self, request: Request, limit: int, body: Json) -> tuple[Usage | None, bool, Reply | CallFailed]:
+        """The reported usage, whether it can be the whole, and the reply or what is wrong with it."""
+        if edit := self.dialect.edit_reply:
+            body = edit(body)
         usage, reply = self.api.usage(body), self._reply(body)
-        if usage and not is_plausible(usage, request, body, reply if isinstance(reply, Reply) else None):
-            usage = None
-        if isinstance(reply, Reply) and usage and usage.output_tokens >= limit and self.api.hides_cut_offs(body):
+        if usage is None:
+            return None, False, reply
+        if isinstance(reply, CallFailed):
+            return usage, is_plausible(usage, request, body, None), reply
+        if usage.output_tokens >= limit and self.api.hides_cut_offs(body):
             reply.finish, reply.items = "cut_off", ()
-        return usage, reply
+        return usage, is_plausible(usage, request, body, reply), reply
 
     def _reply(self, body: Json) -> Reply | CallFailed:
         try:
@@ -121,10 +134,10 @@ class Route:
     def rates(self, usage: Usage) -> Rates:
         """What the provider charges for this usage, taking a tier that has no known price as the standard one."""
         rates = self.tariff.rates(usage.tier if usage.tier in self.tariff.tiers else None, usage.input_tokens)
-        return rates.regional() if self.regional or (usage.regional and self.listed) else rates
+        return rates.surcharged(self.regional_surcharge) if self.is_regional or usage.regional else rates
 
     def knows_tier(self, usage: Usage) -> bool:
-        return usage.tier in self.tariff.tiers or not self.listed
+        return usage.tier in self.tariff.tiers or self.dialect.standard_tier in (None, usage.tier)
 
 
 def _is_well_formed(call: ToolCall) -> bool:

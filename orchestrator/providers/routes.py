@@ -1,34 +1,72 @@
 """From a model's name to its route."""
 
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import date, timedelta
+from typing import TYPE_CHECKING
 
 from earmark.agents.errors import SetupError
 from earmark.agents.host import Model
 from earmark.guards import Refusal
 from earmark.orchestrator.budget import catalog
-from earmark.orchestrator.budget.prices import Price
-from earmark.orchestrator.providers.clients import CLIENT_CLASSES, is_vendor
-from earmark.orchestrator.providers.names import split_name
+from earmark.orchestrator.budget.money import to_pico
+from earmark.orchestrator.budget.prices import Price, Tariff
+from earmark.orchestrator.providers.built_in import OPENAI_CHAT
+from earmark.orchestrator.providers.hooks import hook
+from earmark.orchestrator.providers.pools import Pools
+from earmark.orchestrator.providers.provider import Provider, is_own_url, is_regional_url, pointed_at
+from earmark.orchestrator.providers.registry import by_prefix, split_name
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.throttle import RateLimit, Throttle
-from earmark.orchestrator.providers.transport import InProcessModel, Remotes
+from earmark.orchestrator.providers.transport import HostTransport, InProcessModel
 from earmark.orchestrator.wire import APIS
+from earmark.orchestrator.wire.dialect import Dialect
+
+if TYPE_CHECKING:
+    from anthropic import AsyncAnthropic
+    from openai import AsyncOpenAI
 
 _DAY_S = 86_400
 _MAX_ROUTES = 1_024
+_PLAIN_CHAT = Dialect(APIS[OPENAI_CHAT.wire_format])
+
+
+def _over_http(provider: Provider, pools: Pools) -> HostTransport:
+    from earmark.orchestrator.providers.sending import connect  # slow to import, and not needed for a model object
+
+    return connect(provider, pools)
 
 
 class Routes:
-    def __init__(self, clients: Remotes, prices: Mapping[str, Price], rate_limits: Mapping[str, RateLimit]) -> None:
+    """Any thread and any event loop may use it. Two threads may each make the same route, and either will do."""
+
+    def __init__(
+        self,
+        providers: Iterable[Provider] = (),
+        *,
+        clients: "Mapping[str, str | AsyncAnthropic | AsyncOpenAI] | None" = None,
+        prices: Mapping[str, Price] | None = None,
+        rate_limits: Mapping[str, RateLimit] | None = None,
+        connect: Callable[[Provider, Pools], HostTransport] = _over_http,
+    ) -> None:
+        self.providers = known = by_prefix(providers)
+        prices, rate_limits = prices or {}, rate_limits or {}
         if not all(isinstance(price, Price) for price in prices.values()):
             raise SetupError("Each of prices must be a Price, like Price('3', '15').")
-        if unknown := rate_limits.keys() - CLIENT_CLASSES.keys():
-            raise SetupError(f"rate_limits are per provider, anthropic or openai, not {unknown.pop()!r}.")
-        self.clients = clients
-        self._prices = {":".join(split_name(name)): price for name, price in prices.items()}
-        self._throttles = {vendor: Throttle(rate_limits.get(vendor, RateLimit())) for vendor in CLIENT_CLASSES}
+        if unknown := rate_limits.keys() - known.keys():
+            raise SetupError(f"rate_limits are per provider ({', '.join(known)}), and not for {unknown.pop()!r}.")
+        self._clients = {} if clients is None else clients
+        self._client_keys = {
+            name if name in known else ":".join(split_name(name, known)): name for name in self._clients
+        }
+        self._prices = {":".join(split_name(name, known)): price for name, price in prices.items()}
+        limits = {prefix: rate_limits.get(prefix) or each.rate_limit for prefix, each in known.items()}
+        own = {prefix: Throttle(limit or RateLimit()) for prefix, limit in limits.items()}
+        self._throttles = {
+            prefix: own[prefix if limits[prefix] else each.same_host_as or prefix] for prefix, each in known.items()
+        }
+        self._connect, self._pools = connect, Pools()
+        self._transports: dict[tuple[str, str | None], HostTransport] = {}
         self._routes: dict[Model, Route] = {}
         self._day = 0
 
@@ -37,45 +75,76 @@ class Routes:
         day = int(time.time() // _DAY_S)
         if day != self._day or len(self._routes) > _MAX_ROUTES:  # listed prices change at midnight, UTC
             self._routes, self._day = {}, day
-        if (route := self._routes.get(model)) is None:
-            route = self._routes[model] = self._named(model) if isinstance(model, str) else _in_process(model)
+        routes = self._routes
+        if (route := routes.get(model)) is None:
+            route = routes.setdefault(model, self._named(model) if isinstance(model, str) else _in_process(model))
         return route
 
+    def transport(self, prefix: str, name: str = "") -> HostTransport:
+        """By the most specific entry in `clients`: the model's full name, its prefix, or that of its host."""
+        provider = self.providers[prefix]
+        keys = (self._client_keys.get(each or "") for each in (name, prefix, provider.same_host_as))
+        key = next(filter(None, keys), None)
+        if (transport := self._transports.get((prefix, key))) is None:
+            target = None if key is None else self._clients[key]
+            transport = self._connect(provider if target is None else pointed_at(provider, target), self._pools)
+            transport = self._transports.setdefault((prefix, key), transport)
+        return transport
+
     def _named(self, name: str) -> Route:
-        prefix, model = split_name(name)
-        api, name = APIS[prefix], f"{prefix}:{model}"
-        transport = self.clients.transport(api.vendor, name, prefix)
-        at_vendor = is_vendor(transport.host)
-        price = self._prices.get(name) or self._prices.get(f"{api.vendor}:{model}")
-        tariff, unpriced = (price or Price(0, 0)).tariff(paid_writes=True), None
-        if price is None:
-            try:
-                tariff = catalog.look_up(api.vendor, model, date(1970, 1, 1) + timedelta(self._day))
-            except catalog.Unlisted as why:
-                unpriced = Refusal(
-                    "unknown_model_pricing",
-                    f"{name[:100]} {why}; fix the name, or give its price (prices=, or --price).",
-                )
+        prefix, model = split_name(name, self.providers)
+        provider, name = self.providers[prefix], f"{prefix}:{model}"
+        api, transport = APIS[provider.wire_format], self.transport(prefix, name)
+        price = self._prices.get(name) or provider.prices.get(model)
+        price = price or self._prices.get(f"{provider.same_host_as}:{model}")
+        tariff, unpriced = self._tariff(provider, model, price)
+        # Another server that you priced yourself has none of the host's tiers and regions.
+        bills_as_host = price is None or is_own_url(provider, transport.url)
+        dialect = Dialect(
+            api,
+            standard_tier=provider.standard_tier if bills_as_host else None,
+            limit_key=provider.limit_field,
+            free_fields=frozenset(provider.free_fields),
+            edit_request=hook(provider, "edit_request"),
+            edit_message=hook(provider, "edit_message"),
+            edit_reply=hook(provider, "edit_reply"),
+            edit_event=hook(provider, "edit_event"),
+        )
         return Route(
             name=name,
+            provider=prefix,
             model=model,
-            api=api,
+            dialect=dialect,
             transport=transport,
-            throttle=self._throttles[api.vendor],
-            tariff=tariff,
+            throttle=self._throttles[prefix],
+            tariff=tariff.surcharged(to_pico(provider.surcharge)),
             unpriced=unpriced,
-            listed=at_vendor or price is None,
-            regional=transport.host.endswith(".api.openai.com"),
+            regional_surcharge=to_pico(provider.regional_surcharge) if bills_as_host else 0,
+            is_regional=is_regional_url(provider, transport.url),
             via_gateway=transport.is_gateway,
-            countable=prefix != "openai-chat" or at_vendor or price is None,
+            countable=provider.counts_tokens and (bills_as_host or api.has_own_count),
         )
 
-    def close(self) -> Awaitable[None]:
-        """The routes are dropped at once, so a run that starts before the closing is done makes new ones."""
-        self._routes.clear()
-        for throttle in self._throttles.values():
-            throttle.rest()
-        return self.clients.close()
+    def _tariff(self, provider: Provider, model: str, price: Price | None) -> tuple[Tariff, Refusal | None]:
+        if price:
+            return price.tariff(paid_writes=True), None
+        try:
+            return catalog.look_up(provider.price_list, model, date(1970, 1, 1) + timedelta(self._day)), None
+        except catalog.Unlisted as why:
+            name = f"{provider.prefix}:{model}"[:100]
+            message = f"{name} {why}; fix the name, or give its price (prices=, or --price)."
+            return Price(0, 0).tariff(paid_writes=True), Refusal("unknown_model_pricing", message)
+
+    def enter(self) -> None:
+        """Keep this event loop's connections open until the matching `leave`."""
+        self._pools.enter()
+
+    def leave(self) -> Awaitable[None] | None:
+        """The closing of this loop's connections, if they are due. Once no loop is left, keys are read afresh."""
+        closing = self._pools.leave()
+        if self._pools.is_idle:
+            self._routes, self._transports = {}, {}
+        return closing
 
 
 def _in_process(model: object) -> Route:
@@ -83,8 +152,9 @@ def _in_process(model: object) -> Route:
         raise SetupError(f"A model is a name like 'anthropic:claude-sonnet-5-6', not a {type(model).__name__}.")
     return Route(
         name=model.name,
+        provider=OPENAI_CHAT.prefix,
         model=model.name,
-        api=APIS["openai-chat"],
+        dialect=_PLAIN_CHAT,
         transport=model,
         throttle=Throttle(RateLimit()),
         tariff=model.price.tariff(paid_writes=False),

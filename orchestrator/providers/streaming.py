@@ -12,7 +12,9 @@ import httpx2
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse, StreamChunk
 from earmark.orchestrator.wire.api import ErrorInReply, StreamAssembler
+from earmark.orchestrator.wire.dialect import Edit
 from earmark.orchestrator.wire.encoding import decode, repaired
+from earmark.orchestrator.wire.request import RequestPrefix
 
 CONNECTION_ERRORS = (httpx2.HTTPError, httpx2.StreamError, aiohttp.ClientError, OSError)
 """What a failing connection raises."""
@@ -22,11 +24,11 @@ _FIRST_HALF = re.compile(r'\\ud[89ab]\w\w(?=")', re.IGNORECASE)
 _SECOND_HALF = re.compile(r'"(\\ud[c-f]\w\w)', re.IGNORECASE)
 
 
-async def read_stream(response: httpx2.Response, assembler: StreamAssembler, sink: ChunkSink) -> ModelResponse:
-    tail = []
+async def read_stream(response: httpx2.Response, prefix: RequestPrefix, sink: ChunkSink) -> ModelResponse:
+    assembler, edit, tail = prefix.api.assembler(), prefix.dialect.edit_event, []
     async with aclosing(response), aclosing(_events(response)) as events:
         async for name, data in events:
-            chunk = StreamChunk(_feed(assembler, name, data), name, data)
+            chunk = StreamChunk(_feed(assembler, edit, name, data), name, data)
             if assembler.done:
                 tail.append(chunk)
                 break
@@ -61,12 +63,13 @@ async def _events(response: httpx2.Response) -> AsyncGenerator[tuple[str, str], 
         yield waiting[0], repaired(waiting[1])
 
 
-def _feed(assembler: StreamAssembler, name: str, data: str) -> str:
+def _feed(assembler: StreamAssembler, edit: Edit | None, name: str, data: str) -> str:
     if data == "[DONE]":
         assembler.end()
     elif data:
         try:
-            return assembler.feed(decode(data.encode()))
+            event = decode(data.encode())
+            return assembler.feed(edit(event) if edit else event)
         except ErrorInReply as said:
             said.event = name, data
             raise
@@ -81,18 +84,3 @@ def encode_event(chunk: StreamChunk) -> bytes:
 def final_events(answer: ModelResponse, *, wants_usage: bool) -> Iterator[bytes]:
     """Chat is always asked for its usage chunk, which a caller that didn't ask may not be able to read."""
     return (encode_event(chunk) for chunk in answer.tail if wants_usage or chunk.data == "[DONE]")
-
-
-def lost(host: str, error: BaseException) -> CallFailed:
-    chain = [error]
-    while cause := chain[-1].__cause__:
-        chain.append(cause)
-    # The aiohttp transport reports a dropped connection as a ConnectTimeout, so its own error has the last word.
-    if root := next((each for each in chain if isinstance(each, aiohttp.ClientError)), None):
-        unsent = isinstance(root, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
-    else:
-        unsent = any(isinstance(e, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout) for e in chain)
-    if unsent:
-        message = f"{host} could not be reached; check the base URL and the network."
-        return CallFailed("provider_unreachable", message, billed=False)
-    return CallFailed("provider_error", f"The connection to {host} was lost ({type(root or chain[-1]).__name__}).")

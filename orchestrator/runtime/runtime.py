@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequenc
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, Unpack
 
 from typing_extensions import TypedDict
 
@@ -27,7 +27,7 @@ from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.ledger.rows import ROOT, check_name
 from earmark.orchestrator.policy import Policy
-from earmark.orchestrator.providers.clients import Clients
+from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.providers.throttle import RateLimit
 from earmark.orchestrator.runtime import records
@@ -43,6 +43,10 @@ from earmark.orchestrator.runtime.run_stream import RunStream
 from earmark.orchestrator.runtime.runner import opening, perform
 from earmark.orchestrator.runtime.state.run import Listener, RunState
 from earmark.orchestrator.store.store import Store
+
+if TYPE_CHECKING:
+    from anthropic import AsyncAnthropic
+    from openai import AsyncOpenAI
 
 T = TypeVar("T")
 
@@ -84,9 +88,10 @@ class Runtime:
     Args:
         store: A `Store`, a SQLite file's path or a postgresql:// URL. Without one, the books are in memory.
         guards: Run after the nine built-in ones, in order.
+        providers: Hosts of your own. One replaces the built-in provider of its prefix.
         clients: An async SDK client or a base URL, by provider prefix or by a model's full name.
         prices: Your own, by a model's full name.
-        rate_limits: By provider, `anthropic` or `openai`.
+        rate_limits: By provider prefix.
         listeners: Plain functions that are given every event as it happens. They must not block.
         logger: A structlog logger, in place of the host's configuration.
         limits, observer, policy, approver: For runs that don't name their own.
@@ -97,7 +102,8 @@ class Runtime:
         *,
         store: Store | str | Path | None = None,
         guards: Iterable[Guard] = (),
-        clients: Mapping[str, Any] | None = None,
+        providers: Iterable[Provider] = (),
+        clients: "Mapping[str, str | AsyncAnthropic | AsyncOpenAI] | None" = None,
         prices: Mapping[str, Price] | None = None,
         rate_limits: Mapping[str, RateLimit] | None = None,
         limits: Limits | None = None,
@@ -108,24 +114,22 @@ class Runtime:
         logger: Any = None,
     ) -> None:
         self._guards, self._listeners = _functions(guards, "guards"), _functions(listeners, "listeners")
-        self._routes = Routes(Clients({} if clients is None else clients), prices or {}, rate_limits or {})
+        self._routes = Routes(providers, clients=clients, prices=prices, rate_limits=rate_limits)
         self._limits, self._logger = limits or Limits(), logger
         self._observer, self._policy, self._approver = observer, policy, approver
         self.store = store if store is None or isinstance(store, Store) else Store(store)
         self._chains: dict[Named, Chain] = {}
-        self._users = 0
 
     async def __aenter__(self) -> Self:
         if self.store:
             await self.store.__aenter__()
-        self._users += 1
+        self._routes.enter()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._users -= 1
         closing: list[Awaitable[None]] = [self.store.__aexit__()] if self.store else []
-        if not self._users:
-            closing.append(self._routes.close())
+        if connections := self._routes.leave():
+            closing.append(connections)
         if closing:
             await to_completion(_each(closing))
 

@@ -10,8 +10,10 @@ from earmark.agents.errors import SetupError, Stopped
 from earmark.agents.messages import Reply
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
-from earmark.orchestrator.providers.clients import CLIENT_CLASSES, NO_KEY
 from earmark.orchestrator.providers.failures import CallFailed
+from earmark.orchestrator.providers.provider import Provider
+from earmark.orchestrator.providers.registry import at_host
+from earmark.orchestrator.providers.sdk_connection import NO_KEY
 from earmark.orchestrator.providers.streaming import encode_event, final_events
 from earmark.orchestrator.providers.transport import StreamChunk
 from earmark.orchestrator.runtime.attempt.attempt import attempt
@@ -33,17 +35,20 @@ _CONTENT_TYPES = ({"content-type": "application/json"}, {"content-type": "text/e
 
 
 def scoped_client(state: BranchState, provider: str, ceiling: Pico | None) -> Any:
-    if provider not in CLIENT_CLASSES:
-        raise SetupError(f"There are scoped clients for anthropic and openai, not for {provider!r}.")
-    http_client = httpx2.AsyncClient(transport=_Metered(state, provider, ceiling))
-    make = getattr(importlib.import_module(provider), CLIENT_CLASSES[provider])
+    known = state.run_state.routes.providers
+    if provider not in known:
+        raise SetupError(f"There are scoped clients for {', '.join(known)}, not for {provider!r}.")
+    api = APIS[known[provider].wire_format]
+    http_client = httpx2.AsyncClient(transport=_Metered(state, at_host(provider, known), ceiling))
+    make = getattr(importlib.import_module(api.sdk), api.sdk_client)
     return make(api_key=NO_KEY, base_url=_NOWHERE, http_client=http_client)
 
 
 class _Metered(httpx2.AsyncBaseTransport):
-    def __init__(self, state: BranchState, vendor: str, ceiling: Pico | None) -> None:
+    def __init__(self, state: BranchState, providers: list[Provider], ceiling: Pico | None) -> None:
         self._state, self._ceiling = state, ceiling
-        self._apis = [api for api in APIS.values() if api.vendor == vendor]
+        self._prefixes = {APIS[each.wire_format]: each.prefix for each in providers}
+        self._apis = list(self._prefixes)
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         path = request.url.path
@@ -62,9 +67,9 @@ class _Metered(httpx2.AsyncBaseTransport):
 
     async def _answer(self, api: Api, request: httpx2.Request, body: Json) -> httpx2.Response:
         state = self._state
-        route = state.run_state.routes[f"{api.name}:{model_of(body)}"]
+        route = state.run_state.routes[f"{self._prefixes[api]}:{model_of(body)}"]
         headers = {name: request.headers[name] for name in BETA_HEADERS if name in request.headers}
-        parsed = state.run_state.memory.parse(api, body, listed=route.listed, headers=headers)
+        parsed = state.run_state.memory.parse(route.dialect, body, headers=headers)
         if request.url.path == api.count_path:
             await check_guards(state, "count", route.name, Quote(), parsed.request)
             if (tokens := await route.transport.count(parsed.request)) is None:

@@ -1,18 +1,19 @@
 """A model that runs in the test's own process."""
 
 import asyncio
+from collections.abc import Mapping, Sequence
 from functools import partial
 from inspect import isawaitable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import orjson
 
 from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.providers.failures import CallFailed, rejected
-from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse, StreamChunk
+from earmark.orchestrator.providers.transport import ChunkSink, ModelRequest, ModelResponse, StreamChunk
 from earmark.orchestrator.testing.script import Fault, Line, Prompt, Say, Script, player, spelled_out
 from earmark.orchestrator.wire.encoding import Json, encode
-from earmark.orchestrator.wire.request import Request
 
 _BYTES_PER_TOKEN = 4
 _MEDIA_BYTES = 6_000
@@ -23,11 +24,12 @@ _PRICE = Price("3", "15")
 class _Seen:
     """What has been read of one conversation, so that only its new messages are read at each step."""
 
-    __slots__ = ("count", "items", "prefix", "replies", "schema", "size", "tools")
+    __slots__ = ("count", "fields", "items", "replies", "schema", "size", "tools")
 
-    def __init__(self, request: Request) -> None:
-        self.prefix, self.items, fields = request.prefix, request.items, request.prefix.fields
-        self.count, self.replies, self.size = 0, 0, len(self.prefix.encoded)
+    def __init__(self, request: ModelRequest) -> None:
+        self.fields, self.items = request.fields, request.items
+        fields: Mapping[str, Any] = self.fields
+        self.count, self.replies, self.size = 0, 0, len(encode(fields)) - 1
         offered = () if fields.get("tool_choice") == "none" else fields.get("tools", ())
         self.tools = tuple([tool["function"]["name"] for tool in offered if "function" in tool])
         self.schema = fields["response_format"]["json_schema"]["schema"] if "response_format" in fields else None
@@ -55,19 +57,19 @@ class ScriptedModel:
         self.calls = 0
         """How many requests it was sent."""
         self._player = player(script)
-        self._seen: WeakKeyDictionary[Request, _Seen] = WeakKeyDictionary()
+        self._seen: WeakKeyDictionary[ModelRequest, _Seen] = WeakKeyDictionary()
 
-    def _read(self, request: Request) -> _Seen:
+    def _read(self, request: ModelRequest) -> _Seen:
         seen = self._seen.get(request)
-        if seen is None or seen.items is not request.items or seen.prefix is not request.prefix:  # new, or edited
+        if seen is None or seen.items is not request.items or seen.fields is not request.fields:  # new, or edited
             seen = self._seen[request] = _Seen(request)
         seen.catch_up()
         return seen
 
-    async def count(self, request: Request) -> int:
+    async def count(self, request: ModelRequest) -> int:
         return _tokens(self._read(request).size)
 
-    async def send(self, request: Request, limit: int, sink: ChunkSink | None) -> ModelResponse:
+    async def send(self, request: ModelRequest, limit: int, sink: ChunkSink | None) -> ModelResponse:
         self.calls = number = self.calls + 1
         seen = self._read(request)
         prompt = Prompt(
@@ -100,7 +102,7 @@ def _tokens(size: int) -> int:
     return -(-size // _BYTES_PER_TOKEN)
 
 
-def _lines(items: list[bytes], count: int) -> list[Line]:
+def _lines(items: Sequence[bytes], count: int) -> list[Line]:
     return list(map(_line, items[:count]))
 
 

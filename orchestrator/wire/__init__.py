@@ -6,4 +6,4 @@ from earmark.orchestrator.wire.openai_chat import Chat
 from earmark.orchestrator.wire.openai_responses import Responses
 
 APIS: dict[str, Api] = {api.name: api for api in (Messages(), Responses(), Chat())}
-"""By the prefix that model names carry."""
+"""By a provider's `wire_format`."""

@@ -1,7 +1,7 @@
 """Anthropic's Messages API."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 from earmark.agents.host import Settings
 from earmark.agents.messages import Message, Reply, ToolCall, ToolResults, Usage
@@ -27,12 +27,17 @@ _BROKEN_INPUTS = "broken_inputs"
 
 
 class Messages(Api):
-    name = vendor = "anthropic"
+    name = sdk = "anthropic"
+    sdk_client = "AsyncAnthropic"
+    headers: ClassVar = {"anthropic-version": "2023-06-01"}
     path = "/v1/messages"
     count_path = "/v1/messages/count_tokens"
     items_key = "messages"
     limit_keys = ("max_tokens",)
-    standard_tier = "standard_only"
+    caches_on_request = True
+
+    def base_url(self, url: str) -> str:
+        return url.rstrip("/").removesuffix("/v1")
 
     def fields(self, model: str, settings: Settings, variant: PrefixVariant) -> Json:
         fields: Json = {"model": model}
@@ -96,7 +101,7 @@ class Messages(Api):
             billing.server_edits_prompt = True
             if not edit["type"].startswith("clear_"):
                 billing.refuse("server-side compaction")
-        tiers = {fields.get("speed"), fields.get("service_tier")} - {None, "standard", self.standard_tier}
+        tiers = {fields.get("speed"), fields.get("service_tier")} - {None, "standard", "standard_only"}
         billing.tier = "+".join(sorted(map(str, tiers))) or None
         billing.regional = fields.get("inference_geo") != "global"  # omitted means the workspace's setting
 

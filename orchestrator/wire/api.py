@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from earmark.agents.host import Settings
 from earmark.agents.messages import Message, Reply, Usage
@@ -60,14 +60,26 @@ class StreamAssembler(ABC):
 
 class Api(ABC):
     name: str
-    vendor: str
+    """What a provider's `wire_format` calls it."""
+    sdk: str
+    sdk_client: str
+    """The package that speaks it, and that package's async client class."""
+    headers: ClassVar[dict[str, str]] = {}
+    """What every request must carry."""
     path: str
     count_path: str
     items_key: str
     limit_keys: tuple[str, ...]
     """The fields that can carry the output limit: the vendor's first, the one for other servers last."""
-    standard_tier: str
+    has_own_count = True
+    """False if it borrows the count endpoint of another API, which only its vendor is sure to have."""
+    caches_on_request = False
+    """Whether a request decides if it is cached, and so can avoid the price of a write."""
     stream_fields = b'"stream":true,'
+
+    def base_url(self, url: str) -> str:
+        """A URL as a user gave it, in the form that `path` is added to."""
+        return url
 
     @abstractmethod
     def fields(self, model: str, settings: Settings, variant: PrefixVariant) -> Json:

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import jiter
 
+from earmark.agents.errors import SetupError
 from earmark.agents.messages import Usage
 from earmark.orchestrator.wire.api import SHAPE_ERRORS, Api
 from earmark.orchestrator.wire.billing_facts import BillingFacts
+from earmark.orchestrator.wire.dialect import Dialect
 from earmark.orchestrator.wire.encoding import Json, encode, strings
 from earmark.orchestrator.wire.prompt_text import is_from_model
 from earmark.orchestrator.wire.request import FRAMING, TOOL_CHOICE, Request, RequestPrefix
@@ -79,10 +81,10 @@ class UsageCache:
         self._seen: OrderedDict[bytes, CachedUsage] = OrderedDict()
 
     def parse(
-        self, api: Api, body: Json, *, listed: bool, headers: dict[str, str] | None = None, owner: str = ""
+        self, dialect: Dialect, body: Json, *, headers: dict[str, str] | None = None, owner: str = ""
     ) -> ClientRequest:
         """One owner's requests tell nothing of another's."""
-        _check_types(api, body)
+        _check_types(api := dialect.api, body)
         fields = dict(body)
         items = fields.pop(api.items_key, None) or []
         limits = [limit for key in api.limit_keys if (limit := fields.pop(key, None)) is not None]
@@ -92,7 +94,9 @@ class UsageCache:
         if isinstance(items, str):
             items = [{"role": "user", "content": items}]
         try:
-            request, key = self._build(RequestPrefix(api, fields, listed=listed, headers=headers), items, owner)
+            request, key = self._build(RequestPrefix(dialect, fields, headers), items, owner)
+        except SetupError:
+            raise
         except SHAPE_ERRORS as error:
             problem = f"lacks {error}" if isinstance(error, KeyError) else "has a value of the wrong type"
             raise MalformedRequest(f"{_unreadable_part(api, fields, items)} {problem}.") from None

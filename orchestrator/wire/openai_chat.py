@@ -29,6 +29,7 @@ class Chat(openai_common.OpenAIApi):
     path = "/chat/completions"
     items_key = "messages"
     limit_keys = ("max_completion_tokens", "max_tokens")
+    has_own_count = False
     stream_fields = b'"stream":true,"stream_options":{"include_usage":true},'
 
     def fields(self, model: str, settings: Settings, variant: PrefixVariant) -> Json:

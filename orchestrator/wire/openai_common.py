@@ -17,9 +17,9 @@ _CLIENT_TOOLS = frozenset({"apply_patch", "local_shell", "computer", "computer_u
 
 
 class OpenAIApi(Api):
-    vendor = "openai"
+    sdk = "openai"
+    sdk_client = "AsyncOpenAI"
     count_path = "/responses/input_tokens"
-    standard_tier = "default"
 
     def error(self, code: str, message: str) -> Json:
         return {"error": {"message": message, "type": code, "param": None, "code": code}}

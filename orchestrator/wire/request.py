@@ -1,9 +1,12 @@
 """A request that grows one message at a time, and always knows a bound on its input."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from earmark.agents.errors import SetupError
 from earmark.orchestrator.wire.api import Api
 from earmark.orchestrator.wire.billing_facts import BillingFacts
+from earmark.orchestrator.wire.dialect import Dialect
 from earmark.orchestrator.wire.encoding import Json, decode, encode, most_tokens, strings
 from earmark.orchestrator.wire.prompt_text import PromptText
 
@@ -19,23 +22,36 @@ def replay_allowance(arguments: str) -> int:
     return len(arguments) // 4 if arguments.isascii() else len(arguments.encode("unicode_escape"))
 
 
+def check_unmanaged(api: Api, names: Iterable[str], source: str) -> None:
+    """A second output limit or list of messages would reach the provider unpriced."""
+    for name in names:
+        if name in ("model", "stream", "stream_options", api.items_key, *api.limit_keys):
+            raise SetupError(f"{source} can't set {name}, which Earmark sets itself.")
+
+
 class RequestPrefix:
     """Everything in a request but its messages and its output limit, inspected and encoded once."""
 
-    __slots__ = ("anchor", "api", "billing", "encoded", "fields", "headers", "limit_key", "opening", "size")
+    __slots__ = ("anchor", "api", "billing", "dialect", "encoded", "fields", "headers", "limit_key", "opening", "size")
 
-    def __init__(self, api: Api, fields: Json, *, listed: bool, headers: dict[str, str] | None = None) -> None:
-        """`listed` says that the vendor's billing applies, where an unnamed tier means an account setting."""
-        if listed and fields.get("service_tier") in (None, "auto"):
-            fields = {**fields, "service_tier": api.standard_tier}
-        self.api, self.fields, self.headers = api, fields, headers or {}
+    def __init__(self, dialect: Dialect, fields: Json, headers: dict[str, str] | None = None) -> None:
+        if dialect.standard_tier and fields.get("service_tier") in (None, "auto"):  # unnamed, it is an account setting
+            fields = {**fields, "service_tier": dialect.standard_tier}
+        if dialect.edit_request:
+            given, fields = fields, dialect.edit_request(fields)
+            check_unmanaged(dialect.api, [name for name in fields if name not in given], "edit_request()")
+        self.dialect, self.fields, self.headers = dialect, fields, headers or {}
+        self.api = api = dialect.api
         if "multi_agent" in fields:
             self.headers = {"openai-beta": "responses_multi_agent=v1", **self.headers}
-        self.limit_key = api.limit_keys[0 if listed else -1].encode()
+        self.limit_key = (dialect.limit_key or api.limit_keys[0 if dialect.standard_tier else -1]).encode()
         self.opening: tuple[bytes, ...] = ()
         """Messages that every request with this prefix begins with."""
         self.billing = BillingFacts()
-        api.inspect(fields, self.billing)
+        free = dialect.free_fields
+        api.inspect({name: fields[name] for name in fields if name not in free} if free else fields, self.billing)
+        if self.billing.tier == dialect.standard_tier:
+            self.billing.tier = None
         self.encoded = encode(fields)[:-1]
         self.size = most_tokens(self.encoded) + self.billing.allowance + FRAMING
         self.anchor = Anchor(0, self.size, self.size // _BYTES_PER_TOKEN)
@@ -52,13 +68,26 @@ class Anchor(NamedTuple):
 class Request:
     """Each message is encoded and measured once, so a step costs the same however long the history is."""
 
-    __slots__ = ("__weakref__", "_opaque", "_prompt_text", "_sizes", "anchors", "billing", "items", "labels", "prefix")
+    __slots__ = (
+        "__weakref__",
+        "_opaque",
+        "_prompt_text",
+        "_sizes",
+        "anchors",
+        "billing",
+        "is_unsent",
+        "items",
+        "labels",
+        "prefix",
+    )
 
     def __init__(self, prefix: RequestPrefix) -> None:
         self.prefix, self.billing = prefix, prefix.billing
         self.items: list[bytes] = []
         self.labels = _NO_LABELS
         """Headers that tell a gateway whose call this is."""
+        self.is_unsent = False
+        """Set while the attempt under way has provably sent nothing."""
         self.anchors = [prefix.anchor]
         self._sizes = [0]  # running totals
         self._opaque: tuple[int, ...] = (
@@ -70,7 +99,8 @@ class Request:
 
     def add(self, item: Json) -> None:
         """Add a message that is known to hold only text."""
-        self._append(encode(item))
+        edit = self.prefix.dialect.edit_message
+        self._append(encode(edit(item) if edit else item))
 
     def _append(self, encoded: bytes) -> None:
         self.items.append(encoded)
@@ -79,8 +109,10 @@ class Request:
     def add_inspected(self, item: Json, paid_for: set[str] | None = None) -> None:
         """Add any message. Strings in `paid_for` came in a reply whose output an anchor already counts."""
         billing = BillingFacts()
+        if edit := self.prefix.dialect.edit_message:
+            item = edit(item)
         self.prefix.api.inspect_item(item, self.prefix.fields["model"], billing)
-        self.add(item)
+        self._append(encode(item))
         self.allow(billing.allowance + billing.tool_loads * len(self.prefix.encoded))
         self.billing = self.billing.including(billing)
         if billing.opaque or not (paid_for or set()).issuperset(billing.sealed):
@@ -122,6 +154,10 @@ class Request:
         if prefix.fields.get("tool_choice") != self.prefix.fields.get("tool_choice"):
             self.anchors = [anchor._replace(most=anchor.most + TOOL_CHOICE) for anchor in self.anchors]
         self.prefix, self.billing = prefix, prefix.billing
+
+    @property
+    def fields(self) -> Json:
+        return self.prefix.fields
 
     @property
     def bound(self) -> int:

@@ -29,11 +29,11 @@ async def attempt(call: PendingCall) -> Reply:
             request.labels = _labels(call, quote)
         timeout_s, send = state.chain.limits.call_timeout_s, call.transport.send
         call.answer = await hold.send(timeout_s, call.throttle, send, request, quote.limit, call.sink)
-        usage, reply = route.read(request, quote.limit, call.answer.body)
-        _settle(call, hold, usage)
+        usage, is_plausible, reply = route.read(request, quote.limit, call.answer.body)
+        _settle(call, hold, usage, is_plausible)
         if isinstance(reply, CallFailed):
             raise reply
-        reply.usage, reply.cost = usage, to_usd(call.spent + hold.row.charge)
+        reply.usage, reply.cost = usage if is_plausible else None, to_usd(call.spent + hold.row.charge)
         hold.reply = reply
         hold.entries = call.record(hold.reply) if call.record else ()
         state.steps += 1
@@ -41,7 +41,7 @@ async def attempt(call: PendingCall) -> Reply:
         return hold.reply
     except BaseException as error:
         if hold:
-            hold.fail(error)
+            hold.fail(error, is_unsent=call.request.is_unsent)
         if isinstance(error, CallFailed) and error.reason == "rate_limited" and call.throttle:
             call.throttle.back_off(error.retry_after_s or state.chain.limits.backoff_s)
         raise
@@ -60,7 +60,7 @@ def _row(call: PendingCall, quote: Quote) -> Row:
     call.row = Row(
         call.state.run_state.new_call_id(),
         call.state.identity,
-        route.api.name,
+        route.provider,
         route.model,
         call.kind,
         quote.hold,
@@ -90,15 +90,15 @@ def _labels(call: PendingCall, quote: Quote) -> dict[str, str]:
     return {name: percent_encoded(value) for name, value in told.items() if value}
 
 
-def _settle(call: PendingCall, hold: Hold, usage: Usage | None) -> None:
+def _settle(call: PendingCall, hold: Hold, usage: Usage | None, is_plausible: bool) -> None:
     """At the usage, if it tells the whole cost. Otherwise at the hold, or at the part that is known if that is more."""
     route, row = call.route, hold.row
-    row.usage = usage
     cost = 0
     if usage:
         row.rates = route.rates(usage)
         cost = row.rates.cost(usage)
-    if usage and route.knows_tier(usage) and not call.request.billing.unmetered:
+    row.usage = usage if is_plausible or cost > row.hold else None
+    if usage and is_plausible and route.knows_tier(usage) and not call.request.billing.unmetered:
         hold.settle(cost, "measured")
     else:
         hold.settle(max(row.hold, cost), "assumed")

@@ -112,10 +112,10 @@ class Hold:
                 "check the model's price, its declared ceiling, and that the server honours output limits.",
             )
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException, *, is_unsent: bool = False) -> None:
         """Charge the hold, unless nothing can have been billed. A charge that is already settled stands."""
         row = self.row
-        if self._sent and getattr(error, "billed", True):
+        if self._sent and not is_unsent and getattr(error, "billed", True):
             self.settle(row.hold, "assumed")
         else:
             self.settle(0, "void")

@@ -88,7 +88,7 @@ class AgentCall(PendingCall):
             self.stop_reason = Refusal(
                 state.short_of(needed).code, f"{figures}, so it wrote up its findings; {remedy}."
             )
-        if self._excess() > 0 and transcript.variant.cache and self.route.api.name == "anthropic":
+        if self._excess() > 0 and transcript.variant.cache and self.route.api.caches_on_request:
             transcript.vary(transcript.variant._replace(cache=False))  # a cache write costs a quarter more
         if self._excess() > 0:
             await self._squeeze(self._excess, "the money left", by_bound=True)

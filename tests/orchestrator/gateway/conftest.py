@@ -234,7 +234,8 @@ def spawn(stack, session, tmp_path):
         store = await stack.enter_async_context(Store(location))
         await store.set_tenant("acme", budget="100")
         key, arguments = await create_key(store, "acme"), ("--store", location, *arguments)
-        started = await asyncio.gather(*(one("--anthropic-url", simulator.url, *arguments) for _ in range(count)))
+        upstream = "--anthropic-url", simulator.url, "--anthropic-key-variable", "ANTHROPIC_API_KEY"
+        started = await asyncio.gather(*(one(*upstream, *arguments) for _ in range(count)))
         return [Client(session, url, key, sim=simulator, store=store, process=process) for url, process in started]
 
     return spawn

@@ -1,6 +1,9 @@
+import asyncio
 import json
 import re
+import sysconfig
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import aiohttp
 import pytest
@@ -12,6 +15,16 @@ from earmark.orchestrator.testing import Simulator
 from earmark.orchestrator.testing.simulator.listener import listen
 
 PATHS = ("/v1/messages", "/v1/responses", "/v1/chat/completions")
+
+
+@pytest.fixture
+def earmark_run():
+    async def run(*options):
+        program = Path(sysconfig.get_path("scripts"), "earmark")
+        process = await asyncio.create_subprocess_exec(program, "run", "Go.", "--budget", "5", *options)
+        await process.wait()
+
+    return run
 
 
 @pytest.fixture
@@ -29,7 +42,7 @@ async def rewriting(prices):
             session = await stack.enter_async_context(aiohttp.ClientSession(sim.url))
 
             async def respond(request):
-                async with session.post(request.path, data=await request.read()) as answer:
+                async with session.post(request.path, data=await request.read(), headers=request.headers) as answer:
                     body = await answer.read()
                 for pattern, replacement in replacements:
                     body = re.sub(pattern, replacement, body)

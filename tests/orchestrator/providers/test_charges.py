@@ -39,7 +39,7 @@ async def test_any_other_trouble_is_charged_its_hold(serve, model, kind, streame
 
 
 async def test_a_timeout_is_charged_its_hold(serve, model):
-    _, runtime = await serve([Fault("hang")], limits={"call_timeout_s": 0.05})
+    _, runtime = await serve([Fault("hang")], limits={"call_timeout_s": 0.5})
     result, call = await attempt(runtime, model)
     assert (call.error, call.basis, result.spent) == ("provider_timeout", "assumed", call.worst_case)
 

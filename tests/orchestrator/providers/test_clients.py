@@ -1,5 +1,6 @@
 import logging
 import traceback
+from dataclasses import replace
 
 import anthropic
 import openai
@@ -7,7 +8,7 @@ import pytest
 
 from earmark.agents import Agent
 from earmark.guards import Limits
-from earmark.orchestrator import CallFailed, Runtime, SetupError
+from earmark.orchestrator import CallFailed, Provider, Runtime, SetupError
 from earmark.orchestrator.testing import Fault
 
 KEY = "made-up-" + "0123456789abcdef"
@@ -75,34 +76,53 @@ async def test_one_model_can_have_a_server_of_its_own(serve):
     assert replies == ["special", "usual"]
 
 
-async def everything_said(clients, name, caplog, *, streamed):
+@pytest.fixture(params=["sdk", "own"])
+def everything_said(request, keys, monkeypatch, caplog):
+    """What a failed run shows anywhere, with the key in the SDKs' variables or in a provider."""
+
+    def said(urls, name, *, streamed):
+        prefix = name.partition(":")[0]
+        url, provider = urls[prefix.removesuffix("-chat")], Provider.built_in(prefix)
+        if request.param == "sdk":
+            monkeypatch.setenv(provider.url_variable, url)
+        else:
+            provider = replace(provider, url=url, api_key=KEY)
+        return shown_by(provider, name, caplog, streamed)
+
+    return said
+
+
+async def shown_by(provider, name, caplog, streamed):
     caplog.set_level(logging.DEBUG, "earmark")
-    async with Runtime(clients=clients, limits=ONCE).stream(Agent(name), "Go.", "1", text=streamed) as run:
+    async with Runtime(providers=[provider], limits=ONCE).stream(Agent(name), "Go.", "1", text=streamed) as run:
         heard = [event async for event in run]
         result = await run.result()
     error = result.agents[0].error
     assert isinstance(error, CallFailed)
-    return f"{traceback.format_exception(error)} {vars(error)} {result} {result.agents} {heard} {caplog.text}"
+    return (
+        f"{traceback.format_exception(error)} {vars(error)} {result} {result.agents} {heard} {caplog.text} {provider}"
+    )
 
 
 @pytest.mark.parametrize("kind", [401, 500, "stream_error"])
 @pytest.mark.parametrize("name", [CLAUDE, LUNA, "openai-chat:gpt-6-luna"])
-async def test_a_key_that_the_provider_echoes_is_never_shown(serve, keys, caplog, name, kind):
+async def test_a_key_that_the_provider_echoes_is_never_shown(serve, everything_said, name, kind):
     sim, _ = await serve([Fault(kind, message=f"Bad key {KEY}.")])
-    said = await everything_said({"anthropic": sim.url, "openai": f"{sim.url}/v1"}, name, caplog, streamed=True)
+    said = await everything_said({"anthropic": sim.url, "openai": f"{sim.url}/v1"}, name, streamed=True)
     assert "Bad key [key]" in said
     assert KEY not in said
 
 
 @pytest.mark.parametrize("name", [LUNA, "openai-chat:gpt-6-luna"])
-async def test_a_key_that_is_echoed_with_status_200_is_never_shown(canned, keys, caplog, name):
+async def test_a_key_that_is_echoed_with_status_200_is_never_shown(canned, everything_said, name):
     clients = await canned({"status": "failed", "error": {"message": f"Bad key {KEY}."}})
-    assert KEY not in await everything_said(clients, name, caplog, streamed=False)
+    assert KEY not in await everything_said(clients, name, streamed=False)
 
 
 async def test_a_garbled_key_is_refused_without_being_shown(serve, monkeypatch):
     sim, _ = await serve()
     monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n{KEY}")
+    monkeypatch.setenv("OPENAI_BASE_URL", sim.url)
     with pytest.raises(SetupError, match="copy it again") as refused:
-        await Runtime(clients={"openai": sim.url}).run(Agent(LUNA), "Go.", "1")
+        await Runtime().run(Agent(LUNA), "Go.", "1")
     assert KEY not in str(refused.value)

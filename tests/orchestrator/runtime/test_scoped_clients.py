@@ -195,8 +195,8 @@ async def test_malformed_bodies_are_refused_with_nothing_sent(scoped):
 async def test_a_missing_key_or_an_unknown_provider_is_named_at_once(model):
     async with Runtime().envelope("1") as run:
         assert await refusal(Sdk(run, model).create()) == (400, "setup_error")
-        with pytest.raises(SetupError, match="anthropic and openai"):
-            run.client("openai-chat")
+        with pytest.raises(SetupError, match="anthropic, openai"):
+            run.client("opnai")
 
 
 @pytest.mark.parametrize(("usd", "lowest", "highest"), [("1", 8192, 8192), ("0.06", 2560, 4000)])

@@ -1,16 +1,17 @@
 import pytest
 
 from earmark.agents import Agent
-from earmark.orchestrator import RunNotPermitted, SetupError
+from earmark.orchestrator import Provider, RunNotPermitted, SetupError
 from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.client_requests import MalformedRequest, UsageCache
+from earmark.orchestrator.wire.dialect import Dialect
 
 CLAUDE, RESPONSES, CHAT = "anthropic:claude-sonnet-4-6", "openai:simulated", "openai-chat:simulated"
 
 
 def parse(api, items, **fields):
     body = {"model": "m", APIS[api].items_key: items, **fields}
-    return UsageCache().parse(APIS[api], body, listed=True).request
+    return UsageCache().parse(Dialect(APIS[api], standard_tier=Provider.built_in(api).standard_tier), body).request
 
 
 @pytest.mark.parametrize(

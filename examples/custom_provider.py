@@ -1,0 +1,44 @@
+"""Add a host with quirks of its own. The simulator stands in for it, so the bill is simulated."""
+
+import asyncio
+import re
+
+from earmark.agents import Agent
+from earmark.orchestrator import Price, Provider, RateLimit, Runtime
+from earmark.orchestrator.testing import Rates, Simulator
+
+
+class Acme(Provider):
+    """It rejects `reasoning_effort`, and its models leave their thinking in the answer."""
+
+    def edit_request(self, fields):
+        fields.pop("reasoning_effort", None)
+        return fields
+
+    def edit_reply(self, body):
+        message = body["choices"][0]["message"]
+        message["content"] = re.sub(r"(?s)^<think>.*?</think>\s*", "", message.get("content") or "")
+        return body
+
+
+def acme(url: str) -> Provider:
+    return Acme(
+        prefix="acme",
+        wire_format="openai-chat",
+        url=url,
+        api_key="simulated-key",  # for a real host: key_variable="ACME_API_KEY"
+        prices={"large": Price("2", "8", context_window=64_000)},
+        surcharge="0.05",
+        rate_limit=RateLimit(concurrent=4),
+    )
+
+
+async def main() -> None:
+    async with Simulator("<think>It is in France.</think> Paris.", rates=Rates("2.10", "8.40")) as host:
+        runtime = Runtime(providers=[acme(f"{host.url}/v1")])
+        result = await runtime.run(Agent("acme:large", effort="low"), "Where is the Louvre?", "0.50")
+    print(result.output)
+    print(f"Charged ${result.spent}; the simulated host billed ${host.bill.normalize()}.")
+
+
+asyncio.run(main())

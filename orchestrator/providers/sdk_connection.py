@@ -1,0 +1,111 @@
+"""A host that is reached through an official SDK's client, which brings the credentials and headers."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import httpx2
+
+from earmark.agents.errors import SetupError
+from earmark.orchestrator.providers.connection import CONNECT_TIMEOUT_S
+from earmark.orchestrator.providers.failures import CallFailed
+from earmark.orchestrator.providers.pools import Pools
+from earmark.orchestrator.providers.provider import Provider, is_own_url, key_for
+from earmark.orchestrator.providers.sdk_pools import ClientOnLoop
+from earmark.orchestrator.providers.streaming import CONNECTION_ERRORS
+from earmark.orchestrator.wire import APIS
+
+NO_KEY = "no-key-needed"
+_TIMEOUT = httpx2.Timeout(None, connect=CONNECT_TIMEOUT_S)
+
+
+class SdkConnection:
+    """It uses the provider's client, which it never closes, or else makes one from the environment."""
+
+    def __init__(self, provider: Provider, url: str | None, pools: Pools) -> None:
+        api = APIS[provider.wire_format]
+        self._provider, self._pools, self._url_given = provider, pools, url
+        self._sdk = importlib.import_module(api.sdk)
+        self._client_class = getattr(self._sdk, api.sdk_client)
+        self._client: Any = self._from_environment() if provider.client is None else self._checked(provider.client)
+        self._unused = [self._client]
+        self.url = str(self._client.base_url)
+        self.errors: tuple[type[Exception], ...] = (self._sdk.APIError, *CONNECTION_ERRORS)
+
+    @property
+    def keys(self) -> list[str]:
+        keys = (getattr(self._client, name, None) for name in ("api_key", "auth_token"))
+        return [key for key in keys if key and isinstance(key, str)]
+
+    async def open(self, path: str, headers: dict[str, str], body: bytes | None, *, stream: bool) -> "_Response":
+        if self._provider.client is not None and self._client.is_closed():
+            message = f"The client for {self._provider.prefix} has been closed; keep it open while runs use it."
+            raise CallFailed("provider_unreachable", message, billed=False, retryable=False)
+        client = self._pools.get(self, self._on_this_loop).begin_request()
+        options = {"headers": headers, "timeout": _TIMEOUT, "follow_redirects": False}
+        try:
+            if body is None:
+                return _Response(await client.get(path, cast_to=httpx2.Response, options=options))
+            return _Response(
+                await client.post(path, cast_to=httpx2.Response, content=body, stream=stream, options=options)
+            )
+        except self._sdk.APIStatusError as error:
+            return _Response(error.response)
+
+    def _on_this_loop(self) -> ClientOnLoop:
+        if self._provider.client is not None:
+            return ClientOnLoop(self._client, is_borrowed=True)
+        try:
+            client = self._unused.pop()
+        except IndexError:
+            client = self._from_environment()
+        return ClientOnLoop(client, is_borrowed=False)
+
+    def _checked(self, client: object) -> Any:
+        whose = f"The client for {self._provider.prefix}"
+        if not isinstance(client, self._client_class):
+            raise SetupError(
+                f"{whose} must be an {self._client_class.__name__} or a base URL, not {type(client).__name__}."
+            )
+        if getattr(client, "middleware", None):
+            raise SetupError(
+                f"{whose} has middleware, which could change or repeat a request after it was priced; "
+                "pass client.with_options(middleware=[])."
+            )
+        return client
+
+    def _from_environment(self) -> Any:
+        """Without a key, an SDK may find a token or a profile. A server other than the host's own may need neither."""
+        provider, url = self._provider, self._url_given
+        options = {"base_url": url, "default_headers": provider.headers or None}
+        options["http_client"] = self._sdk.DefaultAioHttpClient()
+        if key := key_for(provider, url or provider.default_url or ""):
+            return self._client_class(api_key=key, **options)
+        if "credentials" in self._client_class.__annotations__:
+            client = self._client_class(**options)
+            if client.auth_token or (client.credentials and (url is None or is_own_url(provider, url))):
+                return client
+        if url is None or is_own_url(provider, url):
+            raise no_key(provider)
+        return self._client_class(api_key=NO_KEY, **options)
+
+
+def no_key(provider: Provider) -> SetupError:
+    host = provider.same_host_as or provider.prefix
+    return SetupError(f"There is no API key for {host}; set {provider.key_variable}, or pass your own client.")
+
+
+class _Response:
+    def __init__(self, response: httpx2.Response) -> None:
+        self._response, self.status = response, response.status_code
+        self.headers: Mapping[str, str] = response.headers
+
+    async def read(self) -> bytes:
+        return await self._response.aread()
+
+    def streamed(self) -> httpx2.Response:
+        return self._response
+
+    async def close(self) -> None:
+        if not self._response.is_closed:
+            await self._response.aclose()

@@ -1,0 +1,25 @@
+"""One host's way of speaking an API."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import TypeAlias
+
+from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.wire.encoding import Json
+
+Edit: TypeAlias = Callable[[Json], Json]
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """The part of a `Provider` that shapes requests and replies. Its fields are explained there."""
+
+    api: Api
+    _: KW_ONLY
+    standard_tier: str | None = None
+    limit_key: str | None = None
+    free_fields: frozenset[str] = frozenset()
+    edit_request: Edit | None = None
+    edit_message: Edit | None = None
+    edit_reply: Edit | None = None
+    edit_event: Edit | None = None
