@@ -122,6 +122,8 @@ class Branch(BranchState):
             if (found := self.run_state.results[child.path]) and found.text:
                 cut_short.append(found.report)
             raise
+        if self.stop_reason and result.text:  # the caller was stopped too, and may no longer be waiting for this
+            cut_short.append(result.report)
         if result.stop_reason == WAITING:
             raise RunNotPermitted(self.wait_for(None))
         await self.commit()
