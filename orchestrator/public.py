@@ -1,6 +1,7 @@
 """What `earmark.orchestrator` exports."""
 
 from earmark.agents.errors import InvalidOutput, RunNotPermitted, SetupError, Stopped
+from earmark.guards.amounts import Amount
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.ledger import CallReservation, CallSettlement
@@ -13,9 +14,12 @@ from earmark.orchestrator.runtime.observer import CallCostObserver, CallRefused,
 from earmark.orchestrator.runtime.result import Result
 from earmark.orchestrator.runtime.runtime import Runtime
 from earmark.orchestrator.runtime.workflow import Workflow
-from earmark.orchestrator.store.store import Store
+from earmark.orchestrator.store.database import StoreError, StoreUnavailable
+from earmark.orchestrator.store.store import Store, TenantSettings
+from earmark.orchestrator.store.tenants import Period, Tenant, TenantLimits
 
 __all__ = [
+    "Amount",
     "Branch",
     "CallCostObserver",
     "CallFailed",
@@ -28,6 +32,7 @@ __all__ = [
     "ModelRequest",
     "ModelResponse",
     "ObserverError",
+    "Period",
     "Price",
     "Provider",
     "RateLimit",
@@ -37,6 +42,11 @@ __all__ = [
     "SetupError",
     "Stopped",
     "Store",
+    "StoreError",
+    "StoreUnavailable",
     "StreamChunk",
+    "Tenant",
+    "TenantLimits",
+    "TenantSettings",
     "Workflow",
 ]

@@ -101,6 +101,8 @@ async def _live_through(week: demo_week.WeekScript, store: Store, count: int) ->
     """Returns the provider's bill."""
     dice, features, progress = random.Random(7), demo_week.features(), console(stderr=True)
     starts = _starts(dice, week.now + _SLACK_S, week.now + _WEEK_S - _SLACK_S, count)
+    for name in demo_week.TENANTS:
+        await store.set_tenant(name)
     await store.set_tenant(demo_week.TRIAL, budget=6, period="lifetime")
     async with (
         Simulator(week) as simulator,

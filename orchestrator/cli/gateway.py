@@ -17,6 +17,7 @@ from earmark.orchestrator.cli.loading import load_object
 from earmark.orchestrator.cli.options import gateway_store_option, own_prices, prices_option
 from earmark.orchestrator.cli.prices import warn
 from earmark.orchestrator.cli.setup import key_in, load_providers, provider_option
+from earmark.orchestrator.cli.stores import say_which
 from earmark.orchestrator.cli.terminal import explained
 from earmark.orchestrator.gateway import Gateway
 from earmark.orchestrator.planning.pricing import list_status
@@ -87,6 +88,7 @@ async def _serve(gateway: Gateway) -> None:
     async with gateway:
         has_keys = any(not key.revoked for key in await gateway.store._backend.apply(lambda db, _: keys.listed(db)))
         click.echo(f"Serving {' and '.join(gateway.served)} at {gateway.url}", err=True)
+        say_which(gateway.store, "Recording in the store")
         if not has_keys:
             click.echo("Every request needs a key, and there is none yet; run `earmark key create TENANT`.", err=True)
         gc.freeze()  # or each full collection rereads every module, while all the calls wait

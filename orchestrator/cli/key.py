@@ -7,6 +7,7 @@ import click
 
 from earmark.agents.errors import SetupError
 from earmark.orchestrator.cli.options import gateway_store_option, json_option
+from earmark.orchestrator.cli.stores import say_which
 from earmark.orchestrator.cli.terminal import explained, plain, print_json, print_table, when
 from earmark.orchestrator.gateway import create_key
 from earmark.orchestrator.providers.gateway_headers import KEY_PREFIX
@@ -28,9 +29,11 @@ def create(tenant: str, run: str | None, feature: str | None, store: str) -> Non
     """Print a new key for TENANT. It is shown this once."""
     tenant = tenant.strip()
     with explained():
-        click.echo(asyncio.run(create_key(Store(store), tenant, run=run, feature=feature)))
-        if not asyncio.run(Store(store)._backend.read(lambda db, now: tenants.load(db, tenant, now))).is_set_up:
-            how = "`earmark tenant set`, naming this same store with --store"
+        click.echo(asyncio.run(create_key(opened := Store(store), tenant, run=run, feature=feature)))
+        say_which(opened)
+        state = asyncio.run(opened._backend.read(lambda db, now: tenants.load(db, tenant, now)))
+        if state.budget is None and not (run and state.run_cap is not None):
+            how = f"`{tenants.how_to_set(tenant)}` on this store"
             click.echo(plain(f"{tenant} has no budget yet; give it one with {how}."), err=True)
 
 
@@ -57,7 +60,8 @@ def revoke(key: str, store: str) -> None:
     """Stop KEY from working, at once. Give its id, or the key itself."""
     key_id = key.strip().lower().removeprefix(KEY_PREFIX).partition("_")[0]
     with explained():
-        asyncio.run(Store(store)._backend.read(lambda db, _: None))
-        if not asyncio.run(Store(store)._backend.apply(partial(keys.revoke, key_id=key_id))):
+        asyncio.run((opened := Store(store))._backend.check_exists())
+        if not asyncio.run(opened._backend.apply(partial(keys.revoke, key_id=key_id))):
             raise SetupError("No key here has that id; `earmark key list` shows them.")
     click.echo(f"Revoked {key_id}.")
+    say_which(opened)

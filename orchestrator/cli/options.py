@@ -1,6 +1,8 @@
 """Options that several commands take."""
 
+import os
 import re
+import shlex
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -35,6 +37,35 @@ def store_option(command: F) -> F:
 def gateway_store_option(command: F) -> F:
     about = "The gateway's own SQLite file or postgresql:// URL. By default EARMARK_GATEWAY_STORE."
     return click.option("--store", envvar="EARMARK_GATEWAY_STORE", required=True, metavar="S", help=about)(command)
+
+
+def either_store_option(command: F) -> F:
+    """For commands that serve both runtimes and gateways. Pass its value to `choose_store`."""
+    about = (
+        "A SQLite file or a postgresql:// URL. By default EARMARK_STORE, EARMARK_GATEWAY_STORE or a file in your "
+        "data folder."
+    )
+    return click.option("--store", metavar="S", help=about)(command)
+
+
+def choose_store(given: str | None, *, to_change: bool) -> str:
+    """If there is both a runtime's store and a gateway's, a change must name one."""
+    if given is not None:
+        return given
+    named, of_gateway = os.environ.get("EARMARK_STORE"), os.environ.get("EARMARK_GATEWAY_STORE")
+    of_runtime = named or default_store()
+    if not of_gateway or of_gateway == of_runtime:
+        return of_runtime
+    if not (named or Path(of_runtime).exists()):
+        return of_gateway
+    other = '"$EARMARK_STORE"' if named else shlex.quote(of_runtime)
+    if to_change:
+        raise SetupError(
+            "There is both a gateway's store and a runtime's, so nothing was changed; "
+            f'add --store "$EARMARK_GATEWAY_STORE" or --store {other}.'
+        )
+    click.echo("This is the runtime's store; for the gateway's, add --store \"$EARMARK_GATEWAY_STORE\".", err=True)
+    return of_runtime
 
 
 def prices_option(command: F) -> F:

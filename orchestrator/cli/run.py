@@ -47,10 +47,11 @@ def command(task: str, budget: str, json_output: bool, **given: Any) -> None:
             "attachments": [Attachment.from_path(path) for path in given["attach"]],
         }
         result, tree, exit_code = run_blocking(_run(task, envelope, options, given))
+    store = Store(given["store"])._backend.name
     if json_output:
-        print_json(as_json(result))
+        print_json(as_json(result) | {"store": store})
     else:
-        print_result(result, tree)
+        print_result(result, tree, [("Store", store)])
     sys.exit(exit_code)
 
 

@@ -3,15 +3,16 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import click
 
 from earmark.agents.errors import SetupError
-from earmark.orchestrator.cli.options import json_option, store_option
+from earmark.orchestrator.cli.options import F, choose_store, either_store_option, json_option
+from earmark.orchestrator.cli.stores import say_which
 from earmark.orchestrator.cli.terminal import explained, money, print_json, print_table
-from earmark.orchestrator.store.store import Store
-from earmark.orchestrator.store.tenants import PERIODS, Tenant
+from earmark.orchestrator.store.store import Store, TenantSettings
+from earmark.orchestrator.store.tenants import PERIODS, Tenant, TenantLimits
 
 
 @click.group()
@@ -19,39 +20,76 @@ def command() -> None:
     """Budgets for each day, month or lifetime, shared by every process on a store."""
 
 
+_LIMIT_OPTIONS = (
+    click.option("--budget", metavar="USD", help="For each period."),
+    click.option("--period", type=click.Choice(PERIODS, case_sensitive=False), help="In UTC. At first it is a month."),
+    click.option("--run-cap", metavar="USD", help="The largest envelope of one run."),
+    click.option("--feature-cap", metavar="FEATURE=USD", multiple=True, help="The run cap of one feature."),
+    click.option("--agent-cap", metavar="USD", help="At a gateway: the most that one agent of a run may spend."),
+    click.option("--call-cap", metavar="USD", help="At a gateway: the largest hold of one call."),
+)
+_FIGURES = ("spent", "held", "remaining", "run_cap", "agent_cap", "call_cap")
+
+
+def _limit_options(command: F) -> F:
+    for option in reversed(_LIMIT_OPTIONS):
+        command = option(command)
+    return command
+
+
 @command.command("set")
 @click.argument("name")
-@click.option("--budget", metavar="USD", help="For each period.")
-@click.option("--period", type=click.Choice(PERIODS, case_sensitive=False), help="In UTC. A new tenant's is a month.")
-@click.option("--run-cap", metavar="USD", help="The largest envelope of one run.")
-@click.option("--feature-cap", metavar="FEATURE=USD", multiple=True, help="The run cap of one feature.")
-@click.option("--agent-cap", metavar="USD", help="At a gateway: the most that one agent of a run may spend.")
-@click.option("--call-cap", metavar="USD", help="At a gateway: the largest hold of one call.")
-@store_option
+@_limit_options
+@either_store_option
 @json_option
-def set_(name: str, store: str, json_output: bool, feature_cap: Sequence[str], **given: Any) -> None:
+def set_(name: str, store: str | None, json_output: bool, **given: Any) -> None:
     """Create or change a tenant. What you leave out stays as it is, and `none` removes a limit."""
     with explained():
-        settings: Any = {key: _limit(value) for key, value in given.items() if value is not None}
-        pairs = [pair.rpartition("=") for pair in feature_cap]
-        if not all(equals for _, equals, _ in pairs):
-            raise SetupError("--feature-cap takes a feature and an amount, like report=2.50.")
-        caps = {feature.strip(): _limit(amount) for feature, _, amount in pairs}
-        tenant = asyncio.run(Store(store).set_tenant(name.strip(), feature_caps=caps, **settings))
+        opened = Store(choose_store(store, to_change=True))
+        tenant = asyncio.run(opened.set_tenant(name.strip(), **_settings(**given)))
     _print_one(tenant, json_output)
+    say_which(opened)
+
+
+@command.command()
+@_limit_options
+@click.option("--remove", is_flag=True, help="Go back to refusing tenants that were never set.")
+@either_store_option
+@json_option
+def default(remove: bool, store: str | None, json_output: bool, **given: Any) -> None:
+    """Show or change the limits that each tenant has until it is set. `--budget none` lets them in with no limit."""
+    with explained():
+        settings, limits = _settings(**given), None
+        if remove and settings:
+            raise SetupError("--remove takes away the whole default; give it no limits.")
+        opened = Store(choose_store(store, to_change=bool(remove or settings)))
+        if remove:
+            asyncio.run(opened.remove_default_tenant())
+        else:
+            limits = asyncio.run(opened.set_default_tenant(**settings) if settings else opened.default_tenant())
+    if limits:
+        _print_one(limits, json_output)
+    elif json_output:
+        print_json(None)
+    else:
+        click.echo("There is no default. Once any tenant has a limit, those that were never set are refused.")
+    if remove or settings:
+        say_which(opened)
 
 
 @command.command("list")
-@store_option
+@either_store_option
 @json_option
-def list_(store: str, json_output: bool) -> None:
+def list_(store: str | None, json_output: bool) -> None:
     """Every tenant, with its spend against its budget."""
     with explained():
-        tenants = asyncio.run(Store(store).tenants())
+        tenants = asyncio.run(Store(choose_store(store, to_change=False)).tenants())
     if json_output:
         print_json([asdict(tenant) for tenant in tenants])
     elif tenants:
-        rows = [(t.name, t.period, *map(money, (t.budget, t.spent, t.held, t.remaining, t.run_cap))) for t in tenants]
+        rows = [
+            (_label(t), t.period, *map(money, (t.budget, t.spent, t.held, t.remaining, t.run_cap))) for t in tenants
+        ]
         print_table(("tenant", "period", "budget", "spent", "held", "remaining", "run cap"), rows)
     else:
         click.echo("There are no tenants yet; add one with `earmark tenant set NAME --budget 50`.")
@@ -59,31 +97,44 @@ def list_(store: str, json_output: bool) -> None:
 
 @command.command()
 @click.argument("name")
-@store_option
+@either_store_option
 @json_option
-def show(name: str, store: str, json_output: bool) -> None:
+def show(name: str, store: str | None, json_output: bool) -> None:
     """One tenant's limits and spend."""
     with explained():
-        tenant = asyncio.run(Store(store).tenant(name.strip()))
+        tenant = asyncio.run(Store(choose_store(store, to_change=False)).tenant(name.strip()))
     _print_one(tenant, json_output)
+
+
+def _settings(feature_cap: Sequence[str], **given: str | None) -> TenantSettings:
+    settings: Any = {key: _limit(value) for key, value in given.items() if value is not None}
+    pairs = [pair.rpartition("=") for pair in feature_cap]
+    if not all(equals for _, equals, _ in pairs):
+        raise SetupError("--feature-cap takes a feature and an amount, like report=2.50.")
+    if pairs:
+        settings["feature_caps"] = {feature.strip(): _limit(amount) for feature, _, amount in pairs}
+    return cast(TenantSettings, settings)
 
 
 def _limit(text: str) -> str | None:
     return None if text.strip().lower() == "none" else text
 
 
-def _print_one(tenant: Tenant, json_output: bool) -> None:
+def _label(limits: TenantLimits) -> str:
+    if not isinstance(limits, Tenant):
+        return "each that was never set"
+    return f"{limits.name} (default limits)" if limits.uses_default else limits.name
+
+
+def _print_one(limits: TenantLimits, json_output: bool) -> None:
     if json_output:
-        print_json(asdict(tenant))
+        print_json(asdict(limits))
         return
-    span = {"day": " a day", "month": " a month", "lifetime": " in all"}[tenant.period]
+    span = {"day": " a day", "month": " a month", "lifetime": " in all"}[limits.period]
     rows = [
-        ("Tenant", tenant.name),
-        ("Budget", "none" if tenant.budget is None else money(tenant.budget) + span),
-        *((label.replace("_", " ").capitalize(), money(getattr(tenant, label))) for label in _FIGURES),
-        *((f"Run cap for {feature}", money(cap)) for feature, cap in tenant.feature_caps.items()),
+        ("Tenant", _label(limits)),
+        ("Budget", "none" if limits.budget is None else money(limits.budget) + span),
+        *((label.replace("_", " ").capitalize(), money(getattr(limits, label, None))) for label in _FIGURES),
+        *((f"Run cap for {feature}", money(cap)) for feature, cap in limits.feature_caps.items()),
     ]
     print_table(None, [row for row in rows if row[1]])
-
-
-_FIGURES = ("spent", "held", "remaining", "run_cap", "agent_cap", "call_cap")

@@ -12,6 +12,7 @@ from earmark.orchestrator.cli.alerting import alert_listeners, alert_options, wi
 from earmark.orchestrator.cli.loading import load_object
 from earmark.orchestrator.cli.prices import warn
 from earmark.orchestrator.cli.setup import make_runtime, make_work, setup_options
+from earmark.orchestrator.cli.stores import say_which
 from earmark.orchestrator.cli.terminal import explained, on_interrupt
 from earmark.orchestrator.planning.pricing import list_status
 
@@ -43,6 +44,7 @@ async def _work(given: dict[str, Any], runtime: Runtime) -> None:
     async with cluster, cluster.worker(slots=given["slots"], deps=deps):
         with on_interrupt(stop.set):
             click.echo(f"Working on the queue {cluster.queue}, with {given['slots']} slots.", err=True)
+            say_which(Store(given["store"]), "Recording in the store")
             warn(list_status().warnings)
             await stop.wait()
         click.echo("Finishing the calls under way.", err=True)

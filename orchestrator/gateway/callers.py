@@ -6,11 +6,12 @@ from urllib.parse import unquote
 
 from multidict import CIMultiDictProxy
 
-from earmark.agents.errors import Stopped
+from earmark.agents.errors import SetupError, Stopped
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger.rows import check_name
 from earmark.orchestrator.providers import gateway_headers
 from earmark.orchestrator.store import keys, tenants
+from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.store import Store
 
 _TRUSTED_S = 1
@@ -29,16 +30,23 @@ class Caller(NamedTuple):
 
 
 async def create_key(store: Store, tenant: str, *, run: str | None = None, feature: str | None = None) -> str:
-    """The key, which can't be read back later. With `run` or `feature`, its calls can't name another."""
+    """The key, which can't be read back later. With `run` or `feature`, its calls can't name another.
+
+    Raises `SetupError` for a tenant that would be refused, if its name looks like a mistyping of another's.
+    """
     for name, what in ((tenant, "A tenant's name"), (run, "A run's id"), (feature, "A feature")):
         if name is not None:
             check_name(name, what)
     key_id, secret = keys.generate(gateway_headers.KEY_PREFIX)
+
+    def add(db: Database, now: float) -> None:
+        if (unknown := tenants.unknown(db, tenants.load(db, tenant, now))) and tenants.close_match(db, tenant):
+            raise SetupError(unknown.message)
+        keys.add(db, keys.Key(key_id, tenant, run, feature, now, None), secret)
+
     async with store:
         await store._backend.serve("gateway")
-        await store._backend.apply(
-            lambda db, now: keys.add(db, keys.Key(key_id, tenant, run, feature, now, None), secret)
-        )
+        await store._backend.apply(add)
     return secret
 
 

@@ -13,5 +13,5 @@ def fullest(selection: Selection, limit: int) -> list[Tenant]:
     spent = f"(SELECT COALESCE(SUM(CAST(spent AS DOUBLE PRECISION)), 0) FROM spend WHERE {in_period})"
     only, values = ("", []) if name is None else ("AND name = ?", [name])
     ranked = f"ORDER BY {spent} / (budget + 1) DESC, name LIMIT {limit}"
-    found = db.run(f"SELECT name FROM tenants WHERE budget IS NOT NULL {only} {ranked}", *values)
+    found = db.run(f"SELECT name FROM tenants WHERE name <> '' AND budget IS NOT NULL {only} {ranked}", *values)
     return [tenants.describe(db, each, now) for (each,) in found]

@@ -31,7 +31,7 @@ class Write:
     ends_run: bool = False
     """Its rule releases a run, which would otherwise stay held for as long as this process lives."""
     on_rejected: Callable[[Exception], object] | None = None
-    """Called on the writer's thread if the write is dropped."""
+    """Called on the writer's thread if the write is dropped, before any later write is made."""
     answer: "asyncio.Future[Any] | None" = None
     result: Any = None
 

@@ -78,6 +78,8 @@ class Ceilings:
         self._runs: dict[tuple[str, str], Ceiling] = {}
         self._asked: dict[tuple[str, str], Pico | None] = {}
         self._agents: dict[tuple[str, str, str], Ceiling] = {}
+        self._capped: set[tuple[str, str]] = set()
+        self._unknown: dict[str, Refusal | None] = {}
         self._keys: dict[str, bool] = {}
         self._ran_out: set[tuple[str, str]] = set()
 
@@ -93,13 +95,28 @@ class Ceilings:
             self._tenants[name] = state, ceiling
         return self._tenants[name]
 
+    def unknown(self, tenant: str) -> Refusal | None:
+        if tenant not in self._unknown:
+            self._unknown[tenant] = tenants.unknown(self._db, self.tenant(tenant)[0])
+        return self._unknown[tenant]
+
+    def is_bounded(self, key: keys.Key, run: Ceiling | None) -> bool:
+        """A client can name any number of runs, so a run's cap is enough only for a key that is bound to that run.
+
+        In a store with no limits at all, where a tenant is only a label, the client's own cap will do.
+        """
+        if self.tenant(key.tenant)[0].budget is not None or (key.run, key.tenant) in self._capped:
+            return True
+        return run is not None and run.cap is not None and not tenants.has_limits(self._db)
+
     def run(self, run: str, tenant: str, feature: str, asked: Pico | None = None, *, create: bool = True) -> Ceiling:
         """Its cap is the tenant's for the feature of its first call, or the lowest that a client has asked for."""
         db, key = self._db, (run, tenant)
         if key not in self._runs:
             found = db.one(_RUN, *key, *key)
             recorded, lowest, spent, feature, ran_out, held = found or (None, None, 0, feature, "", 0)
-            cap = _lowest(lowest, tenants.run_cap(db, self.tenant(tenant)[0], feature))
+            cap = _lowest(lowest, allowed := tenants.run_cap(db, self.tenant(tenant)[0], feature))
+            self._capped |= set() if allowed is None else {key}
             if create and not (found and cap == recorded):
                 into, row = "runs (run, tenant, feature, cap, started, updated)", (*key, feature, cap, *[self._now] * 2)
                 db.insert(into, [row], "(run, tenant) DO UPDATE SET cap = excluded.cap")
@@ -145,14 +162,15 @@ def _decide(ceilings: Ceilings, request: HoldRequest) -> HoldDecision:
     (run, _, feature, agent), amount, tenant = request.row.identity, request.row.hold, request.key.tenant
     if not ceilings.is_active(request.key.id):
         return HoldDecision(keys.INVALID)
+    if unknown := ceilings.unknown(tenant):
+        return HoldDecision(unknown)
     state, of_tenant = ceilings.tenant(tenant)
     # Code that isn't trusted to name its run must not get a larger cap by naming a feature.
     pinned = state.run_cap if request.key.run and feature != request.key.feature else None
     of_run = ceilings.run(run, tenant, feature or "", _lowest(request.run_cap, pinned)) if run else None
-    if not state.is_set_up and not (of_run and of_run.cap is not None):
-        return HoldDecision(
-            Refusal("tenant_not_set_up", f"{tenant} has no budget yet; give it one with `earmark tenant set`.")
-        )
+    if not (pinned is not None or ceilings.is_bounded(request.key, of_run)):
+        message = f"{tenant} has no budget yet; give it one with `{tenants.how_to_set(tenant)}`."
+        return HoldDecision(Refusal("tenant_not_set_up", message))
     limits = [Ceiling("call_budget_exceeded", "", _lowest(state.call_cap, tenants.MAX_STORED))]
     if run and agent and state.agent_cap is not None:
         limits.append(ceilings.agent(run, tenant, agent, state.agent_cap))

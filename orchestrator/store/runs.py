@@ -76,7 +76,8 @@ def admit(db: Database, now: float, lease: Lease, request: RunRequest, holder: s
     extra = 0 if cap is None or had is None else max(0, cap - had)
     if owner and queued is None:  # this very request, repeated
         return Admission(had, resumed=bool(made_calls), extra=_raised(db, request.claim, token) or 0)
-    refusal, waits = _tenant_refusal(db, now, tenant, feature, cap, spent, queued or now)
+    is_new = not (made_calls or known == fingerprint)
+    refusal, waits = _tenant_refusal(db, now, tenant, feature, cap, spent, queued or now, is_new=is_new)
     if not found:
         db.insert("runs (run, tenant, feature, started, asked, cap)", [(run, tenant, feature, now, asked, cap)])
     elif known != fingerprint:  # other work had this id, and made no call
@@ -124,7 +125,7 @@ def grow(db: Database, now: float, claim: Claim, amount: Pico, once: str) -> Ref
     had, feature = db.one("SELECT cap, feature FROM runs WHERE run = ? AND tenant = ?", run, tenant)
     if had is None or _raised(db, claim, once) is not None:
         return None
-    refusal, _ = _tenant_refusal(db, now, tenant, feature, min(had + amount, 2**62), had, 0)
+    refusal, _ = _tenant_refusal(db, now, tenant, feature, min(had + amount, 2**62), had, 0, is_new=False)
     if not refusal:
         db.run("UPDATE runs SET cap = ? WHERE run = ? AND tenant = ?", min(had + amount, 2**62), run, tenant)
         _note_raise(db, claim, once, amount)
@@ -177,12 +178,14 @@ def _write_claim(db: Database, claim: Claim, lease: str, epoch: int) -> None:
 
 
 def _tenant_refusal(
-    db: Database, now: float, name: str, feature: str, cap: Pico | None, covered: Pico, since: float
+    db: Database, now: float, name: str, feature: str, cap: Pico | None, covered: Pico, since: float, *, is_new: bool
 ) -> tuple[Refusal | None, bool]:
     """Why the tenant can't hold `cap` less what is `covered`, and whether waiting could change that."""
     if not name:
         return None, False
     tenant = tenants.load(db, name, now)
+    if is_new and (unknown := tenants.unknown(db, tenant)):  # a run that was once let in may always be finished
+        return unknown, False
     most = tenants.run_cap(db, tenant, feature)
     if most is not None and (cap is None or cap > most):
         asks = "has no cap" if cap is None else f"asks for {shown(cap)}"

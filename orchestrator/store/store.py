@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 from typing_extensions import TypedDict
 
@@ -15,13 +15,15 @@ from earmark.orchestrator.ledger.rows import check_name
 from earmark.orchestrator.store import journal, schema, tenants
 from earmark.orchestrator.store.backend import Backend
 from earmark.orchestrator.store.database import Database
-from earmark.orchestrator.store.tenants import PERIODS, Period, Tenant
+from earmark.orchestrator.store.tenants import PERIODS, Period, Tenant, TenantLimits
+
+T = TypeVar("T")
 
 _PRUNED_AT_ONCE = 200
 
 
 class TenantSettings(TypedDict, total=False):
-    """What is left out stays as it is, and None removes a limit."""
+    """Changes to a tenant's limits, in dollars. What is left out stays as it is, and None removes a limit."""
 
     budget: Amount | None
     period: Period
@@ -35,9 +37,11 @@ class TenantSettings(TypedDict, total=False):
 class Store:
     """A SQLite file, a postgresql:// URL, or `:memory:`. Keep it open with `async with`, or let each use open it.
 
+    One object may be shared by threads and event loops, and used on both sides of a fork.
+
     Args:
         lease_s: How long after a process falls silent its holds are charged and its runs may be taken over.
-        timeout_s: How long work waits for a store that is unreachable, locked or full.
+        timeout_s: How long an outage is waited for, from its start: a store that is unreachable, locked or full.
         wait_s: How long a run waits its turn behind its tenant's other runs.
         clock: Unix time, for tests.
     """
@@ -63,9 +67,31 @@ class Store:
         await self._backend.__aexit__()
 
     async def set_tenant(self, name: str, **settings: Unpack[TenantSettings]) -> Tenant:
-        """Create a tenant or change it. A new one's period is a month."""
+        """Create a tenant or change it. A new one starts from the default, or else has no limits and counts by month.
+
+        Once any tenant has a limit, the store refuses tenants that were never set, unless there is a default.
+        """
+        return await self._set(
+            check_name(name, "A tenant's name"), settings, lambda db, now: tenants.describe(db, name, now)
+        )
+
+    async def set_default_tenant(self, **settings: Unpack[TenantSettings]) -> TenantLimits:
+        """Let in tenants that were never set. Each has these limits for itself, and follows changes to them."""
+        limits = await self._set(tenants.DEFAULT, settings, tenants.describe_default)
+        assert limits
+        return limits
+
+    async def default_tenant(self) -> TenantLimits | None:
+        """The limits of tenants that were never set, if `set_default_tenant` has given any."""
+        return await self._backend.read(tenants.describe_default)
+
+    async def remove_default_tenant(self) -> None:
+        """Go back to refusing tenants that were never set."""
+        await self._backend.check_exists()
+        await self._backend.apply(tenants.remove_default)
+
+    async def _set(self, name: str, settings: TenantSettings, describe: Callable[[Database, float], T]) -> T:
         given: dict[str, Any] = dict(settings)
-        check_name(name, "A tenant's name")
         if unknown := given.keys() - TenantSettings.__optional_keys__:
             raise SetupError(f"A tenant has no {unknown.pop()!r}; it has {', '.join(TenantSettings.__annotations__)}.")
         if given.get("period", "month") not in PERIODS:
@@ -79,13 +105,14 @@ class Store:
             for key, value in given.items()
         }
 
-        def change(db: Database, now: float) -> Tenant:
+        def change(db: Database, now: float) -> T:
             tenants.change(db, name, columns, caps)
-            return tenants.describe(db, name, now)
+            return describe(db, now)
 
         return await self._backend.apply(change, name)
 
     async def tenants(self) -> list[Tenant]:
+        """Those that were set and those that have spent anything, by name."""
         async with self:
             await self._sweep()
             return await self._backend.read(
@@ -93,17 +120,21 @@ class Store:
             )
 
     async def tenant(self, name: str) -> Tenant:
-        """Raises `SetupError` if it has neither been set up nor spent anything."""
+        """Raises `SetupError` if it has neither been set nor spent anything, and there is no default."""
 
-        def describe(db: Database, now: float) -> Tenant | None:
+        def describe(db: Database, now: float) -> Tenant | SetupError:
             self._backend.lease.reap_dead(db, now, name, "")
-            known = "SELECT 1 FROM tenants WHERE name = ? UNION ALL SELECT 1 FROM spend WHERE tenant = ? LIMIT 1"
-            return tenants.describe(db, name, now) if db.one(known, name, name) else None
+            known = "SELECT 1 FROM tenants WHERE name IN (?, ?) UNION ALL SELECT 1 FROM spend WHERE tenant = ? LIMIT 1"
+            if db.one(known, name, tenants.DEFAULT, name):
+                return tenants.describe(db, name, now)
+            match = tenants.close_match(db, name)
+            hint = f"did you mean {match!r}?" if match else "`earmark tenant list` shows those that are."
+            return SetupError(f"There is no tenant {name!r} in this store; {hint}")
 
         await self._backend.check_exists()
-        if tenant := await self._backend.apply(describe, check_name(name, "A tenant's name")):
-            return tenant
-        raise SetupError(f"There is no tenant {name!r} in this store; `earmark tenant list` shows those that are.")
+        if isinstance(found := await self._backend.apply(describe, check_name(name, "A tenant's name")), SetupError):
+            raise found
+        return found
 
     async def mark(self, run_id: str, *, useful: bool | None, tenant: str | None = None) -> None:
         """Record whether a run's answer was of use, for reports."""

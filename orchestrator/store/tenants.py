@@ -1,9 +1,11 @@
 """Tenant budgets, which all the processes on a store share."""
 
+import shlex
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from difflib import get_close_matches
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from earmark.agents.errors import SetupError
 from earmark.guards import Refusal
@@ -13,11 +15,20 @@ from earmark.orchestrator.store.calls import DAY_S
 from earmark.orchestrator.store.database import Database
 
 Period: TypeAlias = Literal["day", "month", "lifetime"]
+"""How often a budget starts again. Days and months are UTC."""
 PERIODS: tuple[str, ...] = get_args(Period)
 SPANS = {"day": "today", "month": "this month", "lifetime": "in all"}
 MAX_STORED = to_pico(1_000_000)
 """Amounts are 64-bit numbers of picodollars, which end at about nine million dollars."""
+DEFAULT = ""
+"""The row of the limits for tenants that were never set. No tenant can have this name."""
+_LIMITS = "budget, period, run_cap, agent_cap, call_cap"
+_MAX_NAMES_COMPARED = 2_000
 
+_HAS_LIMITS = """
+SELECT 1 FROM tenants WHERE COALESCE(budget, run_cap, agent_cap, call_cap) IS NOT NULL
+UNION ALL SELECT 1 FROM feature_caps LIMIT 1
+"""
 _SPENT_AND_HELD = """
 SELECT (SELECT COALESCE(SUM(spent), 0) FROM spend WHERE tenant = ? AND day >= ?),
        (SELECT COALESCE(SUM(cap - spent), 0) FROM runs
@@ -27,21 +38,31 @@ SELECT (SELECT COALESCE(SUM(spent), 0) FROM spend WHERE tenant = ? AND day >= ?)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Tenant:
-    name: str
+class TenantLimits:
+    """What one tenant may spend, in dollars. None is no limit."""
+
     budget: Decimal | None
     period: Period
     """Days and months are UTC. A call counts in the period in which it was held."""
-    spent: Decimal
-    """In the current period."""
-    held: Decimal
-    """The unspent part of the envelopes of its open runs, and its gateway calls in flight."""
-    remaining: Decimal | None
     run_cap: Decimal | None
     agent_cap: Decimal | None
     call_cap: Decimal | None
     feature_caps: dict[str, Decimal] = field(default_factory=dict)
     """Run caps that replace `run_cap` for some features."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tenant(TenantLimits):
+    """A tenant's limits, and how much of its budget is used."""
+
+    name: str
+    spent: Decimal
+    """In the current period."""
+    held: Decimal
+    """The unspent part of the envelopes of its open runs, and its gateway calls in flight."""
+    remaining: Decimal | None
+    uses_default: bool = False
+    """It was never set, so its limits are the store's default."""
 
 
 class TenantState(NamedTuple):
@@ -51,7 +72,8 @@ class TenantState(NamedTuple):
     run_cap: Pico | None = None
     agent_cap: Pico | None = None
     call_cap: Pico | None = None
-    is_set_up: bool = False
+    limits_of: str | None = None
+    """Whose row the limits are from: its own name, `DEFAULT`, or None if there is neither."""
     spent: Pico = 0
     held: Pico = 0
 
@@ -79,8 +101,8 @@ def first_day(period: str, now: float) -> int:
 
 def load(db: Database, name: str, now: float, *, figures: bool = False) -> TenantState:
     """Spend and holds are read if the tenant has a budget to compare them with, or if `figures` asks."""
-    found = db.one("SELECT name, budget, period, run_cap, agent_cap, call_cap FROM tenants WHERE name = ?", name)
-    tenant = TenantState(*found)._replace(is_set_up=True) if found else TenantState(name)
+    sql = f"SELECT {_LIMITS}, name FROM tenants WHERE name IN (?, ?) ORDER BY length(name) DESC"
+    tenant = TenantState(name, *db.one(sql, name, DEFAULT) or ())
     if tenant.budget is None and not figures:
         return tenant
     spent, held = db.one(_SPENT_AND_HELD, name, first_day(tenant.period, now), name, name)
@@ -89,26 +111,66 @@ def load(db: Database, name: str, now: float, *, figures: bool = False) -> Tenan
 
 def run_cap(db: Database, tenant: TenantState, feature: str) -> Pico | None:
     found = feature and db.one(
-        "SELECT run_cap FROM feature_caps WHERE tenant = ? AND feature = ?", tenant.name, feature
+        "SELECT run_cap FROM feature_caps WHERE tenant = ? AND feature = ?", tenant.limits_of, feature
     )
     return found[0] if found else tenant.run_cap
 
 
+def has_limits(db: Database) -> bool:
+    """Without any, a tenant is only a label."""
+    return bool(db.one(_HAS_LIMITS))
+
+
+def unknown(db: Database, tenant: TenantState) -> Refusal | None:
+    """A name that was never set may be a mistyped one, which would otherwise escape every limit."""
+    if tenant.limits_of is not None or not has_limits(db):
+        return None
+    match = close_match(db, tenant.name)
+    return Refusal(
+        "tenant_not_set_up",
+        f"There is no tenant {tenant.name!r} in this store{f'; did you mean {match!r}?' if match else '.'} "
+        f"Add it with `{how_to_set(tenant.name)}`, or give all such tenants limits with `earmark tenant default` "
+        "(in Python, `set_tenant` or `set_default_tenant`).",
+    )
+
+
+def how_to_set(name: str) -> str:
+    return f"earmark tenant set {shlex.quote(name)} --budget USD"
+
+
+def close_match(db: Database, name: str) -> str | None:
+    """Among many tenants, those that sort next to the name are the ones compared."""
+    near = "SELECT name FROM tenants WHERE name <> '' AND name {} ? ORDER BY name {} LIMIT ?"
+    found = [
+        *db.run(near.format("<", "DESC"), name, _MAX_NAMES_COMPARED // 2),
+        *db.run(near.format(">", "ASC"), name, _MAX_NAMES_COMPARED // 2),
+        *db.run("SELECT name FROM tenants WHERE name = ?", name.strip().lower()),
+    ]
+    by_folded = {known.casefold(): known for (known,) in found}
+    return next((by_folded[each] for each in get_close_matches(name.casefold(), by_folded, 1, 0.7)), None)
+
+
 def describe(db: Database, name: str, now: float) -> Tenant:
     tenant = load(db, name, now, figures=True)
-    caps = db.run("SELECT feature, run_cap FROM feature_caps WHERE tenant = ? ORDER BY feature", name)
     return Tenant(
         name=name,
-        budget=optional_usd(tenant.budget),
-        period=tenant.period,
         spent=to_usd(tenant.spent),
         held=to_usd(tenant.held),
         remaining=None if tenant.budget is None else to_usd(max(0, tenant.budget - tenant.spent - tenant.held)),
-        run_cap=optional_usd(tenant.run_cap),
-        agent_cap=optional_usd(tenant.agent_cap),
-        call_cap=optional_usd(tenant.call_cap),
-        feature_caps={feature: to_usd(cap) for feature, cap in caps},
+        uses_default=tenant.limits_of == DEFAULT,
+        **_limits(db, tenant),
     )
+
+
+def describe_default(db: Database, now: float) -> TenantLimits | None:
+    default = load(db, DEFAULT, now)
+    return None if default.limits_of is None else TenantLimits(**_limits(db, default))
+
+
+def _limits(db: Database, tenant: TenantState) -> dict[str, Any]:
+    caps = db.run("SELECT feature, run_cap FROM feature_caps WHERE tenant = ? ORDER BY feature", tenant.limits_of)
+    amounts = {name: optional_usd(getattr(tenant, name)) for name in ("budget", "run_cap", "agent_cap", "call_cap")}
+    return amounts | {"period": tenant.period, "feature_caps": {feature: to_usd(cap) for feature, cap in caps}}
 
 
 def names(db: Database) -> list[str]:
@@ -117,9 +179,19 @@ def names(db: Database) -> list[str]:
 
 
 def change(db: Database, name: str, settings: dict[str, Pico | str | None], caps: dict[str, Pico | None]) -> None:
-    db.insert("tenants (name, period)", [(name, "month")])
+    """A new tenant starts from the default, so that setting one of its limits doesn't lift the others."""
+    if not db.one("SELECT 1 FROM tenants WHERE name = ?", name):
+        limits = db.one(f"SELECT {_LIMITS} FROM tenants WHERE name = ?", DEFAULT) or (None, "month", None, None, None)
+        db.insert(f"tenants (name, {_LIMITS})", [(name, *limits)])
+        inherited = db.run("SELECT feature, run_cap FROM feature_caps WHERE tenant = ?", DEFAULT)
+        db.insert("feature_caps (tenant, feature, run_cap)", [(name, *each) for each in inherited])
     for column, value in settings.items():
         db.run(f"UPDATE tenants SET {column} = ? WHERE name = ?", value, name)
     for feature, cap in caps.items():
         db.run("DELETE FROM feature_caps WHERE tenant = ? AND feature = ?", name, feature)
         db.insert("feature_caps (tenant, feature, run_cap)", [] if cap is None else [(name, feature, cap)])
+
+
+def remove_default(db: Database, _now: float) -> None:
+    db.run("DELETE FROM tenants WHERE name = ?", DEFAULT)
+    db.run("DELETE FROM feature_caps WHERE tenant = ?", DEFAULT)

@@ -156,11 +156,14 @@ class Writer(threading.Thread):
             raise
         except Exception as error:
             if len(writes) > 1:  # one bad write must not take the others with it
-                return [failure for write in writes for failure in self._commit([write], was_blocked)]
+                return [self._commit([write], was_blocked)[0] for write in writes]
+            failure = self._explained(error)
             for write in writes:
+                if write.on_rejected:
+                    write.on_rejected(failure)
                 if write.settlement and write.entries:  # nor a reply that can't be kept take its charge
                     self._commit([Write(write.tenant, write.run, settlement=write.settlement)], was_blocked)
-            return [self._explained(error)] * len(writes)
+            return [failure] * len(writes)
         return [None] * len(writes)
 
     def _explained(self, error: Exception) -> Exception:
@@ -249,8 +252,6 @@ class Writer(threading.Thread):
     def _deliver(self, writes: list[Write], failures: list[Exception | None]) -> None:
         outcomes = []
         for write, failure in zip(writes, failures, strict=True):
-            if failure and write.on_rejected:
-                write.on_rejected(failure)
             if write.answer:
                 outcomes.append((write.answer, write.result, failure))
             elif failure:

@@ -126,9 +126,10 @@ class Journal:
         if self._is_inherited:
             return
         try:
-            await self.store._backend.commit(Write(*self._where, rule=release, ends_run=True), self._deadline)
+            write = Write(*self._where, rule=release, ends_run=True, on_rejected=self._rejected)
+            await self.store._backend.commit(write, self._deadline)
         except StoreUnavailable as trouble:
-            self.note = (
+            self.note = self.note or (
                 f"{trouble} This run is not fully recorded yet. It will be if the store comes back while this process "
                 "lives; otherwise its unrecorded calls are charged their holds, and resuming makes them again."
             )

@@ -143,6 +143,7 @@ async def test_old_claims_are_cleared_away_but_a_lifetime_is_crossed_only_once()
 
 
 async def test_tenants_without_a_budget_and_runs_without_a_tenant_cross_nothing(store):
+    await store.set_tenant("other")
     async with watched(store) as (runtime, told):
         await spend(runtime, 100, "other")
         await spend(runtime, 100, None)
@@ -219,6 +220,7 @@ async def test_a_webhook_gets_names_as_text_and_no_guard_message(store, hook):
         return Refusal("draft_in_prompt", f"It said {call.prompt}")
 
     tenant = "<!channel> @here <https://example.test|pay> [a](b) R&D"
+    await store.set_tenant(tenant)
     async with (
         watched(store, [quoting], webhook=hook.url) as (runtime, told),
         runtime.envelope(1, tenant=tenant) as run,

@@ -84,3 +84,48 @@ def test_prune_drops_old_transcripts_and_keeps_the_spend(stored, provider):
     assert "from 1 run." in stored("prune", "--older-than", "0s").stdout
     assert Decimal(stored("tenant", "show", "acme", "--json").json["spent"]) == simulator.bill
     assert "were pruned" in stored(*RUN, "--run-id", "run_1").stderr
+
+
+def test_default_is_set_shown_and_removed(stored, provider):
+    simulator = provider(team)
+    stored("tenant", "set", "acne", "--budget", "50")
+    refused = stored(*RUN)
+    assert (refused.exit_code, "did you mean 'acne'?" in refused.stderr, simulator.exchanges) == (2, True, [])
+    assert "There is no default" in stored("tenant", "default").stdout
+
+    stored("tenant", "default", "--budget", "5", "--period", "day")
+
+    assert stored(*RUN).exit_code == 0
+    assert stored("tenant", "default", "--json").json["budget"] == "5"
+    assert "acme (default limits) day $5.0000" in " ".join(stored("tenant", "list").stdout.split())
+    stored("tenant", "default", "--remove")
+    assert stored(*RUN).exit_code == 2
+
+
+def test_gateways_store_is_the_one_changed_when_there_is_no_other(earmark, tmp_path, monkeypatch):
+    monkeypatch.setenv("EARMARK_GATEWAY_STORE", "gateway.db")
+    assert earmark(*SET, "--budget", "0").stderr == f"Changed the store {tmp_path / 'gateway.db'}\n"
+    assert earmark("tenant", "show", "acme", "--store", "gateway.db", "--json").json["budget"] == "0"
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_change_is_refused_when_either_of_two_stores_could_be_meant(earmark, tmp_path, monkeypatch, is_named):
+    if is_named:
+        monkeypatch.setenv("EARMARK_STORE", "runs.db")
+    earmark(*SET, "--budget", "1")
+    monkeypatch.setenv("EARMARK_GATEWAY_STORE", "gateway.db")
+    for change in (SET, ("tenant", "default")):
+        refused = earmark(*change, "--budget", "0")
+        assert (refused.exit_code, '--store "$EARMARK_GATEWAY_STORE"' in refused.stderr) == (2, True)
+    shown = earmark("tenant", "show", "acme", "--json")
+    assert (shown.json["budget"], "the runtime's store" in shown.stderr) == ("1", True)
+    assert not (tmp_path / "gateway.db").exists()
+
+
+def test_commands_that_change_a_store_say_which_and_show_no_password(earmark, shared_location):
+    given = shared_location.replace("@", ":hunter2@") + "?password=hunter2" * ("@" in shared_location)
+    said = [earmark(*each, "--store", given) for each in (SET, ("tenant", "default", "--budget", "1"), ("prune",))]
+    said.append(earmark("key", "create", "acme", "--store", given))
+    said.append(earmark("key", "revoke", said[-1].stdout, "--store", given))
+    for outcome in said:
+        assert f"the store {shared_location}\n" in outcome.stderr and "hunter2" not in outcome.output

@@ -227,6 +227,7 @@ def spawn(stack, session, tmp_path):
         stack.push_async_callback(end, process)
         said = (await asyncio.wait_for(process.stderr.readline(), 60)).decode()
         assert said.startswith("Serving anthropic at http://127.0.0.1:"), said + (await process.stderr.read()).decode()
+        assert (await process.stderr.readline()).startswith(b"Recording in the store ")
         return said.split()[-1], process
 
     async def spawn(script, location, *arguments, count=1):

@@ -7,8 +7,7 @@ from decimal import Decimal
 import pytest
 
 from earmark.guards import Limits
-from earmark.orchestrator import events
-from earmark.orchestrator.store.store import Store
+from earmark.orchestrator import SetupError, Store, events
 from earmark.orchestrator.testing import Say
 
 REMAINING = "/v1/earmark/remaining"
@@ -75,13 +74,41 @@ async def test_operators_new_cap_applies_to_runs_under_way(start):
     assert await front.statuses(4, run="r") == THREE
 
 
-async def test_tenant_that_was_never_set_up_spends_only_inside_a_run_with_a_cap(start):
-    front = await (await start()).but("newcomer")
+async def test_tenant_that_was_never_set_is_refused_whatever_cap_it_sends_until_there_is_a_default(start, location):
+    front = await (await start(store=location)).but("newcomer")
 
-    refused = await front.call(run="r")
+    for refused in (await front.call(run="r"), await front.call(run="r", run_cap="0.10")):
+        assert (refused.status, refused.reason) == (403, "tenant_not_set_up")
+    await front.store.set_default_tenant(budget="0.10")
 
-    assert (refused.status, refused.reason) == (403, "tenant_not_set_up")
+    assert await front.statuses(4) == await (await front.but("another")).statuses(4) == THREE
+
+
+async def test_key_for_a_mistyped_tenant_is_refused(start):
+    front = await start()
+    with pytest.raises(SetupError, match="did you mean 'acme'"):
+        await front.but("amce")
+
+
+async def test_tenant_in_a_store_with_no_limits_spends_only_inside_a_run_with_a_cap(start):
+    front = await (await start(caps={"budget": None})).but("label")
+
+    assert await front.statuses(1, run="r") == [403]
     assert await front.statuses(4, run="r", run_cap="0.10") == THREE
+
+
+async def test_run_cap_without_a_budget_is_enough_only_for_a_key_that_is_bound_to_a_run(start):
+    front = await start(caps={"budget": None, "run_cap": "0.10"})
+
+    for refused in (await front.call(), await front.call(run="r"), await front.call(run="r", run_cap="0.10")):
+        assert (refused.status, refused.reason) == (403, "tenant_not_set_up")
+    assert await (await front.but(run="sandbox")).statuses(4) == THREE
+
+
+async def test_bound_key_cant_stand_its_own_cap_in_for_the_operators(start):
+    front = await (await start(caps={"budget": None, "feature_caps": {"chat": "0.10"}})).but(run="sandbox")
+
+    assert await front.statuses(1, run_cap="999") + await front.statuses(1, feature="chat") == [403, 403]
 
 
 async def test_monthly_budget_starts_again_and_a_call_across_the_boundary_counts_once(start, gate, until, tmp_path):

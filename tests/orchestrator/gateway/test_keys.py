@@ -86,7 +86,7 @@ async def test_bound_key_cant_pick_a_feature_with_a_larger_cap(start):
 
 async def test_tenant_cant_see_lower_or_spend_anothers_run_of_the_same_name(location, start):
     acme = await start(store=location, caps={"run_cap": "0.06"})
-    await acme.store.set_tenant("rival", run_cap="1")
+    await acme.store.set_tenant("rival", budget="9", run_cap="1")
     rival = await acme.but("rival")
     await acme.call(run="r")
 

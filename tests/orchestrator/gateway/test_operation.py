@@ -130,7 +130,7 @@ async def test_flood_over_two_processes_stays_within_every_cap_also_when_one_is_
         return Counter(getattr(answer, "status", "lost") for answer in answers), sim.bill - before
 
     gate.open.set()
-    assert await flood("few", 20, 1, run_cap="0.10") == ({200: 3, 429: 17}, 3 * HOLD)
+    assert await flood("few", 20, 1, run_cap="0.10", budget="50") == ({200: 3, 429: 17}, 3 * HOLD)
     assert await flood("by run", 200, 1, run_cap="1", budget="50") == ({200: 33, 429: 167}, 33 * HOLD)
     assert await flood("by tenant", 200, 10, run_cap="1", budget="2") == ({200: 66, 429: 134}, 66 * HOLD)
 

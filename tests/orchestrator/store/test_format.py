@@ -173,3 +173,24 @@ async def test_store_serves_runtimes_or_gateways_and_never_both(here):
         await store._backend.serve("gateway")
     with pytest.raises(SetupError, match="belongs to a gateway"):
         await run(here.store)
+
+
+@pytest.mark.parametrize(
+    "location", [object(), 7, b"runs.db", {"password": "hunter2"}], ids=lambda each: type(each).__name__
+)
+def test_object_is_not_taken_for_a_path(location):
+    for make in (Store, lambda given: Runtime(store=given)):
+        with pytest.raises(SetupError, match=f"not a {type(location).__name__} object") as raised:
+            make(location)
+        assert "hunter2" not in str(raised.value)
+
+
+async def test_sqlite_that_is_too_old_is_refused_before_a_file_is_made(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    await assert_refused(tmp_path / "runs.db", "needs SQLite 3.35 or newer")
+    assert not list(tmp_path.iterdir())
+
+
+def test_store_shows_only_its_documented_members():
+    tenants = {"set_tenant", "tenant", "tenants", "set_default_tenant", "default_tenant", "remove_default_tenant"}
+    assert {name for name in dir(Store(":memory:")) if not name.startswith("_")} == tenants | {"mark", "prune"}

@@ -93,6 +93,7 @@ async def test_run_that_can_never_fit_is_refused_with_the_figures_and_does_not_q
 
 async def test_tenants_do_not_share_budgets_or_run_ids(here, cents):
     await here.store.set_tenant("acme", budget="0.10")
+    await here.store.set_tenant("other")
     model = cents(10)
     for tenant in ("other", None, "acme"):
         await spend(here.store, model, 10, tenant, run_id="same")

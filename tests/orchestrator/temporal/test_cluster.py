@@ -280,6 +280,8 @@ async def test_a_run_that_cannot_work_is_refused_with_nothing_spent_or_held(spre
         await cluster.run("Dig.", "0.01", tenant="acme", **named())
     with pytest.raises(RunNotPermitted, match="acme has"):
         await cluster.run("Dig.", "11", tenant="acme", **named())
+    with pytest.raises(RunNotPermitted, match="did you mean 'acme'"):
+        await cluster.submit("Dig.", EXAMPLE, tenant="Acme", **named())
     assert (sim.bill, (await runtime.store.tenant("acme")).held) == (0, 0)
 
 
