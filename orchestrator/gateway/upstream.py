@@ -62,7 +62,7 @@ def connect(provider: Provider, pools: Pools) -> "Upstream":
         host = provider.same_host_as or provider.prefix
         raise Stopped("provider_not_served", f"This gateway has no key or URL for {host}.")
     if provider.client is not None:
-        return Upstream(SdkConnection(provider, None, pools))
+        return Upstream(SdkConnection(provider, pools))
     return Upstream(HttpConnection(provider, base_url(provider), pools))
 
 

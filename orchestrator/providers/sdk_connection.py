@@ -10,7 +10,7 @@ from earmark.agents.errors import SetupError
 from earmark.orchestrator.providers.connection import CONNECT_TIMEOUT_S
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.pools import Pools
-from earmark.orchestrator.providers.provider import Provider, is_own_url, key_for
+from earmark.orchestrator.providers.provider import Provider, base_url, is_own_url, key_for
 from earmark.orchestrator.providers.sdk_pools import ClientOnLoop
 from earmark.orchestrator.providers.streaming import CONNECTION_ERRORS
 from earmark.orchestrator.wire import APIS
@@ -22,9 +22,9 @@ _TIMEOUT = httpx2.Timeout(None, connect=CONNECT_TIMEOUT_S)
 class SdkConnection:
     """It uses the provider's client, which it never closes, or else makes one from the environment."""
 
-    def __init__(self, provider: Provider, url: str | None, pools: Pools) -> None:
+    def __init__(self, provider: Provider, pools: Pools) -> None:
         api = APIS[provider.wire_format]
-        self._provider, self._pools, self._url_given = provider, pools, url
+        self._provider, self._pools = provider, pools
         self._sdk = importlib.import_module(api.sdk)
         self._client_class = getattr(self._sdk, api.sdk_client)
         self._client: Any = self._from_environment() if provider.client is None else self._checked(provider.client)
@@ -76,18 +76,18 @@ class SdkConnection:
 
     def _from_environment(self) -> Any:
         """Without a key, an SDK may find a token or a profile. A server other than the host's own may need neither."""
-        provider, url = self._provider, self._url_given
-        options = {"base_url": url, "default_headers": provider.headers or None}
-        options["http_client"] = self._sdk.DefaultAioHttpClient()
-        if key := key_for(provider, url or provider.default_url or ""):
-            return self._client_class(api_key=key, **options)
-        if "credentials" in self._client_class.__annotations__:
-            client = self._client_class(**options)
-            if client.auth_token or (client.credentials and (url is None or is_own_url(provider, url))):
+        provider, url = self._provider, base_url(self._provider)
+        options = {"default_headers": provider.headers or None, "http_client": self._sdk.DefaultAioHttpClient()}
+        if key := key_for(provider, url):
+            return self._client_class(api_key=key, base_url=url, **options)
+        if APIS[provider.wire_format].sdk_finds_credentials:
+            # A profile may name a URL of its own, which applies only if none was chosen.
+            client = self._client_class(base_url=None if url == provider.default_url else url, **options)
+            if client.auth_token or (client.credentials and is_own_url(provider, url)):
                 return client
-        if url is None or is_own_url(provider, url):
+        if is_own_url(provider, url):
             raise no_key(provider)
-        return self._client_class(api_key=NO_KEY, **options)
+        return self._client_class(api_key=NO_KEY, base_url=url, **options)
 
 
 def no_key(provider: Provider) -> SetupError:

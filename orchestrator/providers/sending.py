@@ -35,11 +35,10 @@ _NOT_CONNECTED = (
 def connect(provider: Provider, pools: Pools) -> "HttpTransport":
     """A runtime's transport to a provider. Raises `SetupError` if it lacks a key that it needs."""
     if provider.client is not None:
-        return HttpTransport(SdkConnection(provider, None, pools))
+        return HttpTransport(SdkConnection(provider, pools))
     url = base_url(provider)
     if provider.uses_sdk_environment and may_have_environment(provider, url):
-        is_default = url == provider.default_url and not provider.url  # then a profile of the SDK's may name another
-        return HttpTransport(SdkConnection(provider, None if is_default else url, pools))
+        return HttpTransport(SdkConnection(provider, pools))
     if lacks_key(provider, url):
         raise no_key(provider)
     return HttpTransport(HttpConnection(provider, url, pools))

@@ -29,6 +29,7 @@ _BROKEN_INPUTS = "broken_inputs"
 class Messages(Api):
     name = sdk = "anthropic"
     sdk_client = "AsyncAnthropic"
+    sdk_finds_credentials = True
     headers: ClassVar = {"anthropic-version": "2023-06-01"}
     path = "/v1/messages"
     count_path = "/v1/messages/count_tokens"

@@ -64,6 +64,8 @@ class Api(ABC):
     sdk: str
     sdk_client: str
     """The package that speaks it, and that package's async client class."""
+    sdk_finds_credentials = False
+    """Whether a client that is given no key looks for a token or a profile."""
     headers: ClassVar[dict[str, str]] = {}
     """What every request must carry."""
     path: str

@@ -67,6 +67,14 @@ async def test_the_url_in_the_sdks_variable_gets_what_the_sdk_would_send(serve, 
     assert key_seen(other) is None
 
 
+async def test_the_url_in_the_sdks_variable_gets_a_token_too(serve, claude, monkeypatch):
+    sim, _ = await serve()
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", sim.url)
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    await Runtime().run(Agent(claude), "Go.", "1")
+    assert sim.exchanges[0].headers["authorization"] == "Bearer secret-ANTHROPIC_AUTH_TOKEN"
+
+
 @pytest.mark.parametrize(
     ("url", "is_vendor"),
     [
