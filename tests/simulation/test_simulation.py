@@ -109,7 +109,7 @@ def add_up_twice(settle):
         (calls, "charge_expired", lambda _: lambda *_: None, "left open"),
         (calls, "charge_expired", refund_lapsed, "bill above ledger"),
         (calls, "settle", add_up_twice, "totals differ"),
-        (runs, "_tenant_refusal", lambda _: lambda *_: (None, False), "over budget"),
+        (runs, "_tenant_refusal", lambda _: lambda *_, is_new: (None, False), "over budget"),
         (Account, "available", lambda real: property(lambda self: real.fget(self) // 2**20), "unfinished"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
