@@ -1,21 +1,18 @@
 """The tools through which one agent reaches another."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from earmark.agents.context import Context
-from earmark.agents.host import Workable
 from earmark.agents.schema import schema_of
 from earmark.agents.tools import Tool
 from earmark.guards.amounts import Amount, parse_usd
 
-
-class _Described(Protocol):
-    name: str
-    description: str
+if TYPE_CHECKING:
+    from earmark.agents.agent import Agent
 
 
 class _Assignment(TypedDict):
@@ -24,14 +21,14 @@ class _Assignment(TypedDict):
 
 @dataclass(frozen=True, slots=True)
 class _Delegate:
-    agent: Workable[Any]
+    agent: "Agent[Any]"
     usd: Amount | None
 
     async def __call__(self, arguments: dict[str, Any], context: Context[Any]) -> str:
         return (await context.spawn(self.agent, arguments["task"], usd=self.usd)).report
 
 
-def delegate(agent: Workable[Any], description: str, usd: Amount | None) -> Tool:
+def delegate(agent: "Agent[Any]", description: str, usd: Amount | None) -> Tool:
     """The caller gives `agent` a task and reads its answer."""
     adapter = TypeAdapter(_Assignment)
     return Tool(
@@ -44,7 +41,7 @@ def delegate(agent: Workable[Any], description: str, usd: Amount | None) -> Tool
     )
 
 
-def handover(agent: _Described) -> Tool:
+def handover(agent: "Agent[Any]") -> Tool:
     """The caller steps aside, and `agent` carries on with the transcript."""
 
     async def run(arguments: dict[str, Any], context: Context[Any]) -> str:

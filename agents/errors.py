@@ -21,13 +21,20 @@ class Stopped(Exception):
         self.spent = Decimal(0)
         """What the failed work cost, over all its attempts."""
 
+    @property
+    def refusal(self) -> Refusal:
+        """Its reason code and its message. An application's own `Stopped` may have any text for a reason."""
+        try:
+            return Refusal(self.reason, str(self))
+        except ValueError:
+            return Refusal("agent_error", str(self))
+
 
 class RunNotPermitted(Stopped):
     """A guard, the ledger or the observer refused. Nothing was sent for the refused attempt."""
 
     def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal.code, str(refusal))
-        self.refusal = refusal
 
 
 class GuardRefused(RunNotPermitted):

@@ -1,9 +1,9 @@
 """All that an agent asks of the runtime."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from earmark.agents.approval import Approval, Approver
 from earmark.agents.events import Event
@@ -12,7 +12,8 @@ from earmark.agents.result import AgentResult, OutputT
 from earmark.guards import History, Limits, Refusal
 from earmark.guards.amounts import Amount
 
-OutputT_co = TypeVar("OutputT_co", covariant=True)
+if TYPE_CHECKING:
+    from earmark.agents.agent import Agent
 
 
 class ModelObject(Protocol):
@@ -81,30 +82,13 @@ class Conversation(Protocol):
         """Make one guarded, metered call and add its reply, or raise `Stopped`."""
 
 
-class Workable(Protocol[OutputT_co]):
-    """An agent, as its runner sees it."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def role(self) -> str: ...
-    @property
-    def output_type(self) -> type[OutputT_co]: ...
-    @property
-    def fingerprint_parts(self) -> object: ...
-    def read(self, messages: Sequence[Message], accepted: str | None) -> OutputT_co | None: ...
-    async def work(self, branch: "Branch", messages: list[Message]) -> OutputT_co: ...
-    def findings(self, messages: Sequence[Message]) -> str: ...
-    def settings(self, branch: "Branch") -> Settings: ...
-    def team(self) -> Iterator["Workable[Any]"]: ...
-
-
-class Branch(Protocol):
+class BranchView(Protocol):
     """An agent's place in a run, and its share of the money."""
 
     path: str
     history: History
-    steps: int
+    watched: bool
+    """Whether anyone reads the run's events."""
 
     @property
     def run_id(self) -> str: ...
@@ -116,9 +100,6 @@ class Branch(Protocol):
     def approver(self) -> Approver | None: ...
     @property
     def available(self) -> Decimal | None: ...
-    @property
-    def watched(self) -> bool:
-        """Whether anyone reads the run's events."""
 
     def emit(self, event: type[Event], **fields: Any) -> None: ...
 
@@ -127,18 +108,25 @@ class Branch(Protocol):
 
     def wait_for(self, need: Approval) -> Refusal: ...
 
+    async def commit(self) -> Refusal | None:
+        """Wait until the store has all that the run has recorded. If it can't be sure of that, it says why."""
+
+
+class AgentHost(Protocol):
+    """The ways in which an agent spends its branch's money."""
+
+    @property
+    def branch(self) -> BranchView: ...
+
     def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
         """Carry on from `messages`, adding to that same list."""
 
     async def spawn(
-        self, agent: Workable[OutputT], task: str, usd: Amount | None, cut_short: list[str]
+        self, agent: "Agent[OutputT]", task: str, usd: Amount | None, cut_short: list[str]
     ) -> AgentResult[OutputT]:
         """Run a helper. If this is cancelled, what the helper had found is added to `cut_short`."""
 
     async def charge_for(self, name: str, usd: Amount, work: Callable[[], Awaitable[Any]]) -> Any:
         """Hold `usd`, await `work`, and charge it."""
-
-    async def commit(self) -> Refusal | None:
-        """Wait until the store has all that the run has recorded. If it can't be sure of that, it says why."""
 
     def client(self, provider: str) -> Any: ...

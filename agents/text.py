@@ -25,9 +25,9 @@ def encode(value: object) -> bytes:
         return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
-def decode(text: str) -> Any:
+def decode(text: str | bytes) -> Any:
     """Read JSON, or raise ValueError. Unlike orjson, this keeps an integer of any length exact."""
-    return jiter.from_json(text.encode(), allow_inf_nan=False)
+    return jiter.from_json(text.encode() if isinstance(text, str) else text, allow_inf_nan=False)
 
 
 def clip(text: str, limit: int) -> str:

@@ -6,17 +6,16 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 import anyio
-import orjson
 
 from earmark.agents.approval import Approval, Approve, Deny, Wait
 from earmark.agents.callbacks import FAULTS, off_loop
-from earmark.agents.context import Context
+from earmark.agents.context import Context, ToolCallState
 from earmark.agents.errors import RunNotPermitted, SetupError
 from earmark.agents.events import ToolFinished, ToolStarted
-from earmark.agents.host import Branch, Conversation
+from earmark.agents.host import AgentHost, Conversation
 from earmark.agents.messages import ToolCall, ToolResult, ToolResults
 from earmark.agents.shield import abandonable
-from earmark.agents.text import as_text, clip, explain
+from earmark.agents.text import as_text, clip, decode, explain
 from earmark.agents.timeouts import Timeout
 from earmark.agents.tool_results import result_text
 from earmark.agents.tools import Tool, as_tool
@@ -29,18 +28,22 @@ class _Failed(Exception):
     """The tool did not give a result, for a reason that is already worded for the model."""
 
 
-class _Use(NamedTuple):
+class _ToolUse(NamedTuple):
     call: ToolCall
     place: int
     """Among the calls of its reply."""
     result: ToolResult
-    branch: Branch
+    state: ToolCallState
+    host: AgentHost
     conversation: Conversation
-    context: Context[Any]
+
+    @property
+    def context(self) -> Context[Any]:
+        return Context(self.host, self.state)
 
     def record(self) -> None:
         if (records := self.conversation.records) is not None:
-            records.record(f"result {self.place}", (self.result.text, self.result.failed, self.context.reported.value))
+            records.record(f"result {self.place}", (self.result.text, self.result.failed, self.state.progress.value))
 
 
 class Toolbox:
@@ -51,14 +54,15 @@ class Toolbox:
             if self.tools.setdefault(tool.name, tool) is not tool:
                 raise SetupError(f"Two tools are named {tool.name}; rename one with tool(name=...).")
 
-    async def answer(self, calls: Sequence[ToolCall], branch: Branch, conversation: Conversation) -> None:
+    async def answer(self, calls: Sequence[ToolCall], host: AgentHost, conversation: Conversation) -> None:
         """Run the calls at once and add their results. Each gets one, even if the agent is cancelled midway."""
         results = not_run(calls, "The agent was stopped before this call finished.")
         actions: list[Action] = []
+        branch = host.branch
 
-        def use(place: int, funds: Decimal | None) -> _Use:
-            context = Context(branch, (conversation.position, place, calls[place]), len(calls), funds)
-            return _Use(calls[place], place, results[place], branch, conversation, context)
+        def use(place: int, funds: Decimal | None) -> _ToolUse:
+            state = ToolCallState((conversation.position, place, calls[place]), len(calls), funds)
+            return _ToolUse(calls[place], place, results[place], state, host, conversation)
 
         try:
             if conversation.records is not None and (refusal := await branch.commit()):
@@ -74,18 +78,18 @@ class Toolbox:
             conversation.add(ToolResults(results))
         branch.history.record(actions)
 
-    async def _answer(self, use: _Use, actions: list[Action]) -> None:
-        call, place, result, _, conversation, context = use
+    async def _answer(self, use: _ToolUse, actions: list[Action]) -> None:
+        call, place, result, state, _, conversation = use
         tool, records = self.tools.get(call.name), conversation.records
         if records is not None and (recorded := records.recall(f"result {place}")):
-            result.text, result.failed, context.reported = recorded[0], recorded[1], Progress(recorded[2])
+            result.text, result.failed, state.progress = recorded[0], recorded[1], Progress(recorded[2])
         else:
             await self._run(tool, use)
         if result.failed or not (tool and tool.polling):
-            actions.append(Action(call.name, call.arguments, result.text, result.failed, context.reported))
+            actions.append(Action(call.name, call.arguments, result.text, result.failed, state.progress))
 
-    async def _run(self, tool: Tool | None, use: _Use) -> None:
-        call, result, branch, name = use.call, use.result, use.branch, tool.name if tool else "unknown"
+    async def _run(self, tool: Tool | None, use: _ToolUse) -> None:
+        call, result, branch, name = use.call, use.result, use.host.branch, tool.name if tool else "unknown"
         if branch.watched:
             branch.emit(ToolStarted, call_id=call.id, tool=name, arguments=call.arguments)
         try:
@@ -101,8 +105,8 @@ class Toolbox:
                 raise
             result.text = f"Something that {name} was waiting for was cancelled."
         finally:
-            if result.failed and use.context.cut_short:
-                result.text, result.failed = "\n\n".join([result.text, *use.context.cut_short]), False
+            if result.failed and use.state.cut_short:
+                result.text, result.failed = "\n\n".join([result.text, *use.state.cut_short]), False
             if branch.watched:
                 branch.emit(ToolFinished, call_id=call.id, tool=name, failed=result.failed, result=result.text)
         if not (result.failed and use.conversation.is_over):  # else it is to be tried again
@@ -113,7 +117,7 @@ def not_run(calls: Sequence[ToolCall], why: str) -> tuple[ToolResult, ...]:
     return tuple([ToolResult(call.id, why, True) for call in calls])
 
 
-async def _call(tool: Tool, use: _Use) -> None:
+async def _call(tool: Tool, use: _ToolUse) -> None:
     arguments, note = _parse(tool, use.call.arguments), ""
     if tool.approval and (tool.approval is True or tool.approval(arguments)):
         changes = await _approved(tool, arguments, use)
@@ -126,7 +130,7 @@ async def _call(tool: Tool, use: _Use) -> None:
         use.result.text, use.result.failed = clip(text, tool.max_chars), False
         use.record()  # before a priced tool is settled, so that no crash keeps the charge and loses the result
 
-    await (run() if tool.usd is None else use.branch.charge_for(tool.name, tool.usd, run))
+    await (run() if tool.usd is None else use.host.charge_for(tool.name, tool.usd, run))
 
 
 def _parse(tool: Tool, arguments: str) -> dict[str, Any]:
@@ -136,9 +140,9 @@ def _parse(tool: Tool, arguments: str) -> dict[str, Any]:
         raise _Failed(f"Invalid arguments for {tool.name}: {explain(error)}") from None
 
 
-async def _approved(tool: Tool, arguments: dict[str, Any], use: _Use) -> Mapping[str, Any]:
+async def _approved(tool: Tool, arguments: dict[str, Any], use: _ToolUse) -> Mapping[str, Any]:
     """The arguments that a person changed in agreeing. One who has agreed is not asked again after a restart."""
-    branch, records, key = use.branch, use.conversation.records, f"approval {use.place}"
+    branch, records, key = use.host.branch, use.conversation.records, f"approval {use.place}"
     if records is not None and (recorded := records.recall(key)) is not None:
         return dict(recorded)
     approval_id = f"approval_{use.context.idempotency_key}"
@@ -151,7 +155,7 @@ async def _approved(tool: Tool, arguments: dict[str, Any], use: _Use) -> Mapping
     if not isinstance(decision, Approve):
         raise _Failed(f"The call was denied. {decision.reason if isinstance(decision, Deny) else ''}".strip())
     if records is not None:
-        records.record(key, orjson.loads(as_text(dict(decision.arguments or {}))))
+        records.record(key, decode(as_text(dict(decision.arguments or {}))))
         if refusal := await branch.commit():
             raise _Failed(str(refusal))
     return decision.arguments or {}

@@ -7,6 +7,8 @@ from earmark.guards.amounts import dollars
 from earmark.guards.call import Call, Refusal
 from earmark.guards.limits import EFFORTS
 
+OUT_OF_MONEY = ("agent_budget_exceeded", "workflow_budget_exceeded")
+
 
 def pricing(call: Call) -> Refusal | None:
     """Refuse a call that has no provable price."""

@@ -42,4 +42,4 @@ def load_work(name: str, model: str | None) -> Workflow[Any] | Agent[Any]:
 
 
 def _models(work: Workflow[Any] | Agent[Any]) -> list[object]:
-    return [agent.model for agent in ([work] if isinstance(work, Agent) else work.team.members)]
+    return [agent.model for agent in ([work] if isinstance(work, Agent) else work.agents)]

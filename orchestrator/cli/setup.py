@@ -69,9 +69,8 @@ def make_work(given: dict[str, Any]) -> Workflow[Any] | Agent[Any]:
     if isinstance(work, Agent):
         agent: Agent[Any] = adjusted(work)
         return agent
-    team = work.team
-    planner, *workers, synthesizer = map(adjusted, team.members)
-    return Workflow(planner, workers, synthesizer, rounds=team.rounds, synthesis_s=team.synthesis_s)
+    planner, *workers, synthesizer = map(adjusted, work.agents)
+    return Workflow(planner, workers, synthesizer, rounds=work.rounds, synthesis_s=work.synthesis_s)
 
 
 def make_runtime(given: dict[str, Any], store: Store, **options: Any) -> Runtime:

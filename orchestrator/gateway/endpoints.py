@@ -23,10 +23,12 @@ from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.runtime.attempt.client_requests import BETA_HEADERS
-from earmark.orchestrator.runtime.attempt.guarding import Quote, check_guards
+from earmark.orchestrator.runtime.attempt.guarding import check_guards
+from earmark.orchestrator.runtime.attempt.quote import Quote
 from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.runtime.state.margin import Margin
-from earmark.orchestrator.runtime.state.run import Listener, RunState
+from earmark.orchestrator.runtime.state.run import RunState
+from earmark.orchestrator.runtime.state.settings import Listener, RunSettings
 from earmark.orchestrator.store.ceilings import Ceilings
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.store import Store
@@ -69,14 +71,13 @@ class Endpoints:
     ) -> None:
         self._store, self._routes, self._chain = store, routes, chain
         self._queues, self._metrics, self._listeners = queues, metrics, listeners
-        self._memory = UsageCache(65_536)
+        self._usage_cache = UsageCache(65_536)
         self._margins: Callable[[str, str], dict[str, Margin]] = lru_cache(4_096)(lambda tenant, run: {})
 
     async def call(self, api: Api, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
         route, parsed, _ = await self._parse(api, request, caller)
-        state = self._state(caller)
-        state.run_state.books = holds = GatewayHolds(self._store, self._queues, caller)
-        gateway_call = GatewayCall(state, route, parsed, caller, holds)
+        holds = GatewayHolds(self._store, self._queues, caller)
+        gateway_call = GatewayCall(self._state(caller, holds), route, parsed, caller, holds, self._usage_cache)
         try:
             return await gateway_call.forward(request)
         except Stopped as stop:
@@ -141,26 +142,24 @@ class Endpoints:
         if route.model != body["model"]:
             raise MalformedRequest("The model's name has spaces around it.")
         headers, tenant = _forwarded(request), caller.key.tenant
-        parsed = self._memory.parse(route.dialect, body, headers=headers, owner=tenant)
+        parsed = self._usage_cache.parse(route.dialect, body, headers=headers, owner=tenant)
         if caller.run and caller.input_bound and caller.input_bound < parsed.request.bound:
-            await shared_usage.recall(self._store, caller, self._memory)
-            parsed = self._memory.parse(route.dialect, body, headers=headers, owner=tenant)
+            await shared_usage.recall(self._store, caller, self._usage_cache)
+            parsed = self._usage_cache.parse(route.dialect, body, headers=headers, owner=tenant)
         return route, parsed, body
 
-    def _state(self, caller: Caller) -> BranchState:
+    def _state(self, caller: Caller, holds: GatewayHolds | None = None) -> BranchState:
         """A run of one call, with no cap of its own: the caps are in the store."""
-        run = RunState(
+        settings = RunSettings(
             id=caller.run,
             tenant=caller.key.tenant,
             feature=caller.feature,
-            account=Account(None),
             limits=self._chain.limits,
             routes=self._routes,
             listeners=self._listeners,
             watched=bool(self._listeners),
-            margins=self._margins(caller.key.tenant, caller.run),
-            memory=self._memory,
         )
+        run = RunState(settings, Account(None), holds=holds, margins=self._margins(caller.key.tenant, caller.run))
         return BranchState(run, run.account, self._chain, path=caller.agent)
 
 

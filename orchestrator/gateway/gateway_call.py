@@ -17,10 +17,10 @@ from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.streaming import final_events
 from earmark.orchestrator.runtime.attempt.attempt import attempt
 from earmark.orchestrator.runtime.attempt.client_requests import error_frame, output_limits
-from earmark.orchestrator.runtime.attempt.guarding import Quote
 from earmark.orchestrator.runtime.attempt.pending_call import PendingCall
+from earmark.orchestrator.runtime.attempt.quote import Quote
 from earmark.orchestrator.runtime.state.branch import BranchState
-from earmark.orchestrator.wire.client_requests import ClientRequest
+from earmark.orchestrator.wire.client_requests import ClientRequest, UsageCache
 
 _FITTINGS = 3
 """How often a call is fitted to room that others then take first. After that it asks for its floor."""
@@ -30,7 +30,13 @@ class GatewayCall(PendingCall):
     """A limit that the client named is kept, unless it says how far it may be lowered."""
 
     def __init__(
-        self, state: BranchState, route: Route, parsed: ClientRequest, caller: Caller, holds: GatewayHolds
+        self,
+        state: BranchState,
+        route: Route,
+        parsed: ClientRequest,
+        caller: Caller,
+        holds: GatewayHolds,
+        usage_cache: UsageCache,
     ) -> None:
         request, (limit, floor) = parsed.request, output_limits(parsed)
         if parsed.limit is not None or caller.min_output:
@@ -39,6 +45,7 @@ class GatewayCall(PendingCall):
             request.billing = replace(request.billing, least_output=max(1, limit))
         super().__init__(state, route, request, limit, floor, None)
         self._parsed, self._caller, self._holds = parsed, caller, holds
+        self._usage_cache = usage_cache
         self._room: Pico | None = None
         if not route.throttle.is_limited:
             self.throttle = None  # a provider's 429 is for the client to act on
@@ -94,7 +101,7 @@ class GatewayCall(PendingCall):
 
     async def _remember(self, reply: Reply) -> None:
         if reply.usage and self.answer:
-            seen = self.state.run_state.memory.remember(self._parsed, reply.usage, self.answer.body)
+            seen = self._usage_cache.remember(self._parsed, reply.usage, self.answer.body)
             if seen and self._caller.input_bound and self._caller.run:
                 await shared_usage.share(self._holds.store, self._caller, self._parsed.key, seen)
 

@@ -22,7 +22,7 @@ from earmark.orchestrator.gateway.refusals import refusal
 from earmark.orchestrator.gateway.upstream import connect, gateway_providers, is_served
 from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.routes import Routes
-from earmark.orchestrator.runtime.state.run import Listener
+from earmark.orchestrator.runtime.state.settings import Listener
 from earmark.orchestrator.store.database import StoreUnavailable
 from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.wire.api import Api

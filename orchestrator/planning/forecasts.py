@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from earmark.agents import Planner, Synthesizer, Worker
 from earmark.agents.agent import Agent
@@ -17,11 +17,13 @@ from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.planning.pricing import offline_routes, priced
 from earmark.orchestrator.providers.route import Route
+from earmark.orchestrator.runtime.agent_runner import settings_of
 from earmark.orchestrator.runtime.attempt.pending_call import PendingCall, with_margin
-from earmark.orchestrator.runtime.branch import Branch
+from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.runtime.state.run import RunState
+from earmark.orchestrator.runtime.state.settings import RunSettings
 from earmark.orchestrator.runtime.workflow import Workflow
-from earmark.orchestrator.runtime.workflow.team import Question, Team, check_funding
+from earmark.orchestrator.runtime.workflow.team import Question, check_funding
 from earmark.orchestrator.wire.api import PrefixVariant
 from earmark.orchestrator.wire.request import Request
 
@@ -117,9 +119,9 @@ async def forecast(
     if max_tokens < reply:
         raise SetupError(f"A reply of {reply:,} tokens would be cut off at the output limit of {max_tokens:,}.")
     root, route = _unstarted(model, prices or {})
-    team = _team(route.name, max_tokens)
-    needs, problems = await _needs(team, root, envelope)
-    split, calls = envelope.split(needs), _calls(root, route, team.synthesizer, context, reply)
+    workflow = _workflow(route.name, max_tokens)
+    needs, problems = await _needs(workflow, root, envelope)
+    split, calls = envelope.split(needs), _calls(root, route, workflow.synthesizer, context, reply)
     is_planned = bool(split.planner or not needs.planner)
     workers, share = (split.workers, split.share) if is_planned else (1, cap - split.reserve)
     plain, synthesis_fits = calls.plain, split.reserve >= calls.plain.hold
@@ -157,37 +159,34 @@ async def forecast(
     )
 
 
-def _unstarted(model: str | Price, prices: Mapping[str, Price]) -> tuple[Branch, Route]:
+def _unstarted(model: str | Price, prices: Mapping[str, Price]) -> tuple[BranchState, Route]:
     if isinstance(model, Price):
         routes, model = offline_routes({_UNNAMED: model}, at_vendor=False), _UNNAMED
     else:
         routes = offline_routes(prices)
-    account, limits = Account(None), Limits()
-    run = RunState(
-        id="plan", tenant=None, feature=None, account=account, limits=limits, routes=routes, listeners=[], watched=False
-    )
-    return Branch(run, account, run.chain(limits)), priced(routes[model])
+    run = RunState(RunSettings(id="plan", limits=Limits(), routes=routes), Account(None))
+    return BranchState.root(run), priced(routes[model])
 
 
-def _team(model: str, max_tokens: int) -> Team:
+def _workflow(model: str, max_tokens: int) -> Workflow[str]:
     def look_up(query: str) -> str:
         """Stands in for the tools of a worker, which is funded to read what they return."""
         return query
 
     worker: Worker[str] = Worker(model, max_tokens=max_tokens, tools=[look_up])
-    return Workflow(Planner(model, max_tokens=max_tokens), worker, Synthesizer[str](model, max_tokens=max_tokens)).team
+    return Workflow(Planner(model, max_tokens=max_tokens), worker, Synthesizer[str](model, max_tokens=max_tokens))
 
 
-async def _needs(team: Team, root: Branch, envelope: Envelope) -> tuple[Needs, list[str]]:
+async def _needs(workflow: Workflow[Any], root: BranchState, envelope: Envelope) -> tuple[Needs, list[str]]:
     try:
-        return (await check_funding(team, _TASK, root, envelope)).needs, []
+        return (await check_funding(workflow, _TASK, root, envelope)).needs, []
     except RunNotPermitted as refused:
-        funding = await check_funding(team, _TASK, root, Envelope.uncapped())
+        funding = await check_funding(workflow, _TASK, root, Envelope.uncapped())
         return funding.needs, [f"The run would be refused. {refused.refusal}"]
 
 
-def _calls(root: Branch, route: Route, agent: Agent[str], context: int, reply: int) -> _Calls:
-    settings = agent.settings(root)
+def _calls(root: BranchState, route: Route, agent: Agent[str], context: int, reply: int) -> _Calls:
+    settings = settings_of(root, agent)
 
     def call(*, cache: bool, read: int = 0) -> _Call:
         request = Request(route.request_prefix(settings, PrefixVariant(cache=cache)))

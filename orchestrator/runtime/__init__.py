@@ -1,1 +1,1 @@
-"""The runtime and its branches, over four layers: `talk`, `call`, `tree` and `resume`."""
+"""Runs. docs/architecture.md follows one call through these folders."""

@@ -1,20 +1,23 @@
 """The contract through which a host mirrors spend into its own books."""
 
 from collections.abc import Awaitable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from earmark.agents.errors import Stopped
 from earmark.guards import Refusal
 from earmark.orchestrator.ledger import CallReservation, CallSettlement
 
+if TYPE_CHECKING:
+    from earmark.orchestrator.runtime.branch import Branch
+
 
 class CallCostObserver(Protocol):
     """Either method may be sync or async. `run` is the branch that makes the call."""
 
-    def reserving(self, reservation: CallReservation, run: Any, /) -> Awaitable[None] | None:
+    def reserving(self, reservation: CallReservation, run: "Branch", /) -> Awaitable[None] | None:
         """Called after admission, before anything is sent. Raise `CallRefused` to veto."""
 
-    def settled(self, settlement: CallSettlement, run: Any, /) -> Awaitable[None] | None:
+    def settled(self, settlement: CallSettlement, run: "Branch", /) -> Awaitable[None] | None:
         """Called exactly once for each call that `reserving` let through, however it ended."""
 
 

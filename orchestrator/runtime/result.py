@@ -9,11 +9,11 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias
 from earmark.agents.approval import Approval
 from earmark.agents.messages import Message
 from earmark.agents.result import Adaptation, AgentResult, OutputT
+from earmark.agents.roles import WORKER
 from earmark.guards.amounts import EXACT
 from earmark.orchestrator.ledger import CallSettlement, Row
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
 from earmark.orchestrator.policy import Shortfall
-from earmark.orchestrator.runtime.state.branch import BranchState
 
 Status: TypeAlias = Literal["complete", "partial", "findings_only", "failed", "waiting"]
 
@@ -59,7 +59,7 @@ class Result(Generic[OutputT]):
     def findings(self) -> str:
         """What each worker reported and all that each stopped agent had found, raw tool results included."""
         found = [
-            (agent.path, agent.text if agent.completed and agent.role == "worker" else agent.findings)
+            (agent.path, agent.text if agent.completed and agent.role == WORKER else agent.findings)
             for agent in self.agents
             if parent_of(agent.path) == ROOT
         ]
@@ -73,30 +73,3 @@ class Result(Generic[OutputT]):
     def calls(self) -> list[CallSettlement]:
         """Every attempt, in the order that they were held."""
         return [row.settlement() for row in self._rows]
-
-
-def conclude(
-    root: BranchState,
-    status: Status,
-    output: OutputT | None,
-    text: str,
-    messages: Sequence[Message],
-    notes: Sequence[str],
-    unfunded: Sequence[Unfunded] = (),
-) -> Result[OutputT]:
-    agents = [result for result in root.run_state.results.values() if result]
-    return Result(
-        run_id=root.run_id,
-        status=status,
-        output=output,
-        text=text,
-        budget=root.share,
-        spent=root.spent,
-        assumed=root.assumed,
-        agents=sorted(agents, key=lambda agent: agent.path.partition("/")[0] == "synthesizer"),
-        unfunded=unfunded,
-        notes=notes,
-        messages=messages,
-        waiting=root.run_state.waiting,
-        _rows=root.run_state.rows,
-    )

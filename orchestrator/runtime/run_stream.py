@@ -12,7 +12,8 @@ from earmark.agents.shield import to_completion
 from earmark.orchestrator.events import Missed
 from earmark.orchestrator.ledger.rows import ROOT
 from earmark.orchestrator.runtime.result import Result
-from earmark.orchestrator.runtime.state.branch import CANCELLED, BranchState
+from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.lifetime import CANCELLED
 
 MAX_BACKLOG = 10_000
 
@@ -76,10 +77,10 @@ class RunStream(Generic[OutputT]):
         if self._root:
             self._root.interrupt(CANCELLED)
 
-    def attach(self, root: BranchState) -> None:
-        self._root, root.run_state.streams_text = root, self._text
+    def _attach(self, root: BranchState) -> None:
+        self._root = root
 
-    def receive(self, event: Event) -> None:
+    def _receive(self, event: Event) -> None:
         self._missed += len(self._backlog) == MAX_BACKLOG
         self._backlog.append(event)
         self._news.set()

@@ -3,10 +3,10 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from typing_extensions import TypedDict
 
@@ -20,54 +20,52 @@ from earmark.agents.shield import to_completion
 from earmark.guards import Chain, Guard, Limits, Refusal
 from earmark.guards.amounts import Amount
 from earmark.guards.limits import Named, narrow
-from earmark.orchestrator import events
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.budget.prices import Price
-from earmark.orchestrator.ledger import Account
-from earmark.orchestrator.ledger.rows import ROOT, check_name
+from earmark.orchestrator.ledger import Account, CallReservation, CallSettlement
+from earmark.orchestrator.ledger.rows import check_name
 from earmark.orchestrator.policy import Policy
 from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.providers.throttle import RateLimit
-from earmark.orchestrator.runtime import records
+from earmark.orchestrator.runtime import lifecycle
+from earmark.orchestrator.runtime.agent_runner import check_models, run_agent
 from earmark.orchestrator.runtime.blocking import run_blocking
-from earmark.orchestrator.runtime.branch import Branch
+from earmark.orchestrator.runtime.branch import Branch, branch_of
 from earmark.orchestrator.runtime.log import find_log
 from earmark.orchestrator.runtime.observer import CallCostObserver
-from earmark.orchestrator.runtime.result import Result, Status, conclude
+from earmark.orchestrator.runtime.opening import opening_messages
+from earmark.orchestrator.runtime.result import Result, Status
 from earmark.orchestrator.runtime.resume import fingerprint
-from earmark.orchestrator.runtime.resume.admission import admit, apply_for
+from earmark.orchestrator.runtime.resume.admission import run_request
 from earmark.orchestrator.runtime.resume.recovery import WAITING
 from earmark.orchestrator.runtime.run_stream import RunStream
-from earmark.orchestrator.runtime.runner import opening, perform
-from earmark.orchestrator.runtime.state.run import Listener, RunState
+from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.lifetime import now
+from earmark.orchestrator.runtime.state.run import RunState
+from earmark.orchestrator.runtime.state.settings import Listener, RunSettings
+from earmark.orchestrator.runtime.workflow.local_executor import run_workflow
+from earmark.orchestrator.runtime.workflow.workflow import Workflow
 from earmark.orchestrator.store.store import Store
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
     from openai import AsyncOpenAI
+    from structlog.typing import BindableLogger
 
 T = TypeVar("T")
 
 _MAX_CHAINS = 256
 
 
-class Conductor(Protocol[T]):
-    """A workflow, as the runtime sees it."""
-
-    @property
-    def members(self) -> Sequence[Agent[Any]]:
-        """Its roles, ending with the one that writes the answer."""
-
-    async def conduct(self, root: Branch, envelope: Envelope, messages: list[Message]) -> Result[T]: ...
-
-
 class EnvelopeOptions(TypedDict, total=False):
+    """The options of `Runtime.envelope`. Those that a runtime has too replace the runtime's."""
+
     tenant: str | None
     feature: str | None
     run_id: str | None
-    deps: Any
+    deps: object
     """Whatever the tools need. They get it as `context.deps`."""
     deadline_s: float | None
     limits: Limits | None
@@ -78,6 +76,8 @@ class EnvelopeOptions(TypedDict, total=False):
 
 
 class RunOptions(EnvelopeOptions, total=False):
+    """The options of `Runtime.run`."""
+
     history: Sequence[Message]
     attachments: Sequence[Attachment]
 
@@ -111,7 +111,7 @@ class Runtime:
         policy: Policy | None = None,
         approver: Approver | None = None,
         listeners: Iterable[Listener] = (),
-        logger: Any = None,
+        logger: "BindableLogger | None" = None,
     ) -> None:
         self._guards, self._listeners = _functions(guards, "guards"), _functions(listeners, "listeners")
         self._routes = Routes(providers, clients=clients, prices=prices, rate_limits=rate_limits)
@@ -133,33 +133,18 @@ class Runtime:
         if closing:
             await to_completion(_each(closing))
 
-    def envelope(
-        self, envelope: Envelope | Amount, **options: Unpack[EnvelopeOptions]
-    ) -> AbstractAsyncContextManager[Branch]:
-        """A run for your own control flow. Leaving the block ends and settles whatever is still in flight."""
-        return self._running(Envelope.of(envelope), options, fingerprint.OWN_CONTROL_FLOW)
-
     @asynccontextmanager
-    async def _running(self, envelope: Envelope, options: EnvelopeOptions, mark: str) -> AsyncIterator[Branch]:
+    async def envelope(self, envelope: Envelope | Amount, **options: Unpack[EnvelopeOptions]) -> AsyncIterator[Branch]:
+        """A run for your own control flow. Leaving the block ends and settles whatever is still in flight."""
+        cap = Envelope.of(envelope).cap
         async with self:
-            run = self.new_run(envelope.cap, options)
-            deadline_s = options.get("deadline_s")
-            deadline = None if deadline_s is None else asyncio.get_running_loop().time() + deadline_s
-            if self.store:
-                await _admit(self.store, run, mark, deadline)
-            root = Branch(run, run.account, run.chain(run.limits))
-            root.deadline = deadline
-            root.emit(events.RunStarted, feature=root.feature, budget=root.share, spent=root.spent)
-            status = "aborted"
-            try:
-                yield root
-                status = run.status
-            finally:
-                await (to_completion(_end(root, status)) if run.journal else _end(root, status))
+            run = await self._start(self._settings(cap, options), cap, fingerprint.OWN_CONTROL_FLOW)
+            async with lifecycle.running(run) as root:
+                yield branch_of(root)
 
     async def run(
         self,
-        work: Agent[OutputT] | Conductor[OutputT],
+        work: Agent[OutputT] | Workflow[OutputT],
         task: str,
         envelope: Envelope | Amount,
         **options: Unpack[RunOptions],
@@ -169,7 +154,7 @@ class Runtime:
 
     def run_sync(
         self,
-        work: Agent[OutputT] | Conductor[OutputT],
+        work: Agent[OutputT] | Workflow[OutputT],
         task: str,
         envelope: Envelope | Amount,
         **options: Unpack[RunOptions],
@@ -185,7 +170,7 @@ class Runtime:
 
     def stream(
         self,
-        work: Agent[OutputT] | Conductor[OutputT],
+        work: Agent[OutputT] | Workflow[OutputT],
         task: str,
         envelope: Envelope | Amount,
         *,
@@ -197,39 +182,47 @@ class Runtime:
 
     async def _run(
         self,
-        work: Agent[OutputT] | Conductor[OutputT],
+        work: Agent[OutputT] | Workflow[OutputT],
         task: str,
         envelope: Envelope | Amount,
         options: RunOptions,
         stream: RunStream[OutputT] | None,
     ) -> Result[OutputT]:
-        if not isinstance(work, Agent) and (isinstance(work, type) or not hasattr(work, "conduct")):
+        if not isinstance(work, Agent | Workflow):
             raise SetupError(f"A run needs a Workflow or an agent, like Agent(model), not {work!r:.60}.")
         rest: Any = dict(options)
-        messages = opening(task, rest.pop("history", ()), rest.pop("attachments", ()))
+        messages = opening_messages(task, rest.pop("history", ()), rest.pop("attachments", ()))
         if stream:
-            rest["listeners"] = [*rest.get("listeners", ()), stream.receive]
-        members, envelope = [work] if isinstance(work, Agent) else work.members, Envelope.of(envelope)
-        async with self._running(envelope, rest, fingerprint.of_run(members, messages) if self.store else "") as root:
-            run = root.run_state
-            if stream:
-                stream.attach(root)
-            if run.journal and run.is_finished:
-                result: Result[OutputT] = records.restore_result(root, run.journal, members[-1])
-            elif isinstance(work, Agent):
-                result = await _alone(work, root, messages, task)
-            else:
-                result = await work.conduct(root, envelope, messages)
-            if run.journal and not run.is_finished:
-                records.save_result(run.journal, result)
-                run.is_finished = records.is_finished(result)
-            run.status = result.status
+            rest["listeners"] = [*rest.get("listeners", ()), stream._receive]
+        agents, envelope = [work] if isinstance(work, Agent) else work.agents, Envelope.of(envelope)
+        async with self:
+            settings = self._settings(envelope.cap, rest, streams_text=bool(stream and stream._text))
+            run = await self._start(settings, envelope.cap, fingerprint.of_run(agents, messages) if self.store else "")
+            async with lifecycle.running(run) as root:
+                if stream:
+                    stream._attach(root)
+                if run.is_finished:
+                    result: Result[OutputT] = lifecycle.recorded_result(run, agents[-1])
+                elif isinstance(work, Agent):
+                    result = await _run_alone(work, root, messages, task)
+                else:
+                    result = await run_workflow(work, root, envelope, messages)
+                lifecycle.record_result(run, result)
         if run.journal and run.journal.note:
             return replace(result, notes=[*result.notes, run.journal.note])
         return result
 
-    def new_run(self, cap: Pico | None, options: EnvelopeOptions) -> RunState:
-        """The state of one run, from its options and this runtime's."""
+    async def _start(self, settings: RunSettings, cap: Pico | None, digest: str) -> RunState:
+        if self.store is None:
+            return RunState(settings, Account(cap))
+        request = run_request(settings.id, settings.tenant, settings.feature, cap, digest)
+        admission, journal = await lifecycle.admit_run(self.store, settings, request)
+        run = RunState.stored(settings, journal, admission.cap, admission.extra)
+        run.end_as(run.status, is_finished=admission.finished)
+        return run
+
+    def _settings(self, cap: Pico | None, options: EnvelopeOptions, *, streams_text: bool = False) -> RunSettings:
+        """From a run's options and this runtime's."""
         if unknown := options.keys() - EnvelopeOptions.__optional_keys__:
             raise SetupError(f"A run has no option {unknown.pop()!r}; it has {', '.join(RunOptions.__annotations__)}.")
         if (deadline_s := options.get("deadline_s")) is not None and not 0 < deadline_s < float("inf"):
@@ -248,16 +241,17 @@ class Runtime:
         )
         listeners = [*self._listeners, *_functions(options.get("listeners", ()), "listeners")]
         log = find_log(self._logger, tenant=tenant, feature=feature)
-        return RunState(
+        return RunSettings(
             id=run_id or f"run_{secrets.token_hex(8)}",
             tenant=tenant,
             feature=feature,
-            account=Account(cap),
+            deadline=None if deadline_s is None else now() + deadline_s,
+            streams_text=streams_text,
             limits=narrow(self._limits, options.get("limits")),
             routes=self._routes,
             guards=self._guards,
             chains=self._chains if len(self._chains) < _MAX_CHAINS else {},
-            observer=observer,
+            observer=None if observer is None else _BranchObserver(observer),
             policy=_first(options.get("policy"), self._policy),
             approver=_first(options.get("approver"), self._approver),
             deps=options.get("deps"),
@@ -266,37 +260,26 @@ class Runtime:
         )
 
 
-async def _admit(store: Store, run: RunState, mark: str, deadline: float | None) -> None:
-    request = apply_for(run.id, run.tenant, run.feature, run.account.cap, mark)
-    try:
-        admission, journal = await admit(store, request, deadline=deadline)
-    except RunNotPermitted as refused:
-        names: dict[str, Any] = {"run_id": run.id, "agent": ROOT, "tenant": run.tenant, "feature": run.feature}
-        run.tell(events.Refused(**names, reason=refused.reason, message=str(refused)))
-        raise
-    records.resume(run, journal, admission.cap, admission.extra)
-    run.is_finished = admission.finished
+class _BranchObserver:
+    """Shows the application's observer a `Branch` in place of the state behind it."""
+
+    def __init__(self, observer: CallCostObserver) -> None:
+        self._observer = observer
+
+    def reserving(self, reservation: CallReservation, state: BranchState) -> Awaitable[None] | None:
+        return self._observer.reserving(reservation, branch_of(state))
+
+    def settled(self, settlement: CallSettlement, state: BranchState) -> Awaitable[None] | None:
+        return self._observer.settled(settlement, branch_of(state))
 
 
-async def _end(root: Branch, status: str) -> None:
-    run = root.run_state
-    if run.journal and status == "closed" and (unreplayed := run.journal.unreplayed):
-        root.adapted("replies_not_replayed", f"{unreplayed} from before the run was resumed were not asked for again")
-    try:
-        await root.close()
-        if run.journal:
-            await run.journal.release(records.summarize(root, status))
-    finally:
-        root.emit(events.RunEnded, status=status, spent=root.spent, assumed=root.assumed)
-
-
-async def _alone(agent: Agent[OutputT], root: Branch, messages: list[Message], task: str) -> Result[OutputT]:
-    root.check_models(agent)
-    done = await perform(root.open(agent.name, None, role=agent.role), agent, messages, task)
+async def _run_alone(agent: Agent[OutputT], root: BranchState, messages: list[Message], task: str) -> Result[OutputT]:
+    check_models(root, agent)
+    done = await run_agent(root.open(agent.name, None, role=agent.role), agent, messages, task)
     status: Status = "complete" if done.completed else "partial" if done.findings else "failed"
     if done.stop_reason == WAITING:
         status = "waiting"
-    return conclude(root, status, done.output, done.text, done.messages, [done.message] if done.message else [])
+    return root.run_state.result(status, done.output, done.text, done.messages, [done.message] if done.message else [])
 
 
 async def _each(work: Iterable[Awaitable[None]]) -> None:

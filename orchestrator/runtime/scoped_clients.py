@@ -18,8 +18,9 @@ from earmark.orchestrator.providers.streaming import encode_event, final_events
 from earmark.orchestrator.providers.transport import StreamChunk
 from earmark.orchestrator.runtime.attempt.attempt import attempt
 from earmark.orchestrator.runtime.attempt.client_requests import BETA_HEADERS, as_error, error_frame, output_limits
-from earmark.orchestrator.runtime.attempt.guarding import Quote, check_guards
+from earmark.orchestrator.runtime.attempt.guarding import check_guards
 from earmark.orchestrator.runtime.attempt.pending_call import PendingCall
+from earmark.orchestrator.runtime.attempt.quote import Quote
 from earmark.orchestrator.runtime.attempt.streamed_call import StreamedCall
 from earmark.orchestrator.runtime.observer import ObserverError
 from earmark.orchestrator.runtime.state.branch import BranchState
@@ -35,7 +36,7 @@ _CONTENT_TYPES = ({"content-type": "application/json"}, {"content-type": "text/e
 
 
 def scoped_client(state: BranchState, provider: str, ceiling: Pico | None) -> Any:
-    known = state.run_state.routes.providers
+    known = state.settings.routes.providers
     if provider not in known:
         raise SetupError(f"There are scoped clients for {', '.join(known)}, not for {provider!r}.")
     api = APIS[known[provider].wire_format]
@@ -67,9 +68,9 @@ class _Metered(httpx2.AsyncBaseTransport):
 
     async def _answer(self, api: Api, request: httpx2.Request, body: Json) -> httpx2.Response:
         state = self._state
-        route = state.run_state.routes[f"{self._prefixes[api]}:{model_of(body)}"]
+        route = state.settings.routes[f"{self._prefixes[api]}:{model_of(body)}"]
         headers = {name: request.headers[name] for name in BETA_HEADERS if name in request.headers}
-        parsed = state.run_state.memory.parse(route.dialect, body, headers=headers)
+        parsed = state.run_state.usage_cache.parse(route.dialect, body, headers=headers)
         if request.url.path == api.count_path:
             await check_guards(state, "count", route.name, Quote(), parsed.request)
             if (tokens := await route.transport.count(parsed.request)) is None:
@@ -94,7 +95,7 @@ class _Exchange(httpx2.AsyncByteStream):
             asked = f"{self._parsed.key.hex()}{self._parsed.limit}{stream:d}{self._parsed.wants_usage:d}"
             self._key = f"{journal.thread(state.path, asked)}reply"
             if (recorded := journal.recall(state.path, self._key)) is not None:
-                state.steps += 1
+                state.count_step()
                 return httpx2.Response(200, content=recorded.encode(), headers=_CONTENT_TYPES[stream])
             call.record = self._entries
         if stream:
@@ -112,7 +113,7 @@ class _Exchange(httpx2.AsyncByteStream):
         call, state = self._call, self._state
         reply = await attempt(call)
         if reply.usage and call.answer:
-            state.run_state.memory.remember(self._parsed, reply.usage, call.answer.body)
+            state.run_state.usage_cache.remember(self._parsed, reply.usage, call.answer.body)
         await state.commit()
         return reply
 

@@ -12,19 +12,21 @@ from temporalio.exceptions import ApplicationError
 
 from earmark.agents.errors import RunNotPermitted, SetupError
 from earmark.agents.result import Adaptation
+from earmark.agents.roles import PLANNER, SYNTHESIZER, WORKER
 from earmark.agents.saving import from_saved
 from earmark.agents.shield import to_completion
 from earmark.guards import Limits, Refusal
-from earmark.orchestrator import events
-from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
-from earmark.orchestrator.runtime import records
-from earmark.orchestrator.runtime.branch import Branch
+from earmark.orchestrator.runtime import lifecycle
 from earmark.orchestrator.runtime.resume import fingerprint
 from earmark.orchestrator.runtime.resume.journal import Journal
 from earmark.orchestrator.runtime.resume.recovery import WAITING
+from earmark.orchestrator.runtime.resume.results import restore_agent
 from earmark.orchestrator.runtime.runtime import Runtime
-from earmark.orchestrator.runtime.state.branch import CANCELLED
+from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.lifetime import CANCELLED, now
+from earmark.orchestrator.runtime.state.run import RunState
+from earmark.orchestrator.runtime.state.settings import RunSettings
 from earmark.orchestrator.runtime.workflow import Workflow
 from earmark.orchestrator.runtime.workflow.local_executor import LocalExecutor
 from earmark.orchestrator.runtime.workflow.team import Question, check_funding
@@ -33,7 +35,7 @@ from earmark.orchestrator.store import runs
 from earmark.orchestrator.store.database import Database, StoreUnavailable
 from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.temporal import rules
-from earmark.orchestrator.temporal.coordinator_requests import Asks
+from earmark.orchestrator.temporal.coordinator_requests import CoordinatorRequests
 from earmark.orchestrator.temporal.payloads import Assignment, Ending, Order, Report, Start, pack, unpack
 
 P = TypeVar("P")
@@ -44,6 +46,7 @@ _MAX_TASKS = 10_000
 """More would not fit in one of Temporal's payloads."""
 _RUNS_REMEMBERED = 64
 """Their plans are read once by each process, or a run's cost would grow with the square of its width."""
+_NO_SYNTHESIS = Refusal("agent_error", "No worker process ran the synthesizer in time.")
 _MOVED = Refusal("cancelled", "Its worker process is shutting down.")
 
 
@@ -67,7 +70,7 @@ def _activity(name: str, kind: type[P], work: Callable[[P], Awaitable[object]]) 
 
 class Activities:
     def __init__(self, runtime: Runtime, store: Store, workflow: Workflow[Any], deps: Any) -> None:
-        self._runtime, self._store, self._team, self._deps = runtime, store, workflow.team, deps
+        self._runtime, self._store, self._workflow, self._deps = runtime, store, workflow, deps
         self._plans: Callable[[str], dict[str, Any]] = lru_cache(_RUNS_REMEMBERED)(lambda token: {})
         self.roles = [_activity("perform", Assignment, self._perform)]
         self.bookkeeping = [
@@ -78,9 +81,9 @@ class Activities:
         ]
 
     async def _prepare(self, order: Order) -> Start:
-        async def fund(root: Branch, journal: Journal, question: Question) -> Start:
+        async def fund(root: BranchState, journal: Journal, question: Question) -> Start:
             self._check_unchanged(order, question)
-            funding = await check_funding(self._team, question, root, order.as_envelope())
+            funding = await check_funding(self._workflow, question, root, order.as_envelope())
             earlier = [each for path, each in journal.branches.items() if parent_of(path) == ROOT]
             return Start(funding, None, root.chain.limits.max_children, root.account.spent, earlier)
 
@@ -89,7 +92,9 @@ class Activities:
     async def _renew(self, order: Order) -> None:
         await self._apply(order, partial(rules.keep_held, lease=self._store._backend.lease, order=order))
 
-    async def _on_whole_run(self, order: Order, work: Callable[[Branch, Journal, Question], Awaitable[Start]]) -> Start:
+    async def _on_whole_run(
+        self, order: Order, work: Callable[[BranchState, Journal, Question], Awaitable[Start]]
+    ) -> Start:
         """Trouble with the store is retried. Any other would come again, so it ends the run and frees its envelope."""
         claim = order.application.claim
         await self._renew(order)
@@ -98,7 +103,8 @@ class Activities:
         )
         journal = Journal(self._store, claim, past)
         try:
-            return await work(self._root(order, journal, order.cap), journal, Question.of(list(map(from_saved, saved))))
+            root = BranchState.root(RunState.stored(self._settings(order), journal, order.cap))
+            return await work(root, journal, Question.of(list(map(from_saved, saved))))
         except StoreUnavailable:
             raise
         except (RunNotPermitted, SetupError) as error:
@@ -134,26 +140,21 @@ class Activities:
             order, lambda db, _: (rules.question(db, claim), rules.others(db, claim, paths))
         )
         question = Question.of(list(map(from_saved, saved)))
-        root = self._root(order, journal, assignment.share, assignment.extra)
         try:
             self._check_unchanged(order, question)
         except RunNotPermitted as changed:
-            return Report(changed.reason, root.account.spent)
-        root.run_state.whole_cap = assignment.cap
+            return Report(changed.reason, sum(row.charge for row in journal.rows))
         results = plans | self._results(Journal(self._store, claim, past))
         plans.update({path: results[path] for path in task_list.plans})
-        asks, roles = Asks(root.run_state, journal, assignment), LocalExecutor(self._team, question, results)
-        root.emit(events.RunStarted, feature=root.feature, budget=root.share, spent=root.spent)
-        branch = _branch(root, journal, assignment)
-        asks.intercept()
-        branch.top_up_source = asks if assignment.role == "worker" else None
-        try:
-            report = await _until_stopped(branch, _play(roles, branch, assignment))
-        finally:
-            root.emit(events.RunEnded, status="closed", spent=root.spent, assumed=root.assumed)
+        requests = CoordinatorRequests(self._settings(order), journal, assignment)
+        run = RunState.stored(requests.settings, journal, assignment.share, assignment.extra, assignment.cap)
+        async with lifecycle.running(run) as root:
+            branch = _branch(root, journal, assignment, requests)
+            role = _run_role(LocalExecutor(self._workflow, question, results), branch, assignment)
+            report = await _until_stopped(branch, role)
         if report.reason in (runs.LOST.code, "store_unavailable") and activity.info().attempt < _TRIES_WITHOUT_STORE:
             raise TryElsewhere
-        ask = asks.close()
+        ask = requests.close(run.waiting)
         report.spent, report.ask = branch.account.spent, ask if report.reason == WAITING else None
         return report
 
@@ -165,15 +166,16 @@ class Activities:
         return Report("evicted", sum(row.charge for row in journal.rows))
 
     async def _conclude(self, ending: Ending) -> Start:
-        async def conclude(root: Branch, journal: Journal, question: Question) -> Start:
-            root.stop_reason, run = Refusal(*ending.why) if ending.why else None, root.run_state
-            run.results, run.ran_out = self._results(journal), set(ending.ran_out)
-            if not root.stop_reason and not run.results.get("synthesizer"):
-                root.stop_reason = Refusal("agent_error", "No worker process ran the synthesizer in time.")
-            result = LocalExecutor(self._team, question, run.results).conclude(root, ending.task_list)
-            records.save_result(journal, result)
-            run.is_finished = records.is_finished(result)
-            summary = records.summarize(root, result.status)
+        async def conclude(root: BranchState, journal: Journal, question: Question) -> Start:
+            run = root.run_state
+            for path, result in self._results(journal).items():
+                run.set_result(path, result)
+            run.note_ran_out(ending.ran_out)
+            if ending.why or not run.results.get(SYNTHESIZER):
+                root.stop(Refusal(*ending.why) if ending.why else _NO_SYNTHESIS)
+            executor = LocalExecutor(self._workflow, question, run.results)
+            lifecycle.record_result(run, executor.result(root, ending.task_list))
+            summary = lifecycle.summary_of(run)
             await self._apply(ending.order, partial(runs.release, claim=journal.claim, summary=summary))
             return Start()
 
@@ -196,58 +198,65 @@ class Activities:
         claim = order.application.claim
         return await self._store._backend.apply(rule, claim.tenant, claim.run)
 
-    def _root(self, order: Order, journal: Journal, cap: Pico | None, extra: Pico = 0) -> Branch:
+    def _settings(self, order: Order) -> RunSettings:
         claim, feature = order.application[:2]
         names: Any = {"run_id": claim.run, "tenant": claim.tenant or None, "feature": feature or None}
-        run = self._runtime.new_run(cap, names | {"deps": self._deps, "limits": Limits(**order.limits)})
-        records.resume(run, journal, cap, extra)
-        return Branch(run, run.account, run.chain(run.limits))
+        return self._runtime._settings(order.cap, names | {"deps": self._deps, "limits": Limits(**order.limits)})
 
     def _results(self, journal: Journal) -> dict[str, Any]:
         """With plans and the answer read as their types."""
-        readers = {"planner": self._team.planner, "synthesizer": self._team.synthesizer}
+        readers = {PLANNER: self._workflow.planner, SYNTHESIZER: self._workflow.synthesizer}
         return {
-            path: records.restore_agent(journal, path, readers.get(earlier.role) if parent_of(path) == ROOT else None)
+            path: restore_agent(journal, path, readers.get(earlier.role) if parent_of(path) == ROOT else None)
             for path, earlier in journal.branches.items()
         }
 
     def _check_unchanged(self, order: Order, question: Question) -> None:
         if (
-            fingerprint.of_run(self._team.members, [*question.history, question.request])
+            fingerprint.of_run(self._workflow.agents, [*question.history, question.request])
             != order.application.fingerprint
         ):
             raise RunNotPermitted(_CHANGED)
 
 
-def _branch(root: Branch, journal: Journal, assignment: Assignment) -> Branch:
+def _branch(root: BranchState, journal: Journal, assignment: Assignment, requests: CoordinatorRequests) -> BranchState:
     earlier, share = journal.branches.get(assignment.path), assignment.share
     if earlier and share is not None:
         share = max(share, earlier.spent)
-    branch = root.attach(assignment.path, share, assignment.role, assignment.key, earlier, assignment.opened)
-    news = [Adaptation(branch.path, *each) for each in assignment.adapted]
-    if activity.info().attempt == 1 or branch.adaptations[-len(news) :] != news:
-        branch.adaptations += news
+    news = [Adaptation(assignment.path, *each) for each in assignment.adapted]
+    is_known = activity.info().attempt > 1 and earlier and earlier.adaptations[-len(news) :] == news
+    branch = root.attach(
+        assignment.path,
+        share,
+        assignment.key,
+        earlier,
+        role=assignment.role,
+        is_reserve=assignment.role == SYNTHESIZER,
+        top_up_source=requests if assignment.role == WORKER else None,
+        opened=assignment.opened,
+        adaptations=() if is_known else news,
+    )
     if assignment.deadline is not None:
-        branch.deadline = asyncio.get_running_loop().time() + assignment.deadline - time.time()
+        branch.end_by(now() + assignment.deadline - time.time())
     return branch
 
 
-async def _play(roles: LocalExecutor, branch: Branch, assignment: Assignment) -> Report:
-    if assignment.role == "planner":
-        planned = await roles.plan(branch, assignment.task_list, assignment.number)
+async def _run_role(executor: LocalExecutor, branch: BranchState, assignment: Assignment) -> Report:
+    if assignment.role == PLANNER:
+        planned = await executor.plan(branch, assignment.task_list, assignment.number)
         return Report(planned.reason, jobs=planned.jobs if len(planned.jobs) <= _MAX_TASKS else [])
-    if assignment.role == "worker":
-        return Report(await roles.work(branch, assignment.number, assignment.task_list))
-    return Report(await roles.synthesize(branch, assignment.task_list))
+    if assignment.role == WORKER:
+        return Report(await executor.work(branch, assignment.number, assignment.task_list))
+    return Report(await executor.synthesize(branch, assignment.task_list))
 
 
-async def _until_stopped(branch: Branch, role: Coroutine[Any, Any, Report]) -> Report:
+async def _until_stopped(branch: BranchState, role: Coroutine[Any, Any, Report]) -> Report:
     """A cancelled role still reports. One whose process is shutting down finishes its call, and moves to another."""
     work, shutdown = asyncio.create_task(role), asyncio.create_task(activity.wait_for_worker_shutdown())
     try:
         await asyncio.wait([work, shutdown], return_when=asyncio.FIRST_COMPLETED)
         if not work.done():
-            branch.stop_reason = branch.stop_reason or _MOVED
+            branch.stop(_MOVED)
             await asyncio.wait([work])
     except asyncio.CancelledError:
         branch.interrupt(CANCELLED)

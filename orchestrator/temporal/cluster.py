@@ -22,10 +22,11 @@ from earmark.guards import Limits
 from earmark.guards.amounts import Amount
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.ledger.rows import ROOT
+from earmark.orchestrator.runtime import lifecycle
+from earmark.orchestrator.runtime.opening import opening_messages
 from earmark.orchestrator.runtime.result import Result
 from earmark.orchestrator.runtime.resume import fingerprint
-from earmark.orchestrator.runtime.resume.admission import admit, apply_for
-from earmark.orchestrator.runtime.runner import opening
+from earmark.orchestrator.runtime.resume.admission import run_request
 from earmark.orchestrator.runtime.runtime import Runtime
 from earmark.orchestrator.runtime.workflow import Workflow
 from earmark.orchestrator.store import leases
@@ -70,7 +71,7 @@ class Cluster(Generic[OutputT]):
         if not isinstance(workflow, Workflow):
             raise SetupError("Temporal spreads the roles of a Workflow; run a single agent with runtime.run.")
         self._temporal, self._runtime, self._store, self._workflow = temporal, runtime, runtime.store, workflow
-        self.queue = queue or f"earmark-{fingerprint.digest(*(role.name for role in workflow.members))[:8]}"
+        self.queue = queue or f"earmark-{fingerprint.digest(*(role.name for role in workflow.agents))[:8]}"
         self._heartbeat_s = heartbeat_s
 
     async def __aenter__(self) -> Self:
@@ -92,8 +93,8 @@ class Cluster(Generic[OutputT]):
     @asynccontextmanager
     async def worker(self, *, slots: int = 64, deps: Any = None, drain_s: float = 120) -> AsyncIterator[None]:
         """Run up to `slots` agents at once. On leaving, calls in flight get `drain_s` to finish, and agents move on."""
-        routes = self._runtime.new_run(0, {}).routes
-        for role in self._workflow.members:  # a missing key shows now, and no heartbeat waits for an SDK to load
+        routes = self._runtime._settings(0, {}).routes
+        for role in self._workflow.agents:  # a missing key shows now, and no heartbeat waits for an SDK to load
             routes[role.model]
         activities = Activities(self._runtime, self._store, self._workflow, deps)
         agents = Worker(
@@ -131,13 +132,13 @@ class Cluster(Generic[OutputT]):
         if unknown := options.keys() - SubmitOptions.__optional_keys__:
             raise SetupError(f"A submitted run has no option {unknown.pop()!r}; give it to the workers' Runtime.")
         given: Any = dict(options)
-        messages = opening(task, given.pop("history", ()), given.pop("attachments", ()))
+        messages = opening_messages(task, given.pop("history", ()), given.pop("attachments", ()))
         envelope = Envelope.of(envelope)
-        run, store = self._runtime.new_run(envelope.cap, given), self._store
-        mark = fingerprint.of_run(self._workflow.members, messages)
-        application = apply_for(run.id, run.tenant, run.feature, envelope.cap, mark)
+        run, store = self._runtime._settings(envelope.cap, given), self._store
+        mark = fingerprint.of_run(self._workflow.agents, messages)
+        application = run_request(run.id, run.tenant, run.feature, envelope.cap, mark)
         await store._backend.apply(lambda db, now: leases.grant(db, holder_of(application), now + HOLD_S))
-        admission, journal = await admit(store, application, holder_of(application))
+        admission, journal = await lifecycle.admit_run(store, run, application, holder_of(application))
         if admission.finished:
             return RunHandle(self._runtime, store, self._workflow, application.claim[:2], None)
         limits = (options.get("limits") or Limits()).model_dump(mode="json", exclude_unset=True)

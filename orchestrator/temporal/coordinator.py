@@ -12,13 +12,15 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError
 
 from earmark.agents.errors import RunNotPermitted
-from earmark.guards import Chain, Limits
+from earmark.agents.roles import WORKER
+from earmark.guards import Limits
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger import Account
-from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.runtime.resume.recovery import Recovery
-from earmark.orchestrator.runtime.state.branch import CANCELLED, BranchState
+from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.lifetime import CANCELLED
 from earmark.orchestrator.runtime.state.run import RunState
+from earmark.orchestrator.runtime.state.settings import RunSettings
 from earmark.orchestrator.runtime.workflow.driver import WorkflowDriver
 from earmark.orchestrator.runtime.workflow.tasks import PlanOutcome, TaskList
 from earmark.orchestrator.temporal import payloads
@@ -85,37 +87,27 @@ class Coordinator:
         start = unpack(Start, await self._control("earmark.prepare", pack(order)))
         if start.funding is None:
             return list(start.refusal or ())
-        root = self._root = self._books(start)
-        stages = WorkflowDriver(root, order.as_envelope(), start.funding, self)
+        root = self._root = self._tree_of_shares(start)
+        driver = WorkflowDriver(root, order.as_envelope(), start.funding, self)
         try:
-            await stages.run()
+            await driver.run()
         except* (
             RunNotPermitted
         ) as refused:  # left alone, it would fail the workflow task, which Temporal retries for ever
             root.interrupt(cast(RunNotPermitted, refused.exceptions[0]).refusal)
         why = (root.stop_reason.code, root.stop_reason.message) if root.stop_reason else None
-        ending = Ending(order, stages.task_list, why, sorted(root.run_state.ran_out))
+        ending = Ending(order, driver.task_list, why, sorted(root.run_state.ran_out))
         return list(unpack(Start, await self._control("earmark.conclude", pack(ending))).refusal or ()) or None
 
-    def _books(self, start: Start) -> BranchState:
-        """The run's tree of shares. It makes no call, so it needs no routes."""
+    def _tree_of_shares(self, start: Start) -> BranchState:
         order, limits = self._order, Limits(max_children=min(start.max_children, _MAX_AT_ONCE))
         cap = None if order.cap is None else order.cap + sum(self._added.values())
-        run = RunState(
-            id=order.application.claim.run,
-            tenant=None,
-            feature=None,
-            account=Account(cap, None, start.spent),
-            limits=limits,
-            routes=cast(Routes, None),
-            listeners=[],
-            watched=False,
-            recovery=Recovery(start.earlier, order.extra),
-            results=dict.fromkeys(earlier.path for earlier in start.earlier),
+        settings = RunSettings(id=order.application.claim.run, limits=limits)
+        root = BranchState.root(
+            RunState(settings, Account(cap, None, start.spent), recovery=Recovery(start.earlier, order.extra))
         )
-        root = BranchState(run, run.account, Chain(limits))
         if order.deadline_s is not None:
-            root.deadline = workflow.info().workflow_start_time.timestamp() + order.deadline_s
+            root.end_by(workflow.info().workflow_start_time.timestamp() + order.deadline_s)
         if self._is_cancelled:
             root.interrupt(CANCELLED)
         return root
@@ -131,7 +123,7 @@ class Coordinator:
         return (await self._perform(branch, task_list, 0)).reason
 
     async def _perform(self, branch: BranchState, task_list: TaskList, number: int) -> Report:
-        opened = branch.earlier.opened if branch.earlier else workflow.time() + number * (branch.role == "worker") / 1e6
+        opened = branch.earlier.opened if branch.earlier else workflow.time() + number * (branch.role == WORKER) / 1e6
         assignment = Assignment(self._order, cast(Any, branch.role), branch.path, branch.key, opened, task_list, number)
         assignment.deadline = branch.deadline
         assignment.rebalances = bool(branch.top_up_source and branch.top_up_source.rebalances)
@@ -140,7 +132,7 @@ class Coordinator:
             if branch.stop_reason or (report and branch.is_late):
                 report = Report(branch.interruption().code)
                 break
-            if branch.role != "synthesizer" and workflow.info().get_current_history_length() > _MAX_EVENTS:
+            if not branch.account.is_reserve and workflow.info().get_current_history_length() > _MAX_EVENTS:
                 report = Report("temporal_history_full")
                 break
             assignment.share, assignment.cap = branch.account.cap, branch.run_state.account.cap
@@ -182,7 +174,7 @@ class Coordinator:
         """Returns how much new money the branch has for whichever of its agents was short."""
         top_up_source, root = branch.top_up_source, branch.run_state.account
         if ask.kind == "top_up":
-            branch.add_funds(ask.amount)
+            branch.raise_cap(ask.amount)
             return ask.amount
         if ask.kind == "approval":
             await _until(branch, lambda: self._decisions[branch.path] != decisions)

@@ -1,39 +1,36 @@
-"""Inside an activity: turning what an agent needs from the rest of its run into an ask of the coordinator."""
+"""Inside an activity: turning what an agent needs from the rest of its run into a request to the coordinator."""
 
-from dataclasses import asdict
-
-import orjson
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 
 from earmark.agents.approval import Approval, Approve, Deny, Wait
 from earmark.agents.callbacks import off_loop
 from earmark.agents.errors import RunNotPermitted
-from earmark.agents.text import as_text
+from earmark.agents.text import as_text, decode
 from earmark.orchestrator.budget.money import Pico, to_pico
 from earmark.orchestrator.policy import Decision, Shortfall, TopUp
 from earmark.orchestrator.runtime.resume.journal import Journal
 from earmark.orchestrator.runtime.state.branch import BranchState
-from earmark.orchestrator.runtime.state.run import RunState
+from earmark.orchestrator.runtime.state.settings import RunSettings
 from earmark.orchestrator.temporal import rules
 from earmark.orchestrator.temporal.payloads import NEEDS, Ask, Assignment
 
 
-class Asks:
-    """It stands in for the run's sponsor, and wraps its policy and its approver."""
+class CoordinatorRequests:
+    """The worker's source of top-ups. It also stands before the run's policy and its approver."""
 
-    def __init__(self, run: RunState, journal: Journal, assignment: Assignment) -> None:
+    def __init__(self, settings: RunSettings, journal: Journal, assignment: Assignment) -> None:
         self.rebalances = assignment.rebalances
-        self._run, self._journal, self._assignment = run, journal, assignment
-        self._policy, self._approver = run.policy, run.approver
+        self._journal, self._assignment = journal, assignment
+        self._policy, self._approver = settings.policy, settings.approver
+        self.settings = replace(settings, approver=self._approve, policy=self._decide if settings.policy else None)
         self._ask: Ask | None = None
 
-    def intercept(self) -> None:
-        self._run.approver, self._run.policy = self._approve, None if self._policy is None else self._decide
-
-    def close(self) -> Ask | None:
+    def close(self, waiting: Sequence[Approval | Shortfall]) -> Ask | None:
         """What the branch has stopped for. What a person has to answer is left in the store for them."""
-        needs = [] if self._ask else self._run.waiting
+        needs = [] if self._ask else waiting
         if needs or self._journal.peek(self._assignment.path, NEEDS):
-            saved = [orjson.loads(as_text(asdict(need))) for need in needs]
+            saved = [decode(as_text(asdict(need))) for need in needs]
             self._journal.write(entries=[self._journal.entry(self._assignment.path, NEEDS, saved)])
         if needs:
             return Ask("approval" if any(isinstance(need, Approval) for need in needs) else "money")

@@ -15,11 +15,11 @@ from earmark.agents.result import OutputT
 from earmark.guards import Refusal
 from earmark.guards.amounts import Amount
 from earmark.orchestrator.policy import Shortfall
-from earmark.orchestrator.runtime import records
+from earmark.orchestrator.runtime import lifecycle
 from earmark.orchestrator.runtime.result import Result
 from earmark.orchestrator.runtime.resume.journal import Journal
 from earmark.orchestrator.runtime.runtime import Runtime
-from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.run import RunState
 from earmark.orchestrator.runtime.workflow import Workflow
 from earmark.orchestrator.store import journal, runs, tenants
 from earmark.orchestrator.store.database import Database
@@ -49,11 +49,9 @@ class RunHandle(Generic[OutputT]):
         if refusal:
             raise SetupError(refusal[1]) if refusal[0] == "setup_error" else RunNotPermitted(Refusal(*refusal))
         past = await self._store._backend.read(lambda db, _: journal.load(db, self.run_id, self._tenant))
-        run = self._runtime.new_run(cap, {"run_id": self.run_id, "tenant": self._tenant or None})
-        records.resume(run, kept := Journal(self._store, claim, past), cap)
-        return records.restore_result(
-            BranchState(run, run.account, run.chain(run.limits)), kept, self._workflow.members[-1]
-        )
+        settings = self._runtime._settings(cap, {"run_id": self.run_id, "tenant": self._tenant or None})
+        run = RunState.stored(settings, Journal(self._store, claim, past), cap)
+        return lifecycle.recorded_result(run, self._workflow.synthesizer)
 
     async def cancel(self) -> None:
         """End the calls in flight and spend no more. `result()` then has what was found."""

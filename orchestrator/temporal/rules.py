@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-import orjson
-
 from earmark.agents.approval import Approval
-from earmark.agents.text import to_json
+from earmark.agents.text import decode, to_json
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger.rows import ROOT
 from earmark.orchestrator.runtime.resume.fingerprint import digest
@@ -55,7 +53,7 @@ def recorded(db: Database, run: str, tenant: str, key: str) -> Any:
     found = db.one(
         "SELECT data FROM journal WHERE run = ? AND tenant = ? AND path = ? AND key = ?", run, tenant, ROOT, key
     )
-    return found and orjson.loads(found[0])
+    return found and decode(found[0])
 
 
 def question(db: Database, claim: Claim) -> Any:
@@ -71,12 +69,12 @@ def decision(db: Database, run: str, tenant: str, approval: Approval) -> Any:
     """What was decided about a call. A decision under a format 1 id moves to the call's own id, and so serves once."""
     if found := recorded(db, run, tenant, _decision_key(approval.id)):
         return found
-    call = {"agent": approval.agent, "tool": approval.tool, "arguments": orjson.loads(to_json(approval.arguments))}
+    call = {"agent": approval.agent, "tool": approval.tool, "arguments": decode(to_json(approval.arguments))}
     for need in _stored_needs(db, run, tenant):
         if "#" in need.get("id", "") and call.items() <= need.items():
             move = "UPDATE journal SET key = ? WHERE run = ? AND tenant = ? AND path = ? AND key = ? RETURNING data"
             if moved := db.one(move, _decision_key(approval.id), run, tenant, ROOT, _decision_key(need["id"])):
-                return orjson.loads(moved[0])
+                return decode(moved[0])
     return None
 
 
@@ -97,7 +95,7 @@ def _stored_needs(db: Database, run: str, tenant: str) -> list[dict[str, Any]]:
     found = db.run(
         "SELECT data FROM journal WHERE run = ? AND tenant = ? AND key = ? ORDER BY path", run, tenant, NEEDS
     )
-    return [need for (data,) in found for need in orjson.loads(data)]
+    return [need for (data,) in found for need in decode(data)]
 
 
 def _decision_key(approval_id: str) -> str:

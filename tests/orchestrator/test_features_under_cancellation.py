@@ -11,6 +11,7 @@ import pytest
 
 from earmark.agents import Agent, Approve, Attachment, Context, Planner, Reply, Synthesizer, User, Worker, tool
 from earmark.orchestrator import RateLimit, Workflow
+from earmark.orchestrator.runtime.branch import branch_of
 from earmark.orchestrator.testing import Fault, Say
 
 CAP = Decimal("1.00")
@@ -155,7 +156,7 @@ async def test_the_bill_stays_within_the_cap_and_every_hold_is_settled(serve, bo
     await until(task.done)
     assert task.cancelled() if ending == "cancellation" else task.result().text
 
-    root = branches[0].parent
+    root = branch_of(branches[0]._state.parent)
     assert 0 < sim.bill <= root.spent <= CAP
     assert (root.held, root.available) == (0, CAP - root.spent)
     assert Counter(each.call_id for each in books.settlements) == dict.fromkeys((e.call_id for e in books.reserved), 1)

@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 
 from earmark.orchestrator.ledger import Account
-from earmark.orchestrator.runtime import records
 from earmark.orchestrator.runtime.attempt import hold
 from earmark.orchestrator.runtime.resume import journal
-from earmark.orchestrator.runtime.resume.purchases import Purchases
 from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.run import RunState
 from earmark.orchestrator.store import calls, runs
 
 
@@ -75,8 +74,12 @@ def ignore_the_run(_):
     return lambda self, position, place, call: f"{self.path} {position} {place}"
 
 
+def forget_purchases(recall):
+    return lambda self, path, key: None if key.startswith("purchase") else recall(self, path, key)
+
+
 def forget_spend(resume):
-    return lambda run, past, *rest: (past.rows.clear(), resume(run, past, *rest))
+    return lambda settings, past, *rest: past.rows.clear() or resume(settings, past, *rest)
 
 
 def forget_cancelled(settle):
@@ -103,9 +106,9 @@ def add_up_twice(settle):
         (journal.Journal, "settle", forget_cancelled, "lost settlement"),
         (journal.Journal, "recall", lambda _: lambda *_: None, "bought twice"),
         (BranchState, "unique_key", ignore_the_run, "not approved"),
-        (Purchases, "recall", lambda _: lambda *_: None, "paid twice"),
+        (journal.Journal, "recall", forget_purchases, "paid twice"),
         (journal.Journal, "has_uncommitted", lambda _: False, "uncommitted cause"),
-        (records, "resume", forget_spend, "over cap"),
+        (RunState, "stored", forget_spend, "over cap"),
         (calls, "charge_expired", lambda _: lambda *_: None, "left open"),
         (calls, "charge_expired", refund_lapsed, "bill above ledger"),
         (calls, "settle", add_up_twice, "totals differ"),

@@ -8,17 +8,18 @@ from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.ledger.rows import MAX_NAME_CHARS
 from earmark.orchestrator.providers import gateway_headers
 from earmark.orchestrator.providers.failures import CallFailed
-from earmark.orchestrator.runtime.attempt.guarding import Quote, check_guards
+from earmark.orchestrator.runtime.attempt.guarding import check_guards
 from earmark.orchestrator.runtime.attempt.hold import Hold
 from earmark.orchestrator.runtime.attempt.pending_call import PendingCall
+from earmark.orchestrator.runtime.attempt.quote import Quote
 
 
 async def attempt(call: PendingCall) -> Reply:
-    """take the turn → bound and price → guards → hold → observer.reserving → send → settle → observer.settled"""
+    """lock the branch → bound and price → guards → hold → observer.reserving → send → settle → observer.settled"""
     state, hold, succeeded = call.state, None, False
     if call_lock := state.call_lock:
-        runs_user_code = bool(state.chain.custom) or state.run_state.observer is not None
-        await call_lock.take(call.holder or call, state.path, runs_user_code=runs_user_code)
+        runs_user_code = bool(state.chain.custom) or state.settings.observer is not None
+        await call_lock.acquire(call.holder or call, state.path, runs_user_code=runs_user_code)
     try:
         quote = await call.quote()
         route, request = call.route, call.request
@@ -36,7 +37,7 @@ async def attempt(call: PendingCall) -> Reply:
         reply.usage, reply.cost = usage if is_plausible else None, to_usd(call.spent + hold.row.charge)
         hold.reply = reply
         hold.entries = call.record(hold.reply) if call.record else ()
-        state.steps += 1
+        state.count_step()
         succeeded = True
         return hold.reply
     except BaseException as error:
@@ -77,9 +78,9 @@ def _row(call: PendingCall, quote: Quote) -> Row:
 def _labels(call: PendingCall, quote: Quote) -> dict[str, str]:
     state, run = call.state, call.state.run_state
     told = {
-        gateway_headers.RUN: run.id,
+        gateway_headers.RUN: state.run_id,
         gateway_headers.AGENT: state.path[-MAX_NAME_CHARS:],
-        gateway_headers.FEATURE: run.feature,
+        gateway_headers.FEATURE: state.settings.feature,
     }
     told |= {
         gateway_headers.INPUT_BOUND: str(quote.input_bound),

@@ -1,7 +1,8 @@
 """What scoped clients and the gateway share: the limits and the errors of a request that another program wrote."""
 
-from earmark.agents.agent import DEFAULT_TOKENS, USEFUL_TOKENS
+from earmark.agents.agent import DEFAULT_TOKENS
 from earmark.agents.errors import Stopped
+from earmark.agents.prepared import USEFUL_TOKENS
 from earmark.orchestrator.providers import gateway_headers
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.streaming import encode_event

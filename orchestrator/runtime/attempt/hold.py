@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from inspect import isawaitable
 from typing import TypeVar, TypeVarTuple
 
+import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from earmark.agents.errors import Stopped
@@ -17,7 +18,8 @@ from earmark.orchestrator.ledger import Basis, Overdrawn, Row
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.throttle import Throttle
 from earmark.orchestrator.runtime.observer import CallRefused, ObserverError
-from earmark.orchestrator.runtime.state.branch import BranchState, Interrupted
+from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.lifetime import Interrupted
 from earmark.orchestrator.store.journal import Entry
 
 T = TypeVar("T")
@@ -42,20 +44,20 @@ class Hold:
         self._admitted = self._sent = False
         self.reply: Reply | None = None
         self.entries: Sequence[Entry] = ()
-        state.begin()
-        state.run_state.rows.append(row)
+        state.hold_opened()
+        state.run_state.add_row(row)
         if state.watched:
             state.emit(events.Held, call=row.reservation())
 
     async def announce(self) -> None:
         """Make the hold durable, and give the observer its veto."""
-        if books := self._state.run_state.books:
+        if holds := self._state.run_state.holds:
             with self._state.interruptible():
-                refusal = await books.hold(self.row)
+                refusal = await holds.hold(self.row)
             if refusal:
-                self._state.stop_reason = self._state.stop_reason or refusal
+                self._state.stop(refusal)
                 raise self._state.refuse(refusal)
-        if self._state.run_state.observer is None:
+        if self._state.settings.observer is None:
             return
         try:
             await to_completion(self._reserving())
@@ -71,9 +73,9 @@ class Hold:
 
     async def _observe(self, method: str, record: object) -> None:
         try:
-            result = getattr(self._state.run_state.observer, method)(record, self._state)
+            result = getattr(self._state.settings.observer, method)(record, self._state)
             if isawaitable(result):
-                async with asyncio.timeout(self._state.chain.limits.observer_timeout_s):
+                with anyio.fail_after(self._state.chain.limits.observer_timeout_s):
                     await result
         except SystemExit as error:  # at the end of a task, it would stop the event loop
             raise RuntimeError("The observer tried to end the process.") from error
@@ -106,11 +108,11 @@ class Hold:
         state, row = self._state, self.row
         state.account.settle(row, amount, basis)
         if row.charge > row.hold:
-            state.stop_reason = state.stop_reason or Refusal(
-                "hold_breached",
+            message = (
                 f"A call of {state.path} cost {shown(row.charge)}, above its hold of {shown(row.hold)}; "
-                "check the model's price, its declared ceiling, and that the server honours output limits.",
+                "check the model's price, its declared ceiling, and that the server honours output limits."
             )
+            state.stop(Refusal("hold_breached", message))
 
     def fail(self, error: BaseException, *, is_unsent: bool = False) -> None:
         """Charge the hold, unless nothing can have been billed. A charge that is already settled stands."""
@@ -132,8 +134,8 @@ class Hold:
     async def report(self) -> None:
         state, row = self._state, self.row
         try:
-            if books := state.run_state.books:
-                books.settle(row, self.entries)
+            if holds := state.run_state.holds:
+                holds.settle(row, self.entries)
             if state.watched or row.charge > row.hold:
                 state.emit(events.Settled, call=row.settlement())
             if self._admitted:
@@ -143,7 +145,7 @@ class Hold:
                 raise self._broken(error) from error
             state.refuse(Refusal("observer_failed", str(self._broken(error))))
         finally:
-            state.finish()
+            state.hold_closed()
 
     def _broken(self, error: Exception) -> ObserverError:
         message = (

@@ -9,7 +9,8 @@ from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.throttle import Throttle
 from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse, Sender
-from earmark.orchestrator.runtime.attempt.guarding import Quote, check_guards
+from earmark.orchestrator.runtime.attempt.guarding import check_guards
+from earmark.orchestrator.runtime.attempt.quote import Quote
 from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.store.journal import Entry
 from earmark.orchestrator.wire.request import Request
@@ -51,6 +52,9 @@ class PendingCall:
         self.max_tokens, self.min_tokens, self.ceiling = max_tokens, min_tokens, ceiling
         self.transport: Sender = route.transport
         self.throttle: Throttle | None = route.throttle
+
+    def count_failure(self) -> None:
+        self.failures += 1
 
     @property
     def floor(self) -> int:

@@ -1,7 +1,8 @@
 """Trying again. Each attempt has its own guards and its own hold."""
 
-import asyncio
 from typing import TYPE_CHECKING
+
+import anyio
 
 from earmark.agents.messages import Reply
 from earmark.orchestrator.providers.failures import MAX_RETRY_AFTER_S, CallFailed
@@ -12,11 +13,18 @@ if TYPE_CHECKING:
     from tenacity import RetryCallState
 
 
-async def retry(call: PendingCall, first: CallFailed) -> Reply:
-    """Attempt a call that has failed once until it succeeds, is refused, or fails for good.
+async def attempt_with_retries(call: PendingCall) -> Reply:
+    """Attempt a call until it succeeds, is refused, or fails for good.
 
-    tenacity is entered only now, because it costs more than a whole attempt that succeeds.
+    tenacity is entered only after a failure: its 16 µs for each call would add a fifth to the `loop` benchmark.
     """
+    try:
+        return await attempt(call)
+    except CallFailed as failure:
+        return await _retry(call, failure)
+
+
+async def _retry(call: PendingCall, first: CallFailed) -> Reply:
     import tenacity
 
     state, limits = call.state, call.state.chain.limits
@@ -34,12 +42,12 @@ async def retry(call: PendingCall, first: CallFailed) -> Reply:
 
     async def pause(seconds: float) -> None:
         with state.interruptible():
-            await asyncio.sleep(seconds)
+            await anyio.sleep(seconds)
 
     async def again() -> Reply:
         if unseen:
             raise unseen.pop()
-        call.failures += 1
+        call.count_failure()
         return await attempt(call)
 
     return await tenacity.AsyncRetrying(

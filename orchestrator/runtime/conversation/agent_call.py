@@ -6,8 +6,8 @@ from typing import Literal, Self
 from earmark.agents.messages import Usage
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, shown, to_pico
-from earmark.orchestrator.runtime.attempt.guarding import Quote
 from earmark.orchestrator.runtime.attempt.pending_call import PendingCall
+from earmark.orchestrator.runtime.attempt.quote import Quote
 from earmark.orchestrator.runtime.conversation.transcript import Transcript
 from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.wire.api import PrefixVariant

@@ -11,8 +11,7 @@ from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, shown, to_pico, to_usd
 from earmark.orchestrator.policy import Shortfall, SkipOptional, Stop, Summarize, SwitchModel, TopUp, Wait
 from earmark.orchestrator.providers.failures import CallFailed
-from earmark.orchestrator.runtime.attempt.attempt import attempt
-from earmark.orchestrator.runtime.attempt.retry import retry
+from earmark.orchestrator.runtime.attempt.retry import attempt_with_retries
 from earmark.orchestrator.runtime.conversation.agent_call import AgentCall, CallDoesNotFit
 from earmark.orchestrator.runtime.conversation.transcript import Transcript
 from earmark.orchestrator.runtime.resume.recorded_messages import RecordedMessages
@@ -37,7 +36,7 @@ def for_failure(state: BranchState, transcript: Transcript, stop: Stopped, may_c
     if not (is_unwell and transcript.fallbacks):
         return None
     model, *transcript.fallbacks = transcript.fallbacks
-    state.retries = 0
+    state.forget_retries()
     return _switch(state, transcript, model, "fell_back", f"after {stop.reason}")
 
 
@@ -54,9 +53,9 @@ async def for_shortage(
         and await top_up_source.rebalance(state, lacking)
     ):
         return transcript
-    if (policy := state.run_state.policy) is None:
+    if (policy := state.settings.policy) is None:
         return None
-    async with state.run_state.asking:
+    async with state.run_state.policy_lock:
         decision: object = await off_loop(policy, shortfall)
     match decision:
         case None:
@@ -64,12 +63,12 @@ async def for_shortage(
         case Summarize():
             return await _summarize(state, transcript, decision, messages)
         case SwitchModel(model):
-            if state.run_state.routes[model] is transcript.route:
+            if state.settings.routes[model] is transcript.route:
                 return None
             if (
                 isinstance(messages, RecordedMessages)
                 and isinstance(model, str)
-                and not state.run_state.routes[model].unpriced
+                and not state.settings.routes[model].unpriced
             ):
                 messages.record(_MODEL, model)
             return _switch(state, transcript, model, "switched_model", f"being short of {short.of}")
@@ -89,10 +88,10 @@ async def for_shortage(
 def replayed(state: BranchState, transcript: Transcript, recorded: RecordedMessages) -> Transcript:
     """The transcript as the remedies that were recorded at this step left it."""
     if summary := recorded.recall(_SUMMARY):
-        state.steps += 1
+        state.count_step()
         transcript = _summarized(transcript, recorded, summary)
     if model := recorded.recall(_MODEL):
-        transcript = transcript.remade(state.run_state.routes[model], transcript.shown)
+        transcript = transcript.remade(state.settings.routes[model], transcript.shown)
     return transcript
 
 
@@ -118,7 +117,7 @@ def _shortfall(state: BranchState, transcript: Transcript, short: CallDoesNotFit
 
 
 def _switch(state: BranchState, old: Transcript, model: Model, kind: str, why: str) -> Transcript:
-    new = old.remade(state.run_state.routes[model], old.shown)
+    new = old.remade(state.settings.routes[model], old.shown)
     new.vary(old.variant)
     state.adapted(kind, f"from {old.route.name} to {new.route.name}, {why}")
     return new
@@ -133,16 +132,13 @@ async def _summarize(
     asked = replace(
         old.settings, schema=None, cache=False, max_tokens=limit, min_tokens=min(limit, old.settings.min_tokens)
     )
-    asking = Transcript(state.run_state.routes[decision.model] if decision.model else old.route, asked, old.shown)
+    asking = Transcript(state.settings.routes[decision.model] if decision.model else old.route, asked, old.shown)
     asking.conclude(_SUMMARIZE)
     call = AgentCall(state, asking)
     if isinstance(recorded := messages, RecordedMessages):
         call.record = lambda reply: recorded.entries(_SUMMARY, reply.text) if _is_usable(reply) else ()
     try:
-        try:
-            summary = await attempt(call)
-        except CallFailed as failure:
-            summary = await retry(call, failure)
+        summary = await attempt_with_retries(call)
     except (CallFailed, RunNotPermitted):
         return None
     if not _is_usable(summary):
@@ -161,5 +157,5 @@ async def _top_up(state: BranchState, amount: Pico) -> bool:
     if run.journal and (refusal := await run.journal.grow(amount)):
         state.refuse(refusal)
         return False
-    state.add_funds(amount)
+    state.raise_cap(amount)
     return amount > 0

@@ -18,7 +18,7 @@ from earmark.orchestrator.store.store import Store
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.005, 0.2
 
 
-def apply_for(run_id: str, tenant: str | None, feature: str | None, cap: Pico | None, fingerprint: str) -> RunRequest:
+def run_request(run_id: str, tenant: str | None, feature: str | None, cap: Pico | None, fingerprint: str) -> RunRequest:
     if cap is not None:
         tenants.stored(to_usd(cap), "budget")
     return RunRequest(Claim(run_id, tenant or "", secrets.token_hex(12)), feature or "", cap, fingerprint)

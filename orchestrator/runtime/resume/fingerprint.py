@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from typing import Any
 
-from earmark.agents.host import Workable
+from earmark.agents.agent import Agent, prepared
 from earmark.agents.messages import Message
 from earmark.agents.saving import to_saved
 from earmark.agents.text import encode
@@ -21,10 +21,10 @@ def of_messages(messages: Sequence[Message]) -> str:
     return digest(*map(to_saved, messages))
 
 
-def of_agent(agent: Workable[Any]) -> str:
-    return digest(*(member.fingerprint_parts for member in agent.team()))
+def of_agent(agent: Agent[Any]) -> str:
+    return digest(*(member.fingerprint_parts for member in prepared(agent).team()))
 
 
-def of_run(agents: Iterable[Workable[Any]], messages: Sequence[Message]) -> str:
+def of_run(agents: Iterable[Agent[Any]], messages: Sequence[Message]) -> str:
     parts = [(re.sub(r"\W", "_", agent.name), of_agent(agent)) for agent in agents]
     return ",".join(f"{name}={value}" for name, value in [*parts, ("task", of_messages(messages))])

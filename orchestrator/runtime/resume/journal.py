@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import orjson
-
-from earmark.agents.text import encode
+from earmark.agents.text import decode, encode
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger import Row
@@ -45,11 +43,11 @@ class Journal:
 
     def recall(self, path: str, key: str) -> Any:
         data = self._entries.pop((path, key), None)
-        return None if data is None else orjson.loads(data)
+        return None if data is None else decode(data)
 
     def peek(self, path: str, key: str) -> Any:
         data = self._entries.get((path, key))
-        return None if data is None else orjson.loads(data)
+        return None if data is None else decode(data)
 
     def thread(self, path: str, digest: str) -> str:
         """A name for one direct call. Calls that ask the same take the recorded replies first, in their order."""

@@ -2,11 +2,11 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter
 
@@ -15,55 +15,71 @@ from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.runtime.resume.fingerprint import digest
 from earmark.orchestrator.runtime.resume.journal import Journal
 
-Work = Callable[[], Any]
+T = TypeVar("T")
+Work = Callable[[], Awaitable[T]]
 
 
 class Purchases:
-    """Purchases of one name, price and key are told apart by their order."""
+    """Those of one branch with the same name, price and key are told apart by their order."""
 
-    def __init__(self, journal: Journal, path: str) -> None:
-        self._journal, self._path = journal, path
-        self._made: Counter[str] = Counter()
-        self._failed: dict[object, str] = {}
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._made: Counter[object] = Counter()
+        self._failed: dict[object, tuple[str, object]] = {}
 
-    def place_of(self, name: str, price: Pico, key: str | None, work: Work) -> str:
-        """Where the next such purchase is recorded. Another try at one that failed takes its place."""
+    async def once(
+        self,
+        path: str,
+        name: str,
+        price: Pico,
+        key: str | None,
+        work: Work[T],
+        charge: Callable[[Work[T]], Awaitable[T]],
+    ) -> T:
+        """The recorded value, or else that of `charge(work)`. Another try at a purchase that failed takes its place."""
         what = digest(name, price, key)
-        if retried := self._failed.pop((what, work if key is None else None), None):
-            return retried
-        self._made[what] += 1
-        return f"purchase {what} {self._made[what]}"
+        retry = (path, what, id(work) if key is None else None)
+        if (place := self._failed.pop(retry, (None,))[0]) is None:
+            self._made[path, what] += 1
+            place = f"purchase {what} {self._made[path, what]}"
+        if (saved := self._journal.recall(path, place)) is not None:
+            return _restored(saved, name, work)
 
-    def failed(self, place: str, key: str | None, work: Work) -> None:
-        self._failed[place.split()[1], work if key is None else None] = place
+        async def recorded() -> T:
+            value = await work()
+            self._journal.write(entries=[self._journal.entry(path, place, _saved(value, work))])
+            return value
 
-    def record(self, place: str, work: Work, value: object) -> None:
-        """Only a form that reads back equal is kept. Without one, the record says no more than that it was bought."""
-        class_name = [type(value).__module__, type(value).__qualname__]
-        saved: dict[str, Any] = {}
-        for form in ({"class": None}, {"class": class_name}):
-            with suppress(Exception):  # the value and its type are the application's, and may raise anything
-                adapter = _adapter(work, form["class"])
-                restored = adapter.validate_json(text := adapter.dump_json(value, warnings="error").decode())
-                if type(restored) is type(value) and restored == value:
-                    saved = form | {"json": text}
-                    break
-        self._journal.write(entries=[self._journal.entry(self._path, place, saved)])
-
-    def recall(self, place: str, name: str, work: Work) -> tuple[Any] | None:
-        """The value, in a tuple, if it was bought before."""
-        if (saved := self._journal.recall(self._path, place)) is None:
-            return None
-        with suppress(Exception):
-            return (_adapter(work, saved["class"]).validate_json(saved["json"]),)
-        raise Stopped(
-            "result_not_stored",
-            f"{name} was paid for before the run was resumed, and its result can't be read back; have its function "
-            "return JSON values, or annotate it with a return type that pydantic can store.",
-        )
+        try:
+            return await charge(recorded)
+        except BaseException:
+            self._failed[retry] = place, work  # kept, so that no other function gets its id
+            raise
 
 
-def _adapter(work: Work, class_name: list[str] | None) -> TypeAdapter[Any]:
+def _saved(value: object, work: Work[Any]) -> dict[str, Any]:
+    """Only a form that reads back equal is kept. Without one, the record says no more than that it was bought."""
+    for class_name in (None, [type(value).__module__, type(value).__qualname__]):
+        with suppress(Exception):  # the value and its type are the application's, and may raise anything
+            adapter = _adapter(work, class_name)
+            restored = adapter.validate_json(text := adapter.dump_json(value, warnings="error").decode())
+            if type(restored) is type(value) and restored == value:
+                return {"class": class_name, "json": text}
+    return {}
+
+
+def _restored(saved: dict[str, Any], name: str, work: Work[T]) -> T:
+    with suppress(Exception):
+        value: T = _adapter(work, saved["class"]).validate_json(saved["json"])
+        return value
+    raise Stopped(
+        "result_not_stored",
+        f"{name} was paid for before the run was resumed, and its result can't be read back; have its function "
+        "return JSON values, or annotate it with a return type that pydantic can store.",
+    )
+
+
+def _adapter(work: Work[Any], class_name: list[str] | None) -> TypeAdapter[Any]:
     """For a class of a module that is already loaded, or else for the function's return type."""
     if class_name:
         return TypeAdapter(attrgetter(class_name[1])(sys.modules[class_name[0]]))

@@ -15,7 +15,7 @@ class RecordedMessages(list[Message]):
     """What is recorded belongs to the transcript's present length, which a replay passes through in the same order."""
 
     def __init__(self, journal: Journal, path: str, messages: Iterable[Message], thread: str = "") -> None:
-        """An agent's tape has no thread. It starts as it did before, since its replies answered that very prompt."""
+        """An agent's messages have no thread. They start as they did before, which its replies answered."""
         self._journal, self._path, self._thread = journal, path, thread
         opening = None if thread else journal.recall(path, _OPENING)
         super().__init__(messages if opening is None else map(from_saved, opening))

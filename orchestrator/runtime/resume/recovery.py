@@ -8,6 +8,7 @@ import orjson
 
 from earmark.agents.errors import RunNotPermitted
 from earmark.agents.result import Adaptation
+from earmark.agents.roles import PLANNER, SYNTHESIZER, WORKER
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
@@ -41,8 +42,9 @@ class EarlierBranch:
     assumed: Pico = 0
     has_replies: bool = False
     is_final: bool = False
+    is_reserve: bool = False
     is_answer: bool = False
-    """It is a workflow's synthesis, and a reply to it is on record."""
+    """It is the reserve, and a reply to it is on record."""
 
     @property
     def unspent(self) -> Pico:
@@ -64,22 +66,26 @@ def earlier_branches(past: StoredRun) -> dict[str, EarlierBranch]:
                 earlier.has_replies |= row.outcome == "completed"
             path = parent_of(path)
     ended = {path for path, key, _ in past.entries if key == END}
-    # The key of an application's own agent is more than its name.
-    synthesis = next((each for each in branches.values() if each.role == each.key.strip() == "synthesizer"), None)
-    if synthesis and synthesis.has_replies:
-        has_steps = any(path == synthesis.path and key != END for path, key, _ in past.entries)
-        synthesis.is_answer = has_steps or (synthesis.path in ended and is_final(synthesis.reason))
-    was_built_on = False
-    for earlier in reversed(branches.values()):
-        # Once workers have carried on without a plan, a second try at one would orphan their work, or their money.
-        overtaken = earlier.role == "planner" and was_built_on
-        if synthesis and synthesis.is_answer and earlier is not synthesis:
-            overtaken = True  # nothing that another try found could get into the answer
-        earlier.is_final = earlier.path in ended and (overtaken or is_final(earlier.reason))
-        was_built_on |= earlier.role == "worker" and (earlier.has_replies or earlier.reason is None)
-    if synthesis and not synthesis.is_answer:
-        synthesis.is_final = False  # it may be affordable now
+    for earlier in branches.values():
+        earlier.is_final = earlier.path in ended and is_final(earlier.reason)
+    _apply_workflow_order(list(branches.values()), ended, {path for path, key, _ in past.entries if key != END})
     return branches
+
+
+def _apply_workflow_order(branches: list[EarlierBranch], ended: set[str], with_steps: set[str]) -> None:
+    """An agent gets no second try once a later stage has gone ahead without it."""
+    # The key of an application's own agent is more than its name.
+    reserve = next((each for each in branches if each.role == each.key.strip() == SYNTHESIZER), None)
+    if reserve:
+        reserve.is_reserve = True
+        reserve.is_answer = reserve.has_replies and (reserve.path in with_steps or reserve.is_final)
+        reserve.is_final &= reserve.is_answer  # without a reply, it may be affordable now
+    was_built_on = False
+    for earlier in reversed(branches):
+        too_late = bool(reserve and reserve.is_answer and earlier is not reserve)
+        # Once workers have carried on without a plan, a second try at one would orphan their work, or their money.
+        earlier.is_final |= earlier.path in ended and (too_late or (earlier.role == PLANNER and was_built_on))
+        was_built_on |= earlier.role == WORKER and (earlier.has_replies or earlier.reason is None)
 
 
 class Recovery:
@@ -89,7 +95,9 @@ class Recovery:
         self._unopened: dict[tuple[str, str], deque[EarlierBranch]] = defaultdict(deque)
         self._owed: Counter[str] = Counter()
         self._waiting = 0
+        self.paths: list[str] = []
         for earlier in branches:
+            self.paths.append(earlier.path)
             parent = parent_of(earlier.path)
             self._unopened[parent, earlier.key.partition("|")[0]].append(earlier)
             self._owed[parent] += earlier.unspent if earlier.reason is None else 0
@@ -120,11 +128,11 @@ class Recovery:
             left += self.extra  # so that nothing is left to fund tasks that would come too late
         elif earlier.is_final:
             left = 0
-        elif earlier.role == "synthesizer" and not earlier.has_replies:
+        elif earlier.is_reserve and not earlier.has_replies:
             left = asked  # what was returned to it goes back to the workers that are trying again
         elif earlier.reason == WAITING:
             left += self.extra // max(1, self._waiting)
         if available is not None:
-            is_owed = earlier.reason is None or earlier.role == "synthesizer"
+            is_owed = earlier.reason is None or earlier.is_reserve
             left = min(left, available if is_owed else available - self._owed[parent_of(earlier.path)])
         return earlier.spent + max(0, left)

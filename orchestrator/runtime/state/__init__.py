@@ -1,1 +1,1 @@
-"""The tree of branches in one run: their money, their turns and their lifetimes."""
+"""The tree of branches in one run: their settings, their money and their lifetimes."""

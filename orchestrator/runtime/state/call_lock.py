@@ -1,7 +1,8 @@
 """A capped branch has one model call in flight at a time."""
 
-import asyncio
 from contextvars import ContextVar, Token
+
+import anyio
 
 from earmark.agents.errors import SetupError
 
@@ -13,12 +14,12 @@ class CallLock:
     __slots__ = ("_holder", "_lock", "_mark")
 
     def __init__(self) -> None:
-        self._lock = asyncio.Lock()
+        self._lock = anyio.Lock(fast_acquire=True)
         self._holder: object = None
         self._mark: Token[tuple[object, ...]] | None = None
 
-    async def take(self, call: object, path: str, *, runs_user_code: bool) -> None:
-        """Only code that runs during the turn can call back into it, so only then is it marked as inside."""
+    async def acquire(self, call: object, path: str, *, runs_user_code: bool) -> None:
+        """Only code that runs while the lock is held can call back into it, so only then is it marked as inside."""
         around = inside.get()
         if self._holder in around:
             raise SetupError(

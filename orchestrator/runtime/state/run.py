@@ -1,101 +1,161 @@
-"""What all the branches of one run share."""
+"""What all the branches of one run share, and what changes as it goes."""
 
-import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, Protocol, Self
 
-from earmark.agents.approval import Approval, Approver
-from earmark.agents.callbacks import FAULTS
-from earmark.agents.events import Event
-from earmark.agents.result import AgentResult
-from earmark.guards import Chain, Guard, Limits, Refusal
-from earmark.guards.limits import Named, named
-from earmark.orchestrator.budget.money import Pico
+import anyio
+
+from earmark.agents.approval import Approval
+from earmark.agents.messages import Message
+from earmark.agents.result import AgentResult, OutputT
+from earmark.guards import Refusal
+from earmark.orchestrator.budget.money import Pico, optional_usd, to_usd
 from earmark.orchestrator.ledger import Account, Row
-from earmark.orchestrator.ledger.rows import call_prefix
-from earmark.orchestrator.policy import Policy, Shortfall
-from earmark.orchestrator.providers.routes import Routes
-from earmark.orchestrator.runtime.log import logger
-from earmark.orchestrator.runtime.observer import CallCostObserver
+from earmark.orchestrator.ledger.rows import ROOT, call_prefix
+from earmark.orchestrator.policy import Shortfall
+from earmark.orchestrator.runtime.result import Result, Status, Unfunded
 from earmark.orchestrator.runtime.resume.journal import Journal
+from earmark.orchestrator.runtime.resume.purchases import Purchases
 from earmark.orchestrator.runtime.resume.recovery import Recovery
+from earmark.orchestrator.runtime.resume.results import restore_agent
 from earmark.orchestrator.runtime.state.margin import Margin
+from earmark.orchestrator.runtime.state.settings import RunSettings
 from earmark.orchestrator.store.journal import Entry
 from earmark.orchestrator.wire.client_requests import UsageCache
 
-Listener: TypeAlias = Callable[[Event], object]
 
-
-class Books(Protocol):
-    """Where holds are made durable."""
+class DurableHolds(Protocol):
+    """Where holds are committed before their requests leave."""
 
     async def hold(self, row: Row) -> Refusal | None: ...
 
     def settle(self, row: Row, entries: Sequence[Entry]) -> None: ...
 
 
-@dataclass(eq=False, kw_only=True)
 class RunState:
-    id: str
-    tenant: str | None
-    feature: str | None
-    account: Account
-    limits: Limits
-    routes: Routes
-    guards: tuple[Guard, ...] = ()
-    observer: CallCostObserver | None = None
-    policy: Policy | None = None
-    approver: Approver | None = None
-    deps: Any = None
-    listeners: list[Listener]
-    watched: bool
-    """Whether routine events are wanted. Refusals and breaches are told in any case."""
-    streams_text: bool = False
-    chains: dict[Named, Chain] = field(default_factory=dict)
-    books: Books | None = None
-    journal: Journal | None = None
-    recovery: Recovery | None = None
-    status: str = "closed"
-    is_finished: bool = False
-    ran_out: set[str] = field(default_factory=set)
-    """The roles that were short of money."""
-    waiting: list[Approval | Shortfall] = field(default_factory=list)
-    retries: int = 0
-    rows: list[Row] = field(default_factory=list)
-    results: dict[str, AgentResult[Any] | None] = field(default_factory=dict)
-    """By path, in the order that the branches were opened."""
-    namesakes: dict[str, int] = field(default_factory=dict)
-    """How many branches have asked for each path."""
-    margins: dict[str, Margin] = field(default_factory=dict)
-    memory: UsageCache = field(default_factory=UsageCache)
-    asking: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Others read its attributes, and change them only through its methods."""
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        settings: RunSettings,
+        account: Account,
+        *,
+        journal: Journal | None = None,
+        recovery: Recovery | None = None,
+        holds: DurableHolds | None = None,
+        margins: dict[str, Margin] | None = None,
+        whole_cap: Pico | None = None,
+    ) -> None:
+        """`whole_cap` is the cap of the run that `account` is a part of, if the rest is in other processes."""
+        self.settings, self.account, self.journal, self.recovery = settings, account, journal, recovery
+        self.holds = holds or journal
+        self.margins = {} if margins is None else margins
+        self._whole_cap = account.cap if whole_cap is None else whole_cap
         self.call_prefix = call_prefix()
-        self.whole_cap = self.account.cap
+        self.rows: list[Row] = []
+        self.results: dict[str, AgentResult[Any] | None] = dict.fromkeys(recovery.paths if recovery else ())
+        """By path, in the order that the branches were opened."""
+        self.waiting: list[Approval | Shortfall] = []
+        self.ran_out: set[str] = set()
+        """The roles that were short of money."""
+        self.retries = 0
+        self.status = "closed"
+        self.is_finished = False
+        """Running it again could add nothing."""
+        self._namesakes: dict[str, int] = {}
 
-    def chain(self, limits: Limits) -> Chain:
-        if (chain := self.chains.get(key := named(limits))) is None:
-            chain = self.chains[key] = Chain(limits, self.guards)
-        return chain
+    @classmethod
+    def stored(
+        cls, settings: RunSettings, journal: Journal, cap: Pico | None, extra: Pico = 0, whole_cap: Pico | None = None
+    ) -> Self:
+        """With whatever past it has in its store: its spend, its rows, and the results of the agents that ended."""
+        assumed = sum(row.charge for row in journal.rows if row.basis == "assumed")
+        account = Account(cap, None, sum(row.charge for row in journal.rows), assumed)
+        recovery = Recovery(journal.branches.values(), extra)
+        run = cls(settings, account, journal=journal, recovery=recovery, whole_cap=whole_cap)
+        for row in journal.rows:
+            run.add_row(row)
+            run.learn_from(row)
+        run.results.update({path: restore_agent(journal, path) for path in journal.branches})
+        return run
+
+    @cached_property
+    def usage_cache(self) -> UsageCache:
+        return UsageCache()
+
+    @cached_property
+    def purchases(self) -> Purchases | None:
+        return Purchases(self.journal) if self.journal else None
+
+    @cached_property
+    def policy_lock(self) -> anyio.Lock:
+        """The policy is asked one question at a time, so that it may ask a person."""
+        return anyio.Lock()
 
     @property
     def fixed_cap(self) -> Pico | None:
         """The cap to tell a gateway, which never lets one rise: none if a policy could still top it up."""
-        return None if self.policy else self.whole_cap
+        return None if self.settings.policy else self._whole_cap
 
     def new_call_id(self) -> str:
         return f"{self.call_prefix}{len(self.rows) + 1}"
+
+    def add_row(self, row: Row) -> None:
+        self.rows.append(row)
 
     def learn_from(self, row: Row) -> None:
         """Widen the bounds of a model that has passed one."""
         if row.charge > row.hold or (row.usage and row.usage.input_tokens > row.input_bound and not row.declared):
             self.margins[row.model] = self.margins.get(row.model, Margin()).covering(row)
 
-    def tell(self, event: Event) -> None:
-        for listener in self.listeners:
-            try:
-                listener(event)
-            except FAULTS as error:  # a display must never cost a settlement
-                logger.error("An event listener raised %s in run %s.", type(error).__name__, self.id)
+    def new_path(self, wanted: str) -> str:
+        path = wanted
+        while path in self.results or path == ROOT:
+            self._namesakes[wanted] = self._namesakes.get(wanted, 1) + 1
+            path = f"{wanted}-{self._namesakes[wanted]}"
+        return path
+
+    def set_result(self, path: str, result: AgentResult[Any] | None) -> None:
+        self.results[path] = result
+
+    def wait_for(self, need: Approval | Shortfall) -> None:
+        self.waiting.append(need)
+
+    def note_ran_out(self, roles: Iterable[str]) -> None:
+        self.ran_out.update(roles)
+
+    def count_retries(self, change: int) -> None:
+        self.retries = max(0, self.retries + change)
+
+    def end_as(self, status: str, *, is_finished: bool) -> None:
+        self.status, self.is_finished = status, is_finished
+
+    def result(
+        self,
+        status: Status,
+        output: OutputT | None,
+        text: str,
+        messages: Sequence[Message],
+        notes: Sequence[str],
+        unfunded: Sequence[Unfunded] = (),
+        *,
+        last: str = "",
+    ) -> Result[OutputT]:
+        """`last` is the path of a branch that was opened early, and worked at the end."""
+        agents = [result for result in self.results.values() if result]
+        return Result(
+            run_id=self.settings.id,
+            status=status,
+            output=output,
+            text=text,
+            budget=optional_usd(self.account.cap),
+            spent=to_usd(self.account.spent),
+            assumed=to_usd(self.account.assumed),
+            agents=sorted(agents, key=lambda agent: agent.path.partition("/")[0] == last),
+            unfunded=unfunded,
+            notes=notes,
+            messages=messages,
+            waiting=self.waiting,
+            _rows=self.rows,
+        )

@@ -7,9 +7,11 @@ from earmark.agents.agent import Agent
 from earmark.agents.errors import GuardRefused
 from earmark.agents.messages import Message, User
 from earmark.agents.result import AgentResult
-from earmark.orchestrator.runtime.attempt.guarding import Quote, check_guards
-from earmark.orchestrator.runtime.branch import Branch
+from earmark.orchestrator.runtime.agent_runner import settings_of
+from earmark.orchestrator.runtime.attempt.guarding import check_guards
+from earmark.orchestrator.runtime.attempt.quote import Quote
 from earmark.orchestrator.runtime.conversation.transcript import Transcript
+from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.runtime.workflow.estimate import trimmed
 
 Write: TypeAlias = Callable[[Sequence[str]], list[Message]]
@@ -18,7 +20,7 @@ _WITHHELD = "withheld_findings"
 
 
 class Briefing:
-    def __init__(self, branch: Branch, agent: Agent[Any], reports: Mapping[str, str], write: Write) -> None:
+    def __init__(self, branch: BranchState, agent: Agent[Any], reports: Mapping[str, str], write: Write) -> None:
         """`reports` are by the path of the agent that wrote each."""
         self._branch, self._agent, self._reports, self._write = branch, agent, dict(reports), write
 
@@ -39,8 +41,8 @@ class Briefing:
         return request if refused and isinstance(request, User) else None
 
     async def _is_refused(self, reports: Sequence[str]) -> bool:
-        settings = self._agent.settings(self._branch)
-        transcript = Transcript(self._branch.run_state.routes[settings.model], settings, self._write(reports))
+        settings = settings_of(self._branch, self._agent)
+        transcript = Transcript(self._branch.settings.routes[settings.model], settings, self._write(reports))
         try:
             await check_guards(self._branch, "count", transcript.route.name, Quote(), transcript.request)
         except GuardRefused:

@@ -1,22 +1,21 @@
 """The order and the funding of a run: plan, work, review while money remains, synthesize."""
 
 import asyncio
-from typing import Generic, TypeVar
 
+from earmark.agents.roles import PLANNER, SYNTHESIZER
 from earmark.orchestrator.budget.envelope import Envelope, affordable
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.runtime.resume.recovery import WAITING
 from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.lifetime import now
 from earmark.orchestrator.runtime.workflow.scheduler import WorkerScheduler
 from earmark.orchestrator.runtime.workflow.tasks import Executor, Funding, PlanOutcome, TaskList, TaskState
 
-BranchT = TypeVar("BranchT", bound=BranchState)
 
-
-class WorkflowDriver(Generic[BranchT]):
+class WorkflowDriver:
     """It does no I/O of its own, so the same decisions are taken in one process and across many."""
 
-    def __init__(self, root: BranchT, envelope: Envelope, funding: Funding, executor: Executor[BranchT]) -> None:
+    def __init__(self, root: BranchState, envelope: Envelope, funding: Funding, executor: Executor) -> None:
         self._root, self._envelope, self._funding, self._executor = root, envelope, funding, executor
         self.task_list = TaskList()
         self._scheduler = WorkerScheduler(root, self.task_list, executor, funding.least, rebalances=envelope.rebalance)
@@ -27,7 +26,7 @@ class WorkflowDriver(Generic[BranchT]):
             return self.task_list
         left = root.account.available
         reserve = root.open(
-            "synthesizer", None if left is None else min(funding.split.reserve, left), role="synthesizer"
+            SYNTHESIZER, None if left is None else min(funding.split.reserve, left), role=SYNTHESIZER, is_reserve=True
         )
         if root.deadline is not None:
             time_left = root.deadline - asyncio.get_running_loop().time()
@@ -38,9 +37,9 @@ class WorkflowDriver(Generic[BranchT]):
                 break
         if not (root.stop_reason or scheduler.is_waiting):
             if returned := root.account.available:
-                reserve.account.top_up(returned)
-                reserve.topped_up(returned)
-            root.run_state.retries = 0  # the workers' troubles must not cost synthesis its retries
+                reserve.top_up(returned)
+            # The workers' troubles must not cost synthesis its retries.
+            root.run_state.count_retries(-root.run_state.retries)
             await self._executor.synthesize(reserve, self.task_list)
         return self.task_list
 
@@ -61,7 +60,7 @@ class WorkflowDriver(Generic[BranchT]):
         left = root.account.available
         for_plan = max(needs.planner, min(split.planner, (left or 0) // 3))
         most = split.workers if left is None else affordable(left - for_plan, needs.worker, split.workers)
-        if not (root.remembers("planner") or (most and (left is None or for_plan <= left))):
+        if not (root.remembers(PLANNER) or (most and (left is None or for_plan <= left))):
             return False
         if not (jobs := (await self._plan(for_plan, most or 1)).jobs):
             return False
@@ -74,9 +73,9 @@ class WorkflowDriver(Generic[BranchT]):
 
     async def _plan(self, share: Pico, most: int) -> PlanOutcome:
         root, left = self._root, self._root.account.available
-        branch = root.open("planner", None if left is None else min(share, left), role="planner")
+        branch = root.open(PLANNER, None if left is None else min(share, left), role=PLANNER)
         if (deadline := self._scheduler.deadline) is not None:  # a stalled planner must leave time for a worker
-            branch.deadline = (asyncio.get_running_loop().time() + deadline) / 2
+            branch.end_by((now() + deadline) / 2)
         planned = await self._executor.plan(branch, self.task_list, most)
         self.task_list.plans += [branch.path] if planned.jobs else []
         self._scheduler.is_waiting |= planned.reason == WAITING

@@ -10,25 +10,28 @@ from earmark.agents.errors import RunNotPermitted
 from earmark.agents.messages import Message
 from earmark.agents.text import clip_evenly
 from earmark.orchestrator.budget.money import Pico
-from earmark.orchestrator.runtime.attempt.guarding import Quote
-from earmark.orchestrator.runtime.branch import Branch
+from earmark.orchestrator.runtime.agent_runner import settings_of
+from earmark.orchestrator.runtime.attempt.quote import Quote
 from earmark.orchestrator.runtime.conversation.agent_call import AgentCall
 from earmark.orchestrator.runtime.conversation.transcript import Transcript
+from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.wire.api import PrefixVariant
 
 LEAST_FINDINGS_CHARS = 1_500
 _TRIMS = 6
 
 
-async def first_call(branch: Branch, agent: Agent[Any], messages: Sequence[Message], share: Pico | None) -> Quote:
+async def first_call(branch: BranchState, agent: Agent[Any], messages: Sequence[Message], share: Pico | None) -> Quote:
     """At its floor, and counted by the provider if caution about its size is a tenth of `share`."""
     call = await _measured(branch, agent, messages, share)
     return call.price().at(call.floor)
 
 
-async def _measured(branch: Branch, agent: Agent[Any], messages: Sequence[Message], share: Pico | None) -> AgentCall:
-    settings = agent.settings(branch)
-    transcript = Transcript(branch.run_state.routes[settings.model], settings, messages)
+async def _measured(
+    branch: BranchState, agent: Agent[Any], messages: Sequence[Message], share: Pico | None
+) -> AgentCall:
+    settings = settings_of(branch, agent)
+    transcript = Transcript(branch.settings.routes[settings.model], settings, messages)
     transcript.vary(PrefixVariant(cache=False))
     call, request = AgentCall(branch, transcript), transcript.request
     caution = (request.bound - request.likely) * call.price().per_input
@@ -40,11 +43,11 @@ async def _measured(branch: Branch, agent: Agent[Any], messages: Sequence[Messag
 
 
 async def trimmed(
-    branch: Branch, agent: Agent[Any], findings: Sequence[str], write: Callable[[Sequence[str]], list[Message]]
+    branch: BranchState, agent: Agent[Any], findings: Sequence[str], write: Callable[[Sequence[str]], list[Message]]
 ) -> list[Message]:
     """The prompt that `write` makes of the findings, clipped evenly until two attempts fit, or failing that one."""
-    branch.adopt(agent.settings(branch).limits)
-    branch.needs_two_attempts = True
+    branch.adopt_limits(settings_of(branch, agent).limits)
+    branch.keep_a_second_attempt()
     whole = chars = sum(map(len, findings))
     least, attempts = min(whole, LEAST_FINDINGS_CHARS), 2
     for _ in range(_TRIMS):

@@ -7,60 +7,73 @@ from earmark.agents.agent import Agent
 from earmark.agents.callbacks import FAULTS
 from earmark.agents.messages import Message, Reply
 from earmark.agents.plan import Plan, Task
-from earmark.agents.result import COMPLETED, AgentResult
+from earmark.agents.result import COMPLETED, AgentResult, OutputT
+from earmark.agents.roles import PLANNER, SYNTHESIZER
 from earmark.agents.text import clip
-from earmark.guards import Refusal
+from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
-from earmark.orchestrator.runtime.branch import Branch
-from earmark.orchestrator.runtime.result import Result, Status, Unfunded, conclude
+from earmark.orchestrator.runtime.agent_runner import agent_error, run_agent
+from earmark.orchestrator.runtime.result import Result, Status, Unfunded
 from earmark.orchestrator.runtime.resume.fingerprint import digest
 from earmark.orchestrator.runtime.resume.recovery import WAITING
-from earmark.orchestrator.runtime.runner import describe, perform
 from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.runtime.workflow.briefing import Briefing, Write, withheld_by
+from earmark.orchestrator.runtime.workflow.driver import WorkflowDriver
 from earmark.orchestrator.runtime.workflow.tasks import PlanOutcome, TaskList, TaskState
-from earmark.orchestrator.runtime.workflow.team import Question, Team
+from earmark.orchestrator.runtime.workflow.team import Question, check_funding
+from earmark.orchestrator.runtime.workflow.workflow import Workflow
 
 _MAX_GAPS = 20
 _TITLE_CHARS = 200
 
 
+async def run_workflow(
+    workflow: Workflow[OutputT], root: BranchState, envelope: Envelope, messages: list[Message]
+) -> Result[OutputT]:
+    question = Question.of(messages)
+    funding = await check_funding(workflow, question, root, envelope)
+    executor = LocalExecutor(workflow, question, root.run_state.results)
+    return executor.result(root, await WorkflowDriver(root, envelope, funding, executor).run())
+
+
 class LocalExecutor:
-    def __init__(self, team: Team, question: Question, results: Mapping[str, AgentResult[Any] | None]) -> None:
-        self._team, self._question, self._results, self._asked = team, question, results, question.request.text
+    def __init__(
+        self, workflow: Workflow[Any], question: Question, results: Mapping[str, AgentResult[Any] | None]
+    ) -> None:
+        self._workflow, self._question, self._results, self._asked = workflow, question, results, question.request.text
         self._known: tuple[object, list[Task]] = (None, [])
 
-    async def plan(self, branch: Branch, task_list: TaskList, most: int) -> PlanOutcome:
-        planner, done = self._team.planner, len(task_list.jobs)
+    async def plan(self, branch: BranchState, task_list: TaskList, most: int) -> PlanOutcome:
+        planner, done = self._workflow.planner, len(task_list.jobs)
 
         def write(findings: Sequence[str]) -> list[Message]:
             if done:
                 return self._question.prompt(planner.review(self._asked, [*findings, *self._gaps(task_list)], most))
             return self._question.prompt(planner.brief(self._asked, most))
 
-        result: AgentResult[Plan] = await _perform(branch, planner, self._findings(task_list), write, self._asked)
+        result: AgentResult[Plan] = await _run_role(branch, planner, self._findings(task_list), write, self._asked)
         plan = result.output or Plan(tasks=[])
         return PlanOutcome(result.stop_reason, [_job(plan.tasks[index], done, index) for index in plan.order()])
 
-    async def work(self, branch: Branch, number: int, inputs: TaskList) -> str:
+    async def work(self, branch: BranchState, number: int, inputs: TaskList) -> str:
         task = self._tasks(inputs)[number - 1]
-        worker = self._team.worker(task)
+        worker = self._workflow.workers[task.role or next(iter(self._workflow.workers))]
 
         def write(reports: Sequence[str]) -> list[Message]:
             return self._question.prompt(worker.brief(self._asked, task.task, reports))
 
-        return (await _perform(branch, worker, self._findings(inputs, even_empty=True), write, task.task)).stop_reason
+        return (await _run_role(branch, worker, self._findings(inputs, even_empty=True), write, task.task)).stop_reason
 
-    async def synthesize(self, branch: Branch, task_list: TaskList) -> str:
-        synthesizer, gaps = self._team.synthesizer, self._gaps(task_list)
+    async def synthesize(self, branch: BranchState, task_list: TaskList) -> str:
+        synthesizer, gaps = self._workflow.synthesizer, self._gaps(task_list)
 
         def write(findings: Sequence[str]) -> list[Message]:
             return self._question.prompt(synthesizer.brief(self._asked, findings, gaps), attached=False)
 
-        return (await _perform(branch, synthesizer, self._findings(task_list), write, self._asked)).stop_reason
+        return (await _run_role(branch, synthesizer, self._findings(task_list), write, self._asked)).stop_reason
 
-    def conclude(self, root: BranchState, task_list: TaskList) -> Result[Any]:
-        synthesis, notes, tasks = self._results.get("synthesizer"), self._notes(task_list), self._tasks(task_list)
+    def result(self, root: BranchState, task_list: TaskList) -> Result[Any]:
+        synthesis, notes, tasks = self._results.get(SYNTHESIZER), self._notes(task_list), self._tasks(task_list)
         status = self._status(task_list, synthesis, can_wait=not root.stop_reason)
         withheld = withheld_by(synthesis) if synthesis else []
         if synthesis and status in ("complete", "partial"):
@@ -83,8 +96,14 @@ class LocalExecutor:
             for job in task_list.jobs
             if not job.path
         ]
-        return conclude(
-            root, status, output, text, [*self._question.history, self._question.request, Reply(text)], notes, left_out
+        return root.run_state.result(
+            status,
+            output,
+            text,
+            [*self._question.history, self._question.request, Reply(text)],
+            notes,
+            left_out,
+            last=SYNTHESIZER,
         )
 
     def _status(self, task_list: TaskList, synthesis: AgentResult[Any] | None, *, can_wait: bool) -> Status:
@@ -98,7 +117,7 @@ class LocalExecutor:
         return "complete" if synthesis.completed and any(done) and needed and not withheld_by(synthesis) else "partial"
 
     def _notes(self, task_list: TaskList) -> list[str]:
-        planners = [result for result in self._results.values() if result and result.role == "planner"]
+        planners = [result for result in self._results.values() if result and result.role == PLANNER]
         notes = [f"The review failed: {review.message}" for review in planners[1:] if review.output is None]
         if not task_list.unplanned:
             return notes
@@ -142,13 +161,13 @@ def _job(task: Task, done: int, index: int) -> TaskState:
     )
 
 
-async def _perform(
-    branch: Branch, agent: Agent[Any], reports: Mapping[str, str], write: Write, task: str
+async def _run_role(
+    branch: BranchState, agent: Agent[Any], reports: Mapping[str, str], write: Write, task: str
 ) -> AgentResult[Any]:
     """A role whose `brief` method raises is stopped like any other, and takes nobody with it."""
     briefing, messages = Briefing(branch, agent, reports, write), []
     try:
         messages = await briefing.messages()
     except FAULTS as error:
-        branch.stop_reason = branch.stop_reason or Refusal("agent_error", describe(branch, error))
-    return await perform(branch, agent, messages, task, briefing.without_refused)
+        branch.stop(agent_error(branch, error))
+    return await run_agent(branch, agent, messages, task, briefing.without_refused)

@@ -3,15 +3,15 @@
 import asyncio
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
+from earmark.agents.roles import WORKER
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, shown
 from earmark.orchestrator.runtime.resume.recovery import WAITING
-from earmark.orchestrator.runtime.state.branch import BranchState, has_passed
+from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.lifetime import has_passed
 from earmark.orchestrator.runtime.workflow.tasks import Executor, TaskList, TaskState
-
-BranchT = TypeVar("BranchT", bound=BranchState)
 
 _SKIPPED = Refusal("skipped_optional", "An optional task was stopped, because its money was needed elsewhere.")
 
@@ -22,14 +22,14 @@ class _Ask(NamedTuple):
     answer: "asyncio.Future[bool]"
 
 
-class WorkerScheduler(Generic[BranchT]):
+class WorkerScheduler:
     """A task gets a whole share or waits for one. Money is never spread so thin that nobody can work."""
 
     def __init__(
         self,
-        root: BranchT,
+        root: BranchState,
         task_list: TaskList,
-        executor: Executor[BranchT],
+        executor: Executor,
         least: Mapping[str, Pico],
         *,
         rebalances: bool,
@@ -40,7 +40,7 @@ class WorkerScheduler(Generic[BranchT]):
         """An agent waits for a person. What it returned is still its own, so nothing more is funded."""
         self._root, self._task_list, self._executor, self._least = root, task_list, executor, least
         self._queue: deque[TaskState] = deque()
-        self._funded: dict[int, tuple[BranchT, asyncio.Event]] = {}
+        self._funded: dict[int, tuple[BranchState, asyncio.Event]] = {}
         self._working = 0
         self._asks: deque[_Ask] = deque()
         self._changed = asyncio.Event()
@@ -65,12 +65,13 @@ class WorkerScheduler(Generic[BranchT]):
                 if share is not None:
                     wanted = max(share * at_once * job.weight // weights, min(share, self._least_for(job)))
                 if branch := await self._fund(job, wanted, at_once):
-                    job.path, branch.top_up_source, branch.deadline = branch.path, self, self.deadline
+                    job.path = branch.path
+                    branch.end_by(self.deadline)
                     self._funded[job.number] = branch, asyncio.Event()
                     group.create_task(self._perform(job, branch))
                 self._queue.popleft()
 
-    async def _fund(self, job: TaskState, wanted: Pico | None, at_once: int) -> BranchT | None:
+    async def _fund(self, job: TaskState, wanted: Pico | None, at_once: int) -> BranchState | None:
         root, name = self._root, f"worker-{job.number}"
         was_funded = root.remembers(name, job.key)
         while not (reason := self._why_not(job, was_funded)):
@@ -79,11 +80,11 @@ class WorkerScheduler(Generic[BranchT]):
             if not self._funded and not affordable:  # nothing more will be returned
                 if (available or 0) < min(self._least_for(job), wanted or 0):
                     reason = "unfunded"
-                    root.run_state.ran_out.add("worker")
+                    root.run_state.note_ran_out([WORKER])
                     break
                 wanted, affordable = available, True
             if affordable and len(self._funded) < at_once:
-                return root.open(name, wanted, role="worker", key=job.key)
+                return root.open(name, wanted, role=WORKER, key=job.key, top_up_source=self)
             self._changed.clear()
             await self._changed.wait()
         job.reason = reason
@@ -96,7 +97,7 @@ class WorkerScheduler(Generic[BranchT]):
             return _SKIPPED.code
         return None if all(other.path for other in self._inputs(job)) else "input_missing"
 
-    async def _perform(self, job: TaskState, branch: BranchT) -> None:
+    async def _perform(self, job: TaskState, branch: BranchState) -> None:
         inputs = self._inputs(job)
         for other in inputs:
             if funded := self._funded.get(other.number):
@@ -162,6 +163,5 @@ class WorkerScheduler(Generic[BranchT]):
 
 
 def _top_up(worker: BranchState, amount: Pico, kind: str, source: str) -> None:
-    worker.account.top_up(amount)
-    worker.topped_up(amount)
+    worker.top_up(amount)
     worker.adapted(kind, f"was given {shown(amount)} {source}")

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from earmark.orchestrator.budget.envelope import Needs, Split
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.runtime.state.branch import BranchState
-
-BranchT = TypeVar("BranchT", bound=BranchState, contravariant=True)
 
 
 @dataclass(slots=True)
@@ -58,11 +56,11 @@ class TaskList:
         return TaskList(self.plans, self.unplanned, list(jobs))
 
 
-class Executor(Protocol[BranchT]):
+class Executor(Protocol):
     """Runs each role on the branch that was opened for it, closes the branch, and says how the role ended."""
 
-    async def plan(self, branch: BranchT, task_list: TaskList, most: int) -> PlanOutcome: ...
+    async def plan(self, branch: BranchState, task_list: TaskList, most: int) -> PlanOutcome: ...
 
-    async def work(self, branch: BranchT, number: int, inputs: TaskList) -> str: ...
+    async def work(self, branch: BranchState, number: int, inputs: TaskList) -> str: ...
 
-    async def synthesize(self, branch: BranchT, task_list: TaskList) -> str: ...
+    async def synthesize(self, branch: BranchState, task_list: TaskList) -> str: ...

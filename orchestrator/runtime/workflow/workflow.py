@@ -1,19 +1,12 @@
 """A workflow's configuration."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic
 
 from earmark.agents.agent import Agent
 from earmark.agents.errors import SetupError
-from earmark.agents.messages import Message
 from earmark.agents.result import OutputT
 from earmark.agents.roles import Planner, Synthesizer, Worker
-from earmark.orchestrator.budget.envelope import Envelope
-from earmark.orchestrator.runtime.branch import Branch
-from earmark.orchestrator.runtime.result import Result
-from earmark.orchestrator.runtime.workflow.driver import WorkflowDriver
-from earmark.orchestrator.runtime.workflow.local_executor import LocalExecutor
-from earmark.orchestrator.runtime.workflow.team import Question, Team, check_funding
 
 
 class Workflow(Generic[OutputT]):
@@ -47,17 +40,11 @@ class Workflow(Generic[OutputT]):
             raise SetupError("Two worker roles have the same name; give one of them name=....")
         if rounds < 1 or not (synthesis_s is None or synthesis_s > 0):
             raise SetupError("A workflow needs at least 1 round, and synthesis_s above zero.")
-        planner = planner.replace(roles={name: role.description for name, role in by_name.items()})
-        self.team = Team(planner, by_name, synthesizer, rounds, synthesis_s)
+        self.planner = planner.replace(roles={name: role.description for name, role in by_name.items()})
+        self.workers: Mapping[str, Worker[Any]] = by_name
+        self.synthesizer, self.rounds, self.synthesis_s = synthesizer, rounds, synthesis_s
 
     @property
-    def members(self) -> Sequence[Agent[Any]]:
-        return self.team.members
-
-    async def conduct(self, root: Branch, envelope: Envelope, messages: list[Message]) -> Result[OutputT]:
-        question = Question.of(messages)
-        funding, roles = (
-            await check_funding(self.team, question, root, envelope),
-            LocalExecutor(self.team, question, root.run_state.results),
-        )
-        return roles.conclude(root, await WorkflowDriver(root, envelope, funding, roles).run())
+    def agents(self) -> Sequence[Agent[Any]]:
+        """The planner, the workers and the synthesizer, in that order."""
+        return [self.planner, *self.workers.values(), self.synthesizer]

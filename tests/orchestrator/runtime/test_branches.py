@@ -202,3 +202,17 @@ async def test_an_error_in_a_child_block_still_returns_its_share():
             async with run.child("child", usd="0.50"):
                 raise KeyError
         assert run.available == 1
+
+
+async def test_branch_shows_only_its_documented_members(books):
+    books.reserving = lambda reservation, run: seen.append(run)
+    seen = []
+    async with Runtime(observer=books).envelope("0.50") as run:
+        await run.call(ScriptedModel(), "Hello")
+        with pytest.raises(AttributeError):
+            run.share = 100
+    assert seen == [run]
+    assert {name for name in dir(run) if not name.startswith("_")} == {
+        *("path", "run_id", "tenant", "feature", "share", "spent", "assumed", "held", "remaining", "available"),
+        *("calls", "adaptations", "child", "call", "stream", "run", "pay", "client"),
+    }

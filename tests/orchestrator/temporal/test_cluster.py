@@ -10,6 +10,7 @@ from temporalio.client import Client
 from temporalio.worker import Replayer
 
 from earmark.agents import Approve, Context, Deny, Planner, Synthesizer, Wait, Worker, tool
+from earmark.agents.prepared import PreparedAgent
 from earmark.guards import Limits, Refusal
 from earmark.orchestrator import Envelope, RunNotPermitted, Runtime, SetupError, Workflow
 from earmark.orchestrator.policy import Shortfall, SkipOptional, SwitchModel, TopUp
@@ -108,8 +109,8 @@ async def test_a_process_that_takes_over_a_run_replays_the_same_decisions(spread
 
 async def test_a_process_reads_a_plan_once_however_many_workers_it_has(spread, monkeypatch):
     workflow, reads = team(), []
-    read = Planner.read
-    monkeypatch.setattr(Planner, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    read = PreparedAgent.stored_answer
+    monkeypatch.setattr(PreparedAgent, "stored_answer", lambda *arguments: reads.append(1) or read(*arguments))
     _, _, cluster = await spread(digging(list("abcdefgh"), steps=1), workflow, slots=1)
 
     result = await cluster.run("Dig.", "10", **named())

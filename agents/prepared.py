@@ -1,0 +1,103 @@
+"""An agent's configuration, checked and compiled once into what its loop and the runtime need."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Generic
+
+from pydantic import TypeAdapter
+
+from earmark.agents.context import Context
+from earmark.agents.delegation import handover
+from earmark.agents.errors import SetupError
+from earmark.agents.host import Settings
+from earmark.agents.messages import Message, Reply
+from earmark.agents.output import Output
+from earmark.agents.result import OutputT
+from earmark.agents.text import as_text
+from earmark.agents.toolbox import Toolbox
+from earmark.agents.tools import Tool
+from earmark.guards import Limits
+from earmark.guards.amounts import parse_usd
+from earmark.guards.limits import EFFORTS, named
+
+if TYPE_CHECKING:
+    from earmark.agents.agent import Agent
+
+USEFUL_TOKENS = 2_560
+"""The default floor. Thinking counts as output, so less than this often buys no answer at all."""
+
+
+class PreparedAgent(Generic[OutputT]):
+    def __init__(self, agent: "Agent[OutputT]", output: Output[OutputT]) -> None:
+        if callable(agent.tools) or isinstance(agent.tools, Tool):
+            raise SetupError(f"The tools of {agent.name} must be a sequence; a tuple of one needs its comma: (tool,).")
+        if other := next((other for other in agent.handoffs if other.output_type != agent.output_type), None):
+            raise SetupError(f"{other.name} would answer in place of {agent.name}, so it needs the same output_type.")
+        handovers = [handover(other) for other in agent.handoffs]
+        self.output, self.toolbox = output, Toolbox([*agent.tools, *handovers])
+        self._successors = {tool.name: other for tool, other in zip(handovers, agent.handoffs, strict=True)}
+        self._agent, self._settings = agent, _settings(agent, self.toolbox, output)
+
+    def settings(self, context: Context[Any]) -> Settings:
+        instructions = self._agent.system_prompt(context)
+        if self.output.request and not self.output.schema:
+            instructions = f"{instructions}\n\n{self.output.request}".lstrip()
+        settings = self._settings  # read once: another thread may replace it, with another tenant's instructions
+        if instructions != settings.instructions:
+            # Kept, because the runtime encodes a request's fixed part once for each Settings object.
+            settings = self._settings = replace(settings, instructions=instructions)
+        return settings
+
+    def successor(self, reply: Reply) -> "Agent[Any] | None":
+        """The agent that a reply hands over to."""
+        return next((self._successors[call.name] for call in reply.tool_calls if call.name in self._successors), None)
+
+    def team(self) -> Iterator["PreparedAgent[Any]"]:
+        """This agent and all that it can hand over or delegate to."""
+        team: list[Agent[Any]] = [self._agent]
+        for agent in team:
+            yield agent._prepared
+            helpers = (getattr(tool.run, "agent", None) for tool in agent._prepared.toolbox.tools.values())
+            team.extend(other for other in (*agent.handoffs, *helpers) if other and other not in team)
+
+    @property
+    def fingerprint_parts(self) -> object:
+        """What must stay the same for its recorded replies to be replayed."""
+        agent, tools = self._agent, [(tool.name, tool.parameters) for tool in self.toolbox.tools.values()]
+        return getattr(agent.model, "name", agent.model), agent.instructions, tools, self.output.request
+
+    def stored_answer(self, messages: Sequence[Message], accepted: str | None) -> OutputT | None:
+        """The answer that a stored transcript ends with. `accepted` is that answer as `check` left it, in JSON."""
+        last = next((message for message in reversed(messages) if isinstance(message, Reply)), Reply(""))
+        output = None
+        with suppress(ValueError):
+            output = self.output.parse(last.text)
+            if accepted is not None and as_text(output) != accepted:
+                output = TypeAdapter(self._agent.output_type).validate_json(accepted)
+        return output
+
+
+def _settings(agent: "Agent[Any]", toolbox: Toolbox, output: Output[Any]) -> Settings:
+    floor = min(agent.max_tokens, USEFUL_TOKENS) if agent.min_tokens is None else agent.min_tokens
+    if type(agent.max_tokens) is not int or not 0 < floor <= agent.max_tokens or agent.repairs < 0:
+        raise SetupError(f"{agent.name} needs whole numbers with 0 < min_tokens <= max_tokens and repairs >= 0.")
+    if agent.effort is not None and agent.effort not in EFFORTS:
+        raise SetupError(f"{agent.effort!r} is not an effort; use one of {', '.join(EFFORTS)}.")
+    limits = agent.limits
+    if agent.max_steps is not None:
+        limits = Limits.model_validate(dict(named(limits or Limits()), max_steps=agent.max_steps))
+    return Settings(
+        model=agent.model,
+        tools=tuple(toolbox.tools.values()),
+        schema=output.schema,
+        max_tokens=agent.max_tokens,
+        min_tokens=floor,
+        effort=agent.effort,
+        cache=bool(toolbox.tools) if agent.cache is None else agent.cache,
+        fallbacks=(agent.fallbacks,) if isinstance(agent.fallbacks, str) else tuple(agent.fallbacks),
+        hosted_tools=agent.hosted_tools,
+        extra_body=agent.extra_body or {},
+        ceiling=None if agent.ceiling is None else parse_usd(agent.ceiling, "ceiling"),
+        limits=limits,
+    )

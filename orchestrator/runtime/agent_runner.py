@@ -1,0 +1,188 @@
+"""Running an agent on its branch, so that it always hands something back."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from earmark.agents.agent import Agent, prepared
+from earmark.agents.callbacks import FAULTS
+from earmark.agents.context import Context
+from earmark.agents.errors import GuardRefused, RunNotPermitted, Stopped
+from earmark.agents.findings import gather
+from earmark.agents.host import Settings
+from earmark.agents.messages import Message, Reply, User
+from earmark.agents.result import COMPLETED, AgentResult, OutputT
+from earmark.agents.text import as_text, clip
+from earmark.guards import Refusal
+from earmark.guards.amounts import Amount
+from earmark.orchestrator import events
+from earmark.orchestrator.budget.money import optional_usd, to_pico, to_usd
+from earmark.orchestrator.runtime.attempt.priced_work import charge_for
+from earmark.orchestrator.runtime.conversation.conversation import Conversation
+from earmark.orchestrator.runtime.opening import opening_messages
+from earmark.orchestrator.runtime.resume import fingerprint
+from earmark.orchestrator.runtime.resume.recorded_messages import RecordedMessages
+from earmark.orchestrator.runtime.resume.recovery import WAITING
+from earmark.orchestrator.runtime.resume.results import agent_entry, restore_agent
+from earmark.orchestrator.runtime.state.branch import BranchState
+
+T = TypeVar("T")
+Rewrite: TypeAlias = Callable[[], Awaitable[User | None]]
+"""Writes an agent's request again, after a guard has refused its first call."""
+_COMPLETED = Refusal(COMPLETED)
+
+
+class BranchHost:
+    """The `AgentHost` of one branch."""
+
+    __slots__ = ("branch",)
+
+    def __init__(self, branch: BranchState) -> None:
+        self.branch = branch
+
+    def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
+        if self.branch.role:
+            self.branch.adopt_limits(settings.limits)
+        return Conversation(self.branch, settings, messages)
+
+    async def spawn(
+        self, agent: Agent[OutputT], task: str, usd: Amount | None, cut_short: list[str]
+    ) -> AgentResult[OutputT]:
+        state, messages = self.branch, opening_messages(task)
+        child = open_for_agent(state, agent, messages, usd)
+        try:
+            result = await run_agent(child, agent, messages, task)
+        except asyncio.CancelledError:
+            if (found := state.run_state.results[child.path]) and found.text:
+                cut_short.append(found.report)
+            raise
+        if state.stop_reason and result.text:  # the caller was interrupted too, and is about to be cancelled
+            cut_short.append(result.report)
+        if result.stop_reason == WAITING:
+            raise RunNotPermitted(state.wait_for(None))
+        await state.commit()
+        return result
+
+    async def charge_for(self, name: str, usd: Amount, work: Callable[[], Awaitable[T]]) -> T:
+        return await charge_for(self.branch, name, to_pico(usd, f"price of {name}"), work)
+
+    def client(self, provider: str) -> Any:
+        from earmark.orchestrator.runtime.scoped_clients import scoped_client
+
+        return scoped_client(self.branch, provider, None)
+
+
+def settings_of(state: BranchState, agent: Agent[Any]) -> Settings:
+    return prepared(agent).settings(Context(BranchHost(state)))
+
+
+def check_models(state: BranchState, agent: Agent[Any]) -> None:
+    """Raise now if any model that the agent could come to use has no key or no price."""
+    for member in prepared(agent).team():
+        settings = member.settings(Context(BranchHost(state)))
+        for model in (settings.model, *settings.fallbacks):
+            if unpriced := state.settings.routes[model].unpriced:
+                raise state.refuse(unpriced)
+
+
+def open_for_agent(
+    parent: BranchState, agent: Agent[Any], messages: Sequence[Message], usd: Amount | None
+) -> BranchState:
+    check_models(parent, agent)
+    key = ""
+    if parent.run_state.journal:  # an agent may give a helper the same task at two of its steps
+        key = f"{parent.steps if parent.role else 0} {fingerprint.of_messages(messages)}|{fingerprint.of_agent(agent)}"
+    return parent.open(agent.name, None if usd is None else to_pico(usd, "share"), role=agent.role, key=key)
+
+
+async def run_agent(
+    state: BranchState, agent: Agent[OutputT], messages: list[Message], task: str, rewrite: Rewrite | None = None
+) -> AgentResult[OutputT]:
+    """Only cancellation is raised. The result is recorded, and the branch closed, in any case."""
+    if journal := state.run_state.journal:
+        if state.earlier and state.earlier.is_final and (kept := restore_agent(journal, state.path, agent)):
+            state.run_state.set_result(state.path, kept)
+            await state.close(kept.stop_reason)
+            return kept
+        messages = RecordedMessages(journal, state.path, messages)
+    output, why, start = None, Refusal("cancelled", f"{state.path} was cancelled."), len(messages)
+    error: BaseException | None = None
+    if state.watched:
+        state.emit(events.AgentStarted, name=agent.name, task=task)
+    try:
+        with state.interruptible():
+            output = await _work(state, agent, messages, rewrite)
+        why = _COMPLETED
+    except Stopped as stop:
+        error, why = stop, stop.refusal
+        stop.spent = to_usd(state.account.spent)
+    except FAULTS as bug:
+        error, why = bug, agent_error(state, bug)
+    finally:
+        if state.stop_reason and error is None:
+            why = state.stop_reason
+        try:
+            await state.close(why.code)
+        finally:
+            result = _result(state, agent, messages, start, output, why, error)
+            state.run_state.set_result(state.path, result)
+            if journal:
+                state.save(why.code, [agent_entry(journal, result)])
+    return result
+
+
+def agent_error(state: BranchState, bug: BaseException) -> Refusal:
+    return Refusal("agent_error", f"{state.path} raised {type(bug).__name__}: {clip(str(bug), 500)}")
+
+
+async def _work(state: BranchState, agent: Agent[OutputT], messages: list[Message], rewrite: Rewrite | None) -> OutputT:
+    context, opening = Context(BranchHost(state)), len(messages)
+    try:
+        return await agent.work(context, messages)
+    except GuardRefused:
+        if not (rewrite and len(messages) == opening and (request := await rewrite())):
+            raise
+    messages[-1] = request
+    return await agent.work(context, messages)
+
+
+def _result(
+    state: BranchState,
+    agent: Agent[Any],
+    messages: list[Message],
+    start: int,
+    output: Any,
+    why: Refusal,
+    error: BaseException | None,
+) -> AgentResult[Any]:
+    if why is _COMPLETED:
+        text, findings = as_text(output), ""
+    else:
+        text = findings = _findings(agent, work := messages[start:])
+        if isinstance(error, GuardRefused):  # the guards last passed the prompt that led to the newest reply
+            newest = max((index for index, each in enumerate(work) if isinstance(each, Reply)), default=0)
+            text = _findings(agent, work[:newest])
+    return AgentResult(
+        path=state.path,
+        role=state.role,
+        name=agent.name,
+        stop_reason=why.code,
+        message=why.message,
+        output=output,
+        text=text,
+        findings=findings,
+        share=optional_usd(state.account.cap),
+        spent=to_usd(state.account.spent),
+        assumed=to_usd(state.account.assumed),
+        steps=state.steps,
+        adaptations=state.adaptations,
+        messages=list(messages),
+        error=error,
+    )
+
+
+def _findings(agent: Agent[Any], messages: Sequence[Message]) -> str:
+    try:
+        return agent.findings(messages)
+    except FAULTS:  # an override with a bug must not lose what was paid for
+        return gather(messages)

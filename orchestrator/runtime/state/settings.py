@@ -1,0 +1,53 @@
+"""What a run was told, and what never changes while it lasts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from earmark.agents.approval import Approver
+from earmark.agents.callbacks import FAULTS
+from earmark.agents.events import Event
+from earmark.guards import Chain, Guard, Limits
+from earmark.guards.limits import Named, named
+from earmark.orchestrator.policy import Policy
+from earmark.orchestrator.providers.routes import Routes
+from earmark.orchestrator.runtime.log import logger
+
+Listener: TypeAlias = Callable[[Event], object]
+"""A plain function that is given each event as it happens. It must not block."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RunSettings:
+    id: str
+    tenant: str | None = None
+    feature: str | None = None
+    limits: Limits
+    routes: Routes = field(default_factory=Routes)
+    """It reaches nothing until a model is looked up in it."""
+    guards: tuple[Guard, ...] = ()
+    observer: Any = None
+    """Its two methods take a `BranchState`."""
+    policy: Policy | None = None
+    approver: Approver | None = None
+    deps: Any = None
+    deadline: float | None = None
+    """By the event loop's clock."""
+    listeners: Sequence[Listener] = ()
+    watched: bool = False
+    """Whether routine events are wanted. Refusals and breaches are told in any case."""
+    streams_text: bool = False
+    chains: dict[Named, Chain] = field(default_factory=dict)
+    """A cache, which runs with the same guards may share."""
+
+    def chain(self, limits: Limits) -> Chain:
+        if (chain := self.chains.get(key := named(limits))) is None:
+            chain = self.chains[key] = Chain(limits, self.guards)
+        return chain
+
+    def tell(self, event: Event) -> None:
+        for listener in self.listeners:
+            try:
+                listener(event)
+            except FAULTS as error:  # a display must never cost a settlement
+                logger.error("An event listener raised %s in run %s.", type(error).__name__, self.id)
