@@ -189,7 +189,7 @@ def _calls(root: BranchState, route: Route, agent: Agent[str], context: int, rep
     settings = settings_of(root, agent)
 
     def call(*, cache: bool, read: int = 0) -> _Call:
-        request = Request(route.request_prefix(settings, PrefixVariant(cache=cache)))
+        request = Request(route.request_prefix(settings, PrefixVariant("all" if cache else "default")))
         request.anchor(with_margin(context), context)
         call = PendingCall(root, route, request, settings.max_tokens, settings.min_tokens, None)
         usage = Usage(

@@ -28,6 +28,8 @@ OPENAI = Provider(
     regional_surcharge="0.1",
     regional_subdomains=True,
     standard_tier="default",
+    flex_tier="flex",
+    routes_cache=True,
     counts_tokens=True,
 )
 

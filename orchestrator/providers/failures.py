@@ -30,6 +30,8 @@ class CallFailed(Stopped):
         self.retryable = retryable
         self.is_refusal = False
         """A gateway said no. That is final, for this model and for its fallbacks."""
+        self.was_crowded = False
+        """It was a 429 among many calls in flight. It is tried again with fewer, and uses up no attempt."""
         self.status: int | None = None
         self.retry_after_s: float | None = None
         self.error: Json = {}

@@ -70,6 +70,8 @@ class Provider:
     """Whether a subdomain of its own URL is a regional endpoint."""
     standard_tier: str | None = None
     """The `service_tier` to ask for when a request names none. Without it, the host is taken to have one tier."""
+    flex_tier: str | None = None
+    """A cheaper, slower `service_tier`, which a patient run uses for the models that have a price in it."""
     rate_limit: RateLimit | None = None
     """How fast it may be called, by all the runs of a runtime together."""
 
@@ -78,6 +80,8 @@ class Provider:
     for a host without tiers, or `max_completion_tokens`."""
     free_fields: Collection[str] = ()
     """Request fields of its own that add nothing to the bill. Any other unknown field needs a declared ceiling."""
+    routes_cache: bool = False
+    """Whether it takes OpenAI's `prompt_cache_key`, and breakpoints on the models that charge for cache writes."""
     counts_tokens: bool = False
     """Whether it has the API's token count endpoint."""
 

@@ -39,6 +39,8 @@ class Route:
     """The endpoint itself is a regional one."""
     countable: bool = True
     via_gateway: bool = False
+    largest_output: int
+    flex_tier: str | None = None
     _prefixes: WeakKeyDictionary[Settings, dict[PrefixVariant, RequestPrefix]] = field(
         default_factory=WeakKeyDictionary
     )
@@ -54,7 +56,11 @@ class Route:
         return prefixes[variant]
 
     def _build_prefix(self, settings: Settings, variant: PrefixVariant) -> RequestPrefix:
-        fields = self.api.fields(self.model, settings, variant)
+        fields, opening = self.api.fields(self.model, settings, variant), self.api.opening(settings)
+        if self.dialect.takes_cache_markers:
+            self.api.add_caching(fields, opening, variant)
+        if variant.tier:
+            fields["service_tier"] = variant.tier
         check_unmanaged(self.api, settings.extra_body, "extra_body")
         if "n" in settings.extra_body:
             raise SetupError("extra_body can't set n, which Earmark sets itself.")
@@ -70,7 +76,7 @@ class Route:
         except SHAPE_ERRORS as error:
             raise SetupError(f"hosted_tools or extra_body is not in the format of {self.api.path}.") from error
         edit = self.dialect.edit_message
-        prefix.opening = tuple(encode(edit(item) if edit else item) for item in self.api.opening(settings))
+        prefix.opening = tuple(encode(edit(item) if edit else item) for item in opening)
         return prefix
 
     def refusal(self, request: Request, *, declared: bool) -> Refusal | None:

@@ -13,6 +13,7 @@ from earmark.orchestrator.budget.money import to_pico
 from earmark.orchestrator.budget.prices import Price, Tariff
 from earmark.orchestrator.providers.built_in import OPENAI_CHAT
 from earmark.orchestrator.providers.hooks import hook
+from earmark.orchestrator.providers.model_rules import ANY_OUTPUT, largest_output
 from earmark.orchestrator.providers.pools import Pools
 from earmark.orchestrator.providers.provider import Provider, is_own_url, is_regional_url, pointed_at
 from earmark.orchestrator.providers.registry import by_prefix, split_name
@@ -100,11 +101,15 @@ class Routes:
         tariff, unpriced = self._tariff(provider, model, price)
         # Another server that you priced yourself has none of the host's tiers and regions.
         bills_as_host = price is None or is_own_url(provider, transport.url)
+        routes_cache, rates = provider.routes_cache and bills_as_host, tariff.rates(None, 0)
+        charges_for_writes = price is None and rates.cache_write > rates.input
         dialect = Dialect(
             api,
             standard_tier=provider.standard_tier if bills_as_host else None,
             limit_key=provider.limit_field,
             free_fields=frozenset(provider.free_fields),
+            takes_cache_markers=api.caches_on_request or (routes_cache and charges_for_writes),
+            takes_cache_key=routes_cache,
             edit_request=hook(provider, "edit_request"),
             edit_message=hook(provider, "edit_message"),
             edit_reply=hook(provider, "edit_reply"),
@@ -122,6 +127,8 @@ class Routes:
             regional_surcharge=to_pico(provider.regional_surcharge) if bills_as_host else 0,
             is_regional=is_regional_url(provider, transport.url),
             via_gateway=transport.is_gateway,
+            largest_output=largest_output(model),
+            flex_tier=provider.flex_tier if provider.flex_tier in tariff.tiers else None,
             countable=provider.counts_tokens and (bills_as_host or api.has_own_count),
         )
 
@@ -158,4 +165,5 @@ def _in_process(model: object) -> Route:
         transport=model,
         throttle=Throttle(RateLimit()),
         tariff=model.price.tariff(paid_writes=False),
+        largest_output=ANY_OUTPUT,
     )

@@ -5,7 +5,15 @@ from typing import Any, ClassVar
 
 from earmark.agents.host import Settings
 from earmark.agents.messages import Message, Reply, ToolCall, ToolResults, Usage
-from earmark.orchestrator.wire.api import NO_TEXT, Api, ErrorInReply, PrefixVariant, StreamAssembler, raise_if_failed
+from earmark.orchestrator.wire.api import (
+    NO_TEXT,
+    Api,
+    ErrorInReply,
+    PrefixVariant,
+    StreamAssembler,
+    marked_at,
+    raise_if_failed,
+)
 from earmark.orchestrator.wire.billing_facts import LONG_WRITES, TOOL_PROMPT, WRITES, BillingFacts
 from earmark.orchestrator.wire.encoding import Json, decode, encode
 
@@ -20,7 +28,11 @@ _CLIENT_TOOLS = {"bash_": 512, "text_editor_": 1_024, "memory_": 2_048, "compute
 _METERED_TOOLS = ("web_search_2025", "web_fetch_2025", "tool_search_tool_")
 """Hosted tools whose whole cost shows in the usage. Later web tools also run code, which doesn't."""
 _IMAGE = 4_784
-_MARKER = {"type": "ephemeral"}
+_MARKERS = {
+    False: {"cache_control": {"type": "ephemeral"}},
+    True: {"cache_control": {"type": "ephemeral", "ttl": "1h"}},
+}
+"""By whether the entry is to have the long lifetime."""
 _FINISHED = frozenset({"end_turn", "tool_use", "stop_sequence"})
 _BROKEN_INPUTS = "broken_inputs"
 """Where an assembled body keeps streamed tool arguments that are not a JSON object, so that no tool runs on `{}`."""
@@ -36,23 +48,20 @@ class Messages(Api):
     items_key = "messages"
     limit_keys = ("max_tokens",)
     caches_on_request = True
+    cache_lifetimes_s = (300, 3_600)
 
     def base_url(self, url: str) -> str:
         return url.rstrip("/").removesuffix("/v1")
 
     def fields(self, model: str, settings: Settings, variant: PrefixVariant) -> Json:
         fields: Json = {"model": model}
-        marker = {"cache_control": _MARKER} if variant.cache else {}
         if settings.instructions.strip():
-            # Its own marker lets all the workers of a role share one cached copy.
-            fields["system"] = [{"type": "text", "text": settings.instructions, **marker}]
+            fields["system"] = [{"type": "text", "text": settings.instructions}]
         tools = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in settings.tools]
         if tools or settings.hosted_tools:
             fields["tools"] = [*tools, *settings.hosted_tools]
             if variant.tools_off:
                 fields["tool_choice"] = {"type": "none"}
-        if not variant.tools_off:  # a changed tool choice misses the cached messages, and nothing will reread them
-            fields |= marker
         output: Json = {"format": {"type": "json_schema", "schema": settings.schema}} if settings.schema else {}
         if settings.effort == "none":
             fields["thinking"] = {"type": "disabled"}
@@ -84,6 +93,18 @@ class Messages(Api):
                 for file in message.attachments
             ] + text
         return [{"role": role, "content": blocks or NO_TEXT}]
+
+    def add_caching(self, fields: Json, opening: list[Json], variant: PrefixVariant) -> None:
+        marker = _MARKERS[variant.long_cache]
+        if variant.cache in ("marked", "all") and "system" in fields:  # so that a role's workers share one copy
+            fields["system"] = marked_at(fields["system"], None, marker)
+        if variant.cache == "all":
+            fields |= marker
+
+    def with_cache_point(self, item: Json, chars: int | None, *, long_cache: bool) -> Json:
+        content = item["content"]
+        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        return item | {"content": marked_at(blocks, chars, _MARKERS[long_cache])}
 
     def inspect(self, fields: Json, billing: BillingFacts) -> None:
         billing.allow_only(fields, _FIELDS)

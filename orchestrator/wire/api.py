@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from earmark.agents.host import Settings
 from earmark.agents.messages import Message, Reply, Usage
@@ -34,11 +34,19 @@ def raise_if_failed(ending: object) -> None:
         raise ErrorInReply(f"its reply ended with {ending[:60]!r}")
 
 
+CacheMode: TypeAlias = Literal["default", "off", "marked", "all"]
+"""What is cached: whatever the provider does unasked; nothing; the instructions and the request's cache points; all."""
+
+
 class PrefixVariant(NamedTuple):
     """How one conversation's requests may differ in their fixed part."""
 
-    cache: bool
+    cache: CacheMode = "default"
     tools_off: bool = False
+    long_cache: bool = False
+    """Whether cache entries get the longer, dearer lifetime."""
+    tier: str | None = None
+    """A service tier in place of the standard one."""
 
 
 class StreamAssembler(ABC):
@@ -77,6 +85,8 @@ class Api(ABC):
     """False if it borrows the count endpoint of another API, which only its vendor is sure to have."""
     caches_on_request = False
     """Whether a request decides if it is cached, and so can avoid the price of a write."""
+    cache_lifetimes_s: tuple[int, int]
+    """How long an unused cache entry lasts: usually, and with `long_cache`."""
     stream_fields = b'"stream":true,'
 
     def base_url(self, url: str) -> str:
@@ -94,6 +104,14 @@ class Api(ABC):
     @abstractmethod
     def items(self, message: Message) -> list[Json]:
         """A message in this format, without any thinking."""
+
+    @abstractmethod
+    def add_caching(self, fields: Json, opening: list[Json], variant: PrefixVariant) -> None:
+        """Have a request's fields and its opening messages ask for the variant's caching."""
+
+    @abstractmethod
+    def with_cache_point(self, item: Json, chars: int | None, *, long_cache: bool) -> Json:
+        """A user's message or tool results, with a cache marker at the end, or after `chars` characters of its text."""
 
     @abstractmethod
     def inspect(self, fields: Json, billing: BillingFacts) -> None: ...
@@ -134,3 +152,11 @@ class Api(ABC):
                 return None
         prompt, _, read, written, written_long = usage[:5]
         return usage if prompt and max(read, written) <= prompt and written_long <= written else None
+
+
+def marked_at(parts: list[Json], chars: int | None, marker: Json) -> list[Json]:
+    """The parts of a message, with `marker` on the last, or on the first `chars` characters of the last."""
+    *earlier, last = parts
+    if chars is None or not 0 < chars < len(last["text"].rstrip()):
+        return [*earlier, last | marker]
+    return [*earlier, last | {"text": last["text"][:chars]} | marker, last | {"text": last["text"][chars:]}]

@@ -19,6 +19,9 @@ class Dialect:
     standard_tier: str | None = None
     limit_key: str | None = None
     free_fields: frozenset[str] = frozenset()
+    takes_cache_markers: bool = False
+    """Whether a request to this model may say what to cache."""
+    takes_cache_key: bool = False
     edit_request: Edit | None = None
     edit_message: Edit | None = None
     edit_reply: Edit | None = None

@@ -28,6 +28,7 @@ class Chat(openai_common.OpenAIApi):
     name = "openai-chat"
     path = "/chat/completions"
     items_key = "messages"
+    text_part = "text"
     limit_keys = ("max_completion_tokens", "max_tokens")
     has_own_count = False
     stream_fields = b'"stream":true,"stream_options":{"include_usage":true},'

@@ -3,7 +3,7 @@
 from typing import Any
 
 from earmark.agents.messages import ToolCall, Usage
-from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.wire.api import Api, PrefixVariant, marked_at
 from earmark.orchestrator.wire.billing_facts import LONG_WRITES, TOOL_PROMPT, WRITES, BillingFacts
 from earmark.orchestrator.wire.encoding import Json, repaired
 
@@ -14,12 +14,35 @@ SHARED_FIELDS = frozenset(
 )
 _TEXT_PARTS = frozenset({"text", "input_text", "output_text", "refusal"})
 _CLIENT_TOOLS = frozenset({"apply_patch", "local_shell", "computer", "computer_use_preview"})
+_WORTH_A_BREAKPOINT = 4_096
+"""In characters. Nothing under 1,024 tokens is cached."""
 
 
 class OpenAIApi(Api):
     sdk = "openai"
     sdk_client = "AsyncOpenAI"
     count_path = "/responses/input_tokens"
+    cache_lifetimes_s = (1_800, 43_200)
+    text_part: str
+    """The type of a part of a message that holds text."""
+
+    def add_caching(self, fields: Json, opening: list[Json], variant: PrefixVariant) -> None:
+        options = {"mode": "explicit"} if variant.cache in ("off", "marked") else {}
+        if options := options | ({"ttl": "12h"} if variant.long_cache else {}):
+            fields["prompt_cache_options"] = options
+        # The automatic breakpoint is at the end of a request, so long instructions need their own to be shared.
+        if len(fields.get("instructions", "")) >= _WORTH_A_BREAKPOINT:
+            opening.append({"role": "developer", "content": fields.pop("instructions")})
+        if opening and len(opening[-1]["content"]) >= _WORTH_A_BREAKPOINT:
+            opening[-1] = self.with_cache_point(opening[-1], None, long_cache=variant.long_cache)
+
+    def with_cache_point(self, item: Json, chars: int | None, *, long_cache: bool) -> Json:
+        """A breakpoint has the request's lifetime. Tool results are left to the automatic one."""
+        if item.get("role") not in ("user", "system", "developer"):
+            return item
+        content = item["content"]
+        parts = [{"type": self.text_part, "text": content}] if isinstance(content, str) else content
+        return item | {"content": marked_at(parts, chars, {"prompt_cache_breakpoint": {"mode": "explicit"}})}
 
     def error(self, code: str, message: str) -> Json:
         return {"error": {"message": message, "type": code, "param": None, "code": code}}

@@ -21,6 +21,7 @@ class Responses(openai_common.OpenAIApi):
     name = "openai"
     path = "/responses"
     items_key = "input"
+    text_part = "input_text"
     limit_keys = ("max_output_tokens",)
 
     def fields(self, model: str, settings: Settings, variant: PrefixVariant) -> Json:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from earmark.agents.errors import SetupError
 from earmark.orchestrator.wire.api import Api
-from earmark.orchestrator.wire.billing_facts import BillingFacts
+from earmark.orchestrator.wire.billing_facts import LONG_WRITES, WRITES, BillingFacts
 from earmark.orchestrator.wire.dialect import Dialect
 from earmark.orchestrator.wire.encoding import Json, decode, encode, most_tokens, strings
 from earmark.orchestrator.wire.prompt_text import PromptText
@@ -70,11 +70,13 @@ class Request:
 
     __slots__ = (
         "__weakref__",
+        "_cache_points",
         "_opaque",
         "_prompt_text",
         "_sizes",
         "anchors",
         "billing",
+        "cache_key",
         "is_unsent",
         "items",
         "labels",
@@ -88,6 +90,9 @@ class Request:
         """Headers that tell a gateway whose call this is."""
         self.is_unsent = False
         """Set while the attempt under way has provably sent nothing."""
+        self.cache_key = b""
+        """Hexadecimal. Requests with the same one are routed to the same cache."""
+        self._cache_points: dict[int, bytes] = {}
         self.anchors = [prefix.anchor]
         self._sizes = [0]  # running totals
         self._opaque: tuple[int, ...] = (
@@ -142,6 +147,7 @@ class Request:
     def truncate(self, items: int) -> None:
         """Drop later messages, and all that was known of them."""
         self.items = self.items[:items]
+        self._cache_points = {index: item for index, item in self._cache_points.items() if index < items}
         del self._sizes[items + 1 :]
         if self._prompt_text:
             self._prompt_text.truncate(items)
@@ -150,10 +156,22 @@ class Request:
         self._opaque = tuple([position for position in self._opaque if position <= items])
 
     def vary(self, prefix: RequestPrefix) -> None:
-        """Change only the tool choice or the cache markers."""
+        """Change only the tool choice, the tier or the caching. It leaves no cache points."""
+        self._cache_points = {}
         if prefix.fields.get("tool_choice") != self.prefix.fields.get("tool_choice"):
             self.anchors = [anchor._replace(most=anchor.most + TOOL_CHOICE) for anchor in self.anchors]
         self.prefix, self.billing = prefix, prefix.billing
+
+    def add_cache_point(self, index: int, chars: int | None = None, *, long_cache: bool = False) -> None:
+        """Have the provider cache the request up to the end of one message, or up to a place in its text."""
+        if self.prefix.dialect.takes_cache_markers:
+            item = self.prefix.api.with_cache_point(decode(self.items[index]), chars, long_cache=long_cache)
+            self._cache_points[index] = encode(item)
+            self.billing = self.billing.including(BillingFacts(cache=LONG_WRITES if long_cache else WRITES))
+
+    def size_of(self, start: int, end: int) -> int:
+        """The bound that bytes alone give for some of its messages."""
+        return self._sizes[end] - self._sizes[start]
 
     @property
     def fields(self) -> Json:
@@ -195,7 +213,11 @@ class Request:
         prefix = self.prefix
         streaming = prefix.api.stream_fields if stream else b""
         middle = b',%b"%b":%d,"%b":[' % (streaming, prefix.limit_key, limit, prefix.api.items_key.encode())
-        return b"".join((prefix.encoded, middle, b",".join(self.items), b"]}"))
+        key = self.cache_key and b',"prompt_cache_key":"%b"' % self.cache_key
+        items = self.items
+        if self._cache_points:
+            items = [self._cache_points.get(index, item) for index, item in enumerate(items)]
+        return b"".join((prefix.encoded, key, middle, b",".join(items), b"]}"))
 
     def count_body(self) -> bytes:
         return encode(self.prefix.api.count_body(self.prefix.fields, list(map(decode, self.items))))

@@ -43,8 +43,6 @@ async def attempt(call: PendingCall) -> Reply:
     except BaseException as error:
         if hold:
             hold.fail(error, is_unsent=call.request.is_unsent)
-        if isinstance(error, CallFailed) and error.reason == "rate_limited" and call.throttle:
-            call.throttle.back_off(error.retry_after_s or state.chain.limits.backoff_s)
         raise
     finally:
         if call_lock:

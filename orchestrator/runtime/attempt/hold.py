@@ -96,6 +96,10 @@ class Hold:
                         timer.after(timeout_s)
                     self._sent = True
                     return await work(*arguments)
+                except CallFailed as failure:
+                    if throttle and failure.reason == "rate_limited":
+                        failure.was_crowded = throttle.back_off(failure.retry_after_s or state.chain.limits.backoff_s)
+                    raise
                 finally:
                     if throttle:
                         throttle.leave()

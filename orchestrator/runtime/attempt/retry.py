@@ -45,14 +45,18 @@ async def _retry(call: PendingCall, first: CallFailed) -> Reply:
             await anyio.sleep(seconds)
 
     async def again() -> Reply:
-        if unseen:
-            raise unseen.pop()
-        call.count_failure()
-        return await attempt(call)
+        try:
+            if unseen:
+                raise unseen.pop()
+            return await attempt(call)
+        except CallFailed as failure:
+            if not failure.was_crowded:
+                call.count_failure()
+            raise
 
     return await tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception(may_retry),
-        stop=lambda _: call.failures + 1 >= limits.max_attempts,
+        stop=lambda _: call.failures >= limits.max_attempts,
         wait=wait,
         sleep=pause,
         reraise=True,

@@ -88,8 +88,8 @@ class AgentCall(PendingCall):
             self.stop_reason = Refusal(
                 state.short_of(needed).code, f"{figures}, so it wrote up its findings; {remedy}."
             )
-        if self._excess() > 0 and transcript.variant.cache and self.route.api.caches_on_request:
-            transcript.vary(transcript.variant._replace(cache=False))  # a cache write costs a quarter more
+        if self._excess() > 0 and transcript.variant.cache != "default" and self.route.api.caches_on_request:
+            transcript.vary(transcript.variant._replace(cache="default"))  # a cache write costs a quarter more
         if self._excess() > 0:
             await self._squeeze(self._excess, "the money left", by_bound=True)
         return self.price()
@@ -113,7 +113,7 @@ class AgentCall(PendingCall):
         expected = self.route.rates(usage).cost(usage)
         result = min(len(self.request.items[-1]), _NEXT_RESULT_TOKENS)
         grown = likely + last.output_tokens + result + _WRITE_UP_TOKENS
-        terms = self.route.request_prefix(self.transcript.settings, PrefixVariant(cache=False, tools_off=True)).billing
+        terms = self.route.request_prefix(self.transcript.settings, PrefixVariant(tools_off=True)).billing
         per_input, per_output = self.route.highest_rates(terms, grown)
         return expected + grown * per_input + self.floor * per_output
 

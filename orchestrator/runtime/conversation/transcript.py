@@ -14,7 +14,7 @@ from earmark.orchestrator.wire.request import FRAMING, Request, replay_allowance
 _LEAST_CHARS = 200
 """What is kept of each result, however tight the fit."""
 _WORTH_READING = 1_500
-_USUAL = {False: PrefixVariant(cache=False), True: PrefixVariant(cache=True)}
+_USUAL = {False: PrefixVariant(), True: PrefixVariant("all")}
 
 
 class Transcript:
@@ -77,7 +77,7 @@ class Transcript:
     def conclude(self, request: str) -> None:
         """Ask for a last reply, with the tools turned off."""
         self.add(User(request))
-        self.vary(self.variant._replace(tools_off=True))
+        self.vary(self.variant._replace(tools_off=True, cache="marked" if self.settings.cache else "default"))
 
     def clip_results(self, chars: int, *, spare_the_old: bool) -> bool:
         """Shed about `chars` of tool results. False if there is nothing left to shed.

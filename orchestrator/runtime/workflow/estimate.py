@@ -32,7 +32,7 @@ async def _measured(
 ) -> AgentCall:
     settings = settings_of(branch, agent)
     transcript = Transcript(branch.settings.routes[settings.model], settings, messages)
-    transcript.vary(PrefixVariant(cache=False))
+    transcript.vary(PrefixVariant())
     call, request = AgentCall(branch, transcript), transcript.request
     caution = (request.bound - request.likely) * call.price().per_input
     window = call.route.tariff.context_window

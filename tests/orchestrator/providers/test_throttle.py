@@ -68,3 +68,20 @@ def test_a_rate_limit_that_cannot_work_fails_at_construction():
         RateLimit(concurrent=0)
     with pytest.raises(SetupError, match="per provider"):
         Runtime(rate_limits={"antropic": RateLimit(concurrent=1)})
+
+
+async def test_wide_run_narrows_to_what_the_provider_serves_at_once(serve, claude):
+    serving = []
+
+    async def script(prompt):
+        if len(serving) == 10:
+            return Fault(429, retry_after_s=0.01)
+        serving.append(1)
+        await asyncio.sleep(0.05)
+        serving.pop()
+        return "Done."
+
+    sim, runtime = await serve(script)
+    results = await asyncio.gather(*(runtime.run(Agent(claude), "Go.", "1") for _ in range(100)))
+    assert {result.status for result in results} == {"complete"}
+    assert sum(result.spent for result in results) == sim.bill
