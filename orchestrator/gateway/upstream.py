@@ -11,7 +11,7 @@ from earmark.orchestrator.providers.connection import Connection, Response
 from earmark.orchestrator.providers.failures import CallFailed, scrubbed
 from earmark.orchestrator.providers.http_connection import HttpConnection
 from earmark.orchestrator.providers.pools import Pools
-from earmark.orchestrator.providers.provider import Provider, base_url, lacks_key, pointed_at
+from earmark.orchestrator.providers.provider import Provider, base_url, is_set_up, pointed_at
 from earmark.orchestrator.providers.registry import at_host, by_prefix
 from earmark.orchestrator.providers.sdk_connection import SdkConnection
 from earmark.orchestrator.providers.sending import HttpTransport
@@ -54,7 +54,7 @@ def gateway_providers(
 
 def is_served(provider: Provider) -> bool:
     """It is served if it has a client, a key, or a URL that may need none."""
-    return provider.client is not None or not lacks_key(provider, base_url(provider))
+    return is_set_up(provider)
 
 
 def connect(provider: Provider, pools: Pools) -> "Upstream":

@@ -9,7 +9,7 @@ from earmark.agents.errors import SetupError
 from earmark.orchestrator.budget import pricelist
 from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.budget.prices import Price, Tariff
-from earmark.orchestrator.providers.built_in import BUILT_IN, likely_prefix
+from earmark.orchestrator.providers.built_in import ANTHROPIC, BUILT_IN, OPENAI, likely_prefix
 from earmark.orchestrator.providers.pools import Pools
 from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.registry import split_name
@@ -108,7 +108,7 @@ def find_prices(text: str, prices: Mapping[str, Price] | None = None) -> list[Mo
         return [price_of(text, prices)]
     routes = offline_routes(prices)
     own = [":".join(split_name(name)) for name in prices]
-    hosts = {each.prefix: each.price_list or "" for each in BUILT_IN.values() if not each.same_host_as}
+    hosts = {each.prefix: each.price_list or "" for each in (ANTHROPIC, OPENAI)}
     models = pricelist.in_force().models
     listed = [f"{prefix}:{model.id}" for prefix, host in hosts.items() for model in models.get(host, ())]
     exact = [name for name in own if name.partition(":")[2].lower() == text.lower()]

@@ -57,6 +57,8 @@ class Provider:
     """Wherever `key_variable` may go, a runtime also sends what else the SDK reads there, such as a project's id."""
     client: "AsyncAnthropic | AsyncOpenAI | None" = field(default=None, repr=False)
     """Your own SDK client, which then decides the URL, the key and the headers."""
+    is_local: bool = False
+    """Whether it is a server that you run. It needs no key, and a model that you give no price is free."""
 
     prices: Mapping[str, Price] = field(default_factory=dict)
     """By a model's name, without the prefix. They come before the price list."""
@@ -184,7 +186,18 @@ def key_for(provider: Provider, url: str) -> str:
 
 def lacks_key(provider: Provider, url: str) -> bool:
     """A host that has a key variable needs a key. Another server that stands in for it may not."""
-    return bool(provider.key_variable) and is_own_url(provider, url) and not key_for(provider, url)
+    needs_key = bool(provider.key_variable) and not provider.is_local
+    return needs_key and is_own_url(provider, url) and not key_for(provider, url)
+
+
+def is_set_up(provider: Provider) -> bool:
+    """Whether someone has given it a client, a key, or a URL that may need none."""
+    if provider.client is not None:
+        return True
+    named = provider.url or _from_environment(provider.url_variable)
+    if provider.is_local and named in ("", provider.default_url):
+        return False
+    return bool(named or provider.default_url) and not lacks_key(provider, base_url(provider))
 
 
 def pointed_at(provider: Provider, target: "str | AsyncAnthropic | AsyncOpenAI") -> Provider:

@@ -98,6 +98,7 @@ class Routes:
         api, transport = APIS[provider.wire_format], self.transport(prefix, name)
         price = self._prices.get(name) or provider.prices.get(model)
         price = price or self._prices.get(f"{provider.same_host_as}:{model}")
+        price = price or (Price(0, 0) if provider.is_local else None)
         tariff, unpriced = self._tariff(provider, model, price)
         # Another server that you priced yourself has none of the host's tiers and regions.
         bills_as_host = price is None or is_own_url(provider, transport.url)
