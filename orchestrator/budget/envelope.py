@@ -48,6 +48,8 @@ class Envelope:
     """How many equal shares the rest is cut into, and so how many workers run at once."""
     rebalance: bool
     """Whether returned money tops up workers that are making progress."""
+    up_to: bool
+    """If the run's tenant has less than `total` left, the run takes what there is instead of being refused."""
 
     def __init__(
         self,
@@ -57,6 +59,7 @@ class Envelope:
         reserve: Amount | None = None,
         workers: int | None = None,
         rebalance: bool = False,
+        up_to: bool = False,
     ) -> None:
         if total is None:
             raise SetupError("A run needs a budget, like '2.50'; to run without one, say Envelope.uncapped().")
@@ -68,6 +71,7 @@ class Envelope:
             reserve=None if reserve is None else parse_usd(reserve, "reserve"),
             workers=workers,
             rebalance=rebalance,
+            up_to=up_to,
         )
         if (set_aside := sum(to_pico(part) for part in (self.planner, self.reserve) if part)) > (self.cap or 0):
             raise SetupError(

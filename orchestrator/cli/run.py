@@ -22,6 +22,7 @@ from earmark.orchestrator.runtime.blocking import run_blocking
 @click.command(epilog="Exit codes: 0 complete, 3 partial, 1 failed, 2 bad input (nothing spent), 130 interrupted.")
 @click.argument("task")
 @click.option("--budget", required=True, metavar="USD", help="The most that the run may cost.")
+@click.option("--up-to", is_flag=True, help="If the tenant has less than the budget left, take what there is.")
 @setup_options
 @click.option("--attach", metavar="FILE", multiple=True, help="An image or a PDF. It may be repeated.")
 @json_option
@@ -41,7 +42,8 @@ def command(task: str, budget: str, json_output: bool, **given: Any) -> None:
     with explained():
         if task == "-" and "\0" in (task := sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")):
             raise SetupError("The task on stdin is not UTF-8 text; save it as UTF-8.")
-        envelope = Envelope(budget, **{name: given[name] for name in ("planner", "reserve", "workers", "rebalance")})
+        parts = {name: given[name] for name in ("planner", "reserve", "workers", "rebalance", "up_to")}
+        envelope = Envelope(budget, **parts)
         options = {name: given[name] for name in ("tenant", "feature", "run_id")} | {
             "deadline_s": given["deadline"],
             "attachments": [Attachment.from_path(path) for path in given["attach"]],

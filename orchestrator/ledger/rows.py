@@ -114,6 +114,10 @@ class Row:
     """What its tokens were charged at; without usage, the standard rates for its bound."""
     at: float = 0
     ended: float = 0
+    key_id: str | None = None
+    """The gateway key that it was made with."""
+    request_id: str | None = None
+    """The provider's own id of the request, which its support asks for."""
 
     def reservation(self) -> CallReservation:
         return CallReservation(**self._reserved())

@@ -136,9 +136,9 @@ class Runtime:
     @asynccontextmanager
     async def envelope(self, envelope: Envelope | Amount, **options: Unpack[EnvelopeOptions]) -> AsyncIterator[Branch]:
         """A run for your own control flow. Leaving the block ends and settles whatever is still in flight."""
-        cap = Envelope.of(envelope).cap
+        envelope = Envelope.of(envelope)
         async with self:
-            run = await self._start(self._settings(cap, options), cap, fingerprint.OWN_CONTROL_FLOW)
+            run = await self._start(self._settings(envelope.cap, options), envelope, fingerprint.OWN_CONTROL_FLOW)
             async with lifecycle.running(run) as root:
                 yield branch_of(root)
 
@@ -197,7 +197,7 @@ class Runtime:
         agents, envelope = [work] if isinstance(work, Agent) else work.agents, Envelope.of(envelope)
         async with self:
             settings = self._settings(envelope.cap, rest, streams_text=bool(stream and stream._text))
-            run = await self._start(settings, envelope.cap, fingerprint.of_run(agents, messages) if self.store else "")
+            run = await self._start(settings, envelope, fingerprint.of_run(agents, messages) if self.store else "")
             async with lifecycle.running(run) as root:
                 if stream:
                     stream._attach(root)
@@ -212,10 +212,10 @@ class Runtime:
             return replace(result, notes=[*result.notes, run.journal.note])
         return result
 
-    async def _start(self, settings: RunSettings, cap: Pico | None, digest: str) -> RunState:
+    async def _start(self, settings: RunSettings, envelope: Envelope, digest: str) -> RunState:
         if self.store is None:
-            return RunState(settings, Account(cap))
-        request = run_request(settings.id, settings.tenant, settings.feature, cap, digest)
+            return RunState(settings, Account(envelope.cap))
+        request = run_request(settings.id, settings.tenant, settings.feature, envelope, digest)
         admission, journal = await lifecycle.admit_run(self.store, settings, request)
         run = RunState.stored(settings, journal, admission.cap, admission.extra)
         run.end_as(run.status, is_finished=admission.finished)
@@ -245,6 +245,7 @@ class Runtime:
             id=run_id or f"run_{secrets.token_hex(8)}",
             tenant=tenant,
             feature=feature,
+            asked_cap=cap,
             deadline=None if deadline_s is None else now() + deadline_s,
             streams_text=streams_text,
             limits=narrow(self._limits, options.get("limits")),

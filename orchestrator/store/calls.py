@@ -17,9 +17,9 @@ LEASE_EXPIRED = "lease_expired"
 """The error of a call that was charged its hold because its process was gone."""
 
 HELD = "id, run, tenant, feature, agent, provider, model, kind, hold, attempt, input_bound, output_limit, declared"
-HELD += ", prices, at, rates"
-SETTLED = f"{HELD}, charge, basis, outcome, error, usage, ended"
-_CORRECT = ", ".join(f"{name} = excluded.{name}" for name in SETTLED.split(", ")[-7:])
+HELD += ", prices, at, rates, key_id"
+SETTLED = f"{HELD}, charge, basis, outcome, error, usage, ended, request_id"
+_CORRECT = ", ".join(f"{name} = excluded.{name}" for name in ["rates", *SETTLED.removeprefix(HELD).split(", ")[1:]])
 _TOTALS = ("spent", "assumed", "calls", "breaches")
 
 
@@ -80,11 +80,12 @@ def _held(row: Row) -> tuple[Any, ...]:
     return (
         *(row.call_id, run, tenant or "", feature or "", agent, row.provider, row.model, row.kind, row.hold),
         *(row.attempt, row.input_bound, row.output_limit, int(row.declared), row.prices, row.at, _json(row.rates)),
+        row.key_id,
     )
 
 
 def _settled(row: Row) -> tuple[Any, ...]:
-    return (*_held(row), row.charge, row.basis, row.outcome, row.error, _json(row.usage), row.ended)
+    return (*_held(row), row.charge, row.basis, row.outcome, row.error, _json(row.usage), row.ended, row.request_id)
 
 
 def _json(figures: tuple[Any, ...] | None) -> str | None:
@@ -92,14 +93,15 @@ def _json(figures: tuple[Any, ...] | None) -> str | None:
 
 
 def held_row(found: Sequence[Any]) -> Row:
-    call_id, run, tenant, feature, agent, *facts, declared, prices, at, rates = found[:16]
+    call_id, run, tenant, feature, agent, *facts, declared, prices, at, rates, key_id = found[:17]
     row = Row(call_id, Identity(run, tenant or None, feature or None, agent), *facts)
+    row.key_id = key_id
     row.declared, row.prices, row.at, row.rates = bool(declared), prices, at, rates and Rates(*orjson.loads(rates))
     return row
 
 
 def settled_row(found: Sequence[Any]) -> Row:
     row = held_row(found)
-    row.charge, row.basis, row.outcome, row.error, usage, row.ended = found[16:]
+    row.charge, row.basis, row.outcome, row.error, usage, row.ended, row.request_id = found[17:]
     row.usage = usage and Usage(*orjson.loads(usage))
     return row

@@ -36,6 +36,9 @@ class Database(ABC):
     clock_offset = 0.0
     """What to add to this machine's time to get the database's, by which all leases run."""
 
+    namespace = "main"
+    """The schema that the tables are in."""
+
     session: object = None
     """What `end_session` needs to end this connection from another."""
 

@@ -11,6 +11,8 @@ from earmark.orchestrator.store.database import Database
 END = "end"
 """The key of an agent's result."""
 _MAX_BYTES_AT_ONCE = 32 * 2**20
+_TRANSCRIPTS = ("journal", "events")
+"""The tables that pruning empties."""
 
 
 class BranchRecord(NamedTuple):
@@ -95,5 +97,5 @@ def prune(db: Database, run: str, tenant: str) -> int:
     if not db.run("UPDATE runs SET pruned = 1 WHERE run = ? AND tenant = ? AND lease IS NULL RETURNING 1", run, tenant):
         return 0
     db.run("DELETE FROM claims WHERE run = ? AND tenant = ?", run, tenant)
-    sizes = db.run("DELETE FROM journal WHERE run = ? AND tenant = ? RETURNING length(data)", run, tenant)
-    return sum(size for (size,) in sizes)
+    delete = "DELETE FROM {} WHERE run = ? AND tenant = ? RETURNING length(data)"
+    return sum(size for table in _TRANSCRIPTS for (size,) in db.run(delete.format(table), run, tenant))

@@ -61,6 +61,8 @@ def _parse(url: str) -> dict[str, Any]:
 
 
 class Postgres(Database):
+    namespace = "earmark"
+
     def __init__(self, url: str) -> None:
         given = _parse(url)
         self._password = str(given.get("password", ""))

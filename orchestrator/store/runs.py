@@ -27,6 +27,10 @@ class RunRequest(NamedTuple):
     feature: str
     cap: Pico | None
     fingerprint: str
+    up_to: bool = False
+    """The cap may be lowered to what the tenant has left."""
+    set_aside: Pico = 0
+    """The parts of the envelope that were spelled out. A lowered cap must be more than this."""
 
 
 class Admission(NamedTuple):
@@ -54,9 +58,14 @@ class Summary(NamedTuple):
     synthesis_spent: Pico | None = None
 
 
-def admit(db: Database, now: float, lease: Lease, request: RunRequest, holder: str) -> Admission:
-    """Hold what is left of the run's envelope against its tenant, for as long as the lease `holder` lasts."""
-    (run, tenant, token, _), feature, asked, fingerprint = request
+def admit(
+    db: Database, now: float, lease: Lease, request: RunRequest, holder: str, *, has_waited: bool = False
+) -> Admission:
+    """Hold what is left of the run's envelope against its tenant, for as long as the lease `holder` lasts.
+
+    A run whose cap may be lowered, and that `has_waited` for as long as it can, takes whatever is free.
+    """
+    (run, tenant, token, _), feature, asked, fingerprint = request[:4]
     lease.renew(db, now)  # it may have been swept away during a pause, and nothing would clear up after it
     lease.reap_dead(db, now, tenant, run)
     columns = "asked, cap, spent, calls, lease, queued, fingerprint, finished, pruned"
@@ -73,11 +82,14 @@ def admit(db: Database, now: float, lease: Lease, request: RunRequest, holder: s
     if finished:
         return Admission(had, finished=True, resumed=True)
     cap = had if asked == asked_before else asked  # it keeps its top-ups, unless it is given a new budget
-    extra = 0 if cap is None or had is None else max(0, cap - had)
     if owner and queued is None:  # this very request, repeated
         return Admission(had, resumed=bool(made_calls), extra=_raised(db, request.claim, token) or 0)
     is_new = not (made_calls or known == fingerprint)
-    refusal, waits = _tenant_refusal(db, now, tenant, feature, cap, spent, queued or now, is_new=is_new)
+    if request.up_to and tenant and cap is not None and asked is not None:
+        cap = _lowered(db, now, request, max(cap, asked), spent, has_waited=has_waited)
+    extra = 0 if cap is None or had is None or not found else max(0, cap - had)
+    since = 0 if has_waited else queued or now
+    refusal, waits = _tenant_refusal(db, now, tenant, feature, cap, spent, since, is_new=is_new)
     if not found:
         db.insert("runs (run, tenant, feature, started, asked, cap)", [(run, tenant, feature, now, asked, cap)])
     elif known != fingerprint:  # other work had this id, and made no call
@@ -175,6 +187,20 @@ def _write_claim(db: Database, claim: Claim, lease: str, epoch: int) -> None:
     change = "token = excluded.token, lease = excluded.lease, epoch = excluded.epoch"
     into = "claims (run, tenant, token, branch, lease, epoch)"
     db.insert(into, [(*claim, lease, epoch)], f"(run, tenant, branch) DO UPDATE SET {change}")
+
+
+def _lowered(db: Database, now: float, request: RunRequest, wanted: Pico, spent: Pico, *, has_waited: bool) -> Pico:
+    """The cap to ask the tenant for: what is free, or else one that has to wait or is refused."""
+    tenant = tenants.load(db, request.claim.tenant, now)
+    if (most := tenants.run_cap(db, tenant, request.feature)) is not None and most > request.set_aside:
+        wanted = min(wanted, most)
+    if tenant.budget is None:
+        return wanted
+    least, left = max(1, request.set_aside + 1 - spent), tenant.budget - tenant.spent
+    if (could_have := min(wanted - spent, left)) < least:
+        return wanted
+    free = min(could_have, left - tenant.held)
+    return spent + (free if free >= least and (has_waited or 2 * free >= could_have) else could_have)
 
 
 def _tenant_refusal(

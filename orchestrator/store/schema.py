@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from earmark.orchestrator.store.database import ANSWER_S, MEMORY, Database, StoreError
+from earmark.orchestrator.store.older_format import OlderFormat
 
 _FIRST = """
 CREATE TABLE earmark_store (format BIGINT NOT NULL, purpose TEXT);
@@ -87,8 +88,20 @@ CREATE TABLE alerts (key TEXT PRIMARY KEY, at DOUBLE PRECISION NOT NULL);
 INSERT INTO earmark_store (format) VALUES (0)
 """
 
-STEPS = [_FIRST]
-"""Step N takes a store from format N to format N + 1. A released step never changes: add another."""
+_SECOND = """
+CREATE TABLE events (run TEXT, tenant TEXT, id BIGINT, data BYTEA NOT NULL, PRIMARY KEY (run, tenant, id));
+
+ALTER TABLE holds ADD COLUMN key_id TEXT;
+ALTER TABLE calls ADD COLUMN key_id TEXT;
+ALTER TABLE calls ADD COLUMN request_id TEXT;
+"""
+
+STEPS = [_FIRST, _SECOND]
+"""Step N takes a store from format N to format N + 1. A released step never changes: add another.
+
+Each statement ends with a semicolon, and runs on both databases. A step may add tables, columns and indexes, and fill
+a new table with `INSERT INTO table (columns) SELECT`: `OlderFormat` can stand in for those.
+"""
 _MIGRATION_S = 3_600
 
 
@@ -117,7 +130,7 @@ def locate(location: object) -> str:
 
 
 def connect(location: str, *, create: bool) -> Database:
-    """Open a store, making or migrating it if `create`. One that is foreign or newer is refused untouched."""
+    """Open a store, making or migrating it if `create`. Otherwise it is left as it is, like one that is refused."""
     db: Database
     if is_url(location):
         from earmark.orchestrator.store.postgres import Postgres
@@ -132,8 +145,9 @@ def connect(location: str, *, create: bool) -> Database:
             found = _format(db, name)
         if not (found or create):
             raise StoreError(f"{name} holds no runs yet; `earmark run` adds one.")
-        if create or found < len(STEPS):
-            db.prepare()
+        if not create:
+            return db if found == len(STEPS) else OlderFormat(db, _split(STEPS[:found]), _split(STEPS[found:]))
+        db.prepare()
         if found < len(STEPS):
             db.limit_waits(_MIGRATION_S)
             _migrate(db, name)
@@ -165,7 +179,10 @@ def _format(db: Database, name: str) -> int:
 def _migrate(db: Database, name: str) -> None:
     with db.writing():
         db.lock(["schema"])
-        for step in STEPS[_format(db, name) :]:  # another process may have got here first
-            for statement in step.split(";"):
-                db.run(statement)
+        for statement in _split(STEPS[_format(db, name) :]):  # another process may have got here first
+            db.run(statement)
         db.run("UPDATE earmark_store SET format = ?", len(STEPS))
+
+
+def _split(steps: list[str]) -> list[str]:
+    return [statement for step in steps for part in step.split(";") if (statement := part.strip())]

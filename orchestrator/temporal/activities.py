@@ -201,7 +201,9 @@ class Activities:
     def _settings(self, order: Order) -> RunSettings:
         claim, feature = order.application[:2]
         names: Any = {"run_id": claim.run, "tenant": claim.tenant or None, "feature": feature or None}
-        return self._runtime._settings(order.cap, names | {"deps": self._deps, "limits": Limits(**order.limits)})
+        return self._runtime._settings(
+            order.application.cap, names | {"deps": self._deps, "limits": Limits(**order.limits)}
+        )
 
     def _results(self, journal: Journal) -> dict[str, Any]:
         """With plans and the answer read as their types."""

@@ -136,7 +136,7 @@ class Cluster(Generic[OutputT]):
         envelope = Envelope.of(envelope)
         run, store = self._runtime._settings(envelope.cap, given), self._store
         mark = fingerprint.of_run(self._workflow.agents, messages)
-        application = run_request(run.id, run.tenant, run.feature, envelope.cap, mark)
+        application = run_request(run.id, run.tenant, run.feature, envelope, mark)
         await store._backend.apply(lambda db, now: leases.grant(db, holder_of(application), now + HOLD_S))
         admission, journal = await lifecycle.admit_run(store, run, application, holder_of(application))
         if admission.finished:

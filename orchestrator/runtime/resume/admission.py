@@ -6,7 +6,8 @@ from contextlib import suppress
 from functools import partial
 
 from earmark.agents.errors import RunNotPermitted
-from earmark.orchestrator.budget.money import Pico, to_usd
+from earmark.orchestrator.budget.envelope import Envelope
+from earmark.orchestrator.budget.money import to_pico
 from earmark.orchestrator.runtime.resume.journal import Journal, unavailable
 from earmark.orchestrator.store import journal, runs, tenants
 from earmark.orchestrator.store.backend import Backend
@@ -18,10 +19,14 @@ from earmark.orchestrator.store.store import Store
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.005, 0.2
 
 
-def run_request(run_id: str, tenant: str | None, feature: str | None, cap: Pico | None, fingerprint: str) -> RunRequest:
-    if cap is not None:
-        tenants.stored(to_usd(cap), "budget")
-    return RunRequest(Claim(run_id, tenant or "", secrets.token_hex(12)), feature or "", cap, fingerprint)
+def run_request(
+    run_id: str, tenant: str | None, feature: str | None, envelope: Envelope, fingerprint: str
+) -> RunRequest:
+    if envelope.total is not None:
+        tenants.stored(envelope.total, "budget")
+    claim = Claim(run_id, tenant or "", secrets.token_hex(12))
+    set_aside = to_pico(envelope.planner or 0) + to_pico(envelope.reserve or 0)
+    return RunRequest(claim, feature or "", envelope.cap, fingerprint, envelope.up_to, set_aside)
 
 
 async def admit(
@@ -57,4 +62,6 @@ async def _wait_turn(backend: Backend, request: RunRequest, holder: str, deadlin
                 pause_s = _FIRST_PAUSE_S
                 while (admission := await backend.apply(rule, claim.tenant, claim.run)).waits:
                     await asyncio.sleep(pause_s := min(2 * pause_s, _LONGEST_PAUSE_S))
+    if admission.waits and request.up_to and (deadline is None or asyncio.get_running_loop().time() < deadline):
+        admission = await backend.apply(partial(rule, has_waited=True), claim.tenant, claim.run, deadline)
     return admission

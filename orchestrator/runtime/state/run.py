@@ -10,7 +10,7 @@ from earmark.agents.approval import Approval
 from earmark.agents.messages import Message
 from earmark.agents.result import AgentResult, OutputT
 from earmark.guards import Refusal
-from earmark.orchestrator.budget.money import Pico, optional_usd, to_usd
+from earmark.orchestrator.budget.money import Pico, optional_usd, shown, to_usd
 from earmark.orchestrator.ledger import Account, Row
 from earmark.orchestrator.ledger.rows import ROOT, call_prefix
 from earmark.orchestrator.policy import Shortfall
@@ -131,6 +131,12 @@ class RunState:
     def end_as(self, status: str, *, is_finished: bool) -> None:
         self.status, self.is_finished = status, is_finished
 
+    def _notes_on_cap(self) -> list[str]:
+        asked, cap = self.settings.asked_cap, self.account.cap
+        if self.is_finished or asked is None or cap is None or cap >= asked:
+            return []
+        return [f"The run asked for up to {shown(asked)} and got {shown(cap)}, which is what its tenant could spare."]
+
     def result(
         self,
         status: Status,
@@ -154,7 +160,7 @@ class RunState:
             assumed=to_usd(self.account.assumed),
             agents=sorted(agents, key=lambda agent: agent.path.partition("/")[0] == last),
             unfunded=unfunded,
-            notes=notes,
+            notes=[*notes, *(note for note in self._notes_on_cap() if note not in notes)],
             messages=messages,
             waiting=self.waiting,
             _rows=self.rows,

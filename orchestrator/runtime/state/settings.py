@@ -9,6 +9,7 @@ from earmark.agents.callbacks import FAULTS
 from earmark.agents.events import Event
 from earmark.guards import Chain, Guard, Limits
 from earmark.guards.limits import Named, named
+from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.policy import Policy
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.runtime.log import logger
@@ -22,6 +23,8 @@ class RunSettings:
     id: str
     tenant: str | None = None
     feature: str | None = None
+    asked_cap: Pico | None = None
+    """The envelope's total. The run's cap is lower if its tenant had less left."""
     limits: Limits
     routes: Routes = field(default_factory=Routes)
     """It reaches nothing until a model is looked up in it."""

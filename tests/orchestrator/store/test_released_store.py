@@ -139,6 +139,20 @@ async def test_every_run_and_tenant_can_be_read_before_anything_is_resumed(progr
     }
 
 
+async def test_reading_leaves_the_format_alone_and_shows_what_migrating_does(programs):
+    def format_and_tables(db, _):
+        tables = sorted(db.tables() - {"earmark_store"})
+        return db.one("SELECT format FROM earmark_store")[0], {
+            table: sorted(db.run(f"SELECT * FROM {table}"), key=repr) for table in tables
+        }
+
+    backend = Store(programs.store)._backend
+    assert (await report(programs.store, since=None)).total.runs
+    old_format, read = await backend.read(format_and_tables)
+    new_format, migrated = await backend.apply(format_and_tables)
+    assert (old_format, new_format, read) == (1, 2, migrated)
+
+
 async def test_finished_workflow_is_handed_back_for_nothing(programs):
     result = await programs.workflow("finished")
     assert (result.status, result.output, len(result.agents), programs.done) == ("complete", FACTS, 5, [])

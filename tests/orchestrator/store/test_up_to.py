@@ -1,0 +1,84 @@
+import asyncio
+from decimal import Decimal
+
+import pytest
+
+from earmark.agents import Agent, Approve, Wait, tool
+from earmark.orchestrator import Envelope, RunNotPermitted, Runtime
+from earmark.orchestrator.testing import ScriptedModel, use
+
+
+def up_to(total, **parts):
+    return Envelope(total, up_to=True, **parts)
+
+
+async def test_run_gets_what_its_tenant_has_left_and_says_so(here, cents):
+    await here.store.set_tenant("acme", budget="2.49")
+    runtime, agent = Runtime(store=here.store), Agent(cents(), max_tokens=10)
+    with pytest.raises(RunNotPermitted):
+        await runtime.run(agent, "Go.", "2.50", tenant="acme")
+    result = await runtime.run(agent, "Go.", up_to("2.50"), tenant="acme", run_id="first")
+    assert (result.status, result.budget) == ("complete", Decimal("2.49"))
+    (note,) = result.notes
+    assert "$2.50" in note and "$2.49" in note
+    assert (await runtime.run(agent, "Go.", up_to("2.50"), tenant="acme", run_id="first")).notes == [note]
+    whole = await runtime.run(agent, "Go.", up_to("1"), tenant="acme")
+    assert (whole.budget, whole.notes) == (1, [])
+
+
+async def test_run_is_lowered_to_its_run_cap(here):
+    await here.store.set_tenant("acme", run_cap="1", feature_caps={"chat": "0.25"})
+    for feature, cap in ((None, 1), ("chat", Decimal("0.25"))):
+        async with Runtime(store=here.store).envelope(up_to("5"), tenant="acme", feature=feature) as run:
+            assert run.remaining == cap
+
+
+@pytest.mark.parametrize(("budget", "parts"), [("0", {}), ("1", {"reserve": "1.50"})])
+async def test_run_is_refused_when_nothing_is_left_for_its_work(here, cents, budget, parts):
+    await here.store.set_tenant("acme", budget=budget)
+    with pytest.raises(RunNotPermitted) as refused:
+        await Runtime(store=here.store).run(Agent(cents()), "Go.", up_to("2", **parts), tenant="acme")
+    assert refused.value.reason == "tenant_budget_exceeded"
+
+
+async def test_run_takes_half_at_once_and_waits_its_turn_for_more(here):
+    await here.store.set_tenant("acme", budget="10")
+
+    async def given():
+        async with runtime.envelope(up_to("8"), tenant="acme") as run:
+            return run.remaining
+
+    async with Runtime(store=here.store) as runtime:
+        async with runtime.envelope("6", tenant="acme"):
+            assert await given() == 4
+        async with runtime.envelope("7", tenant="acme"):
+            waiting = asyncio.create_task(given())
+            while not await here.sql("SELECT 1 FROM runs WHERE status = 'queued'"):
+                await asyncio.sleep(0.001)
+        assert await waiting == 8
+        here.store._backend.wait_s = 0.01
+        async with runtime.envelope("7", tenant="acme"):
+            assert await given() == 3
+        async with runtime.envelope("10", tenant="acme"):
+            with pytest.raises(RunNotPermitted, match="held by other work"):
+                await given()
+    assert (await here.store.tenant("acme")).held == 0
+
+
+@pytest.mark.parametrize(("later", "cap"), [("1", "1"), ("0.50", "0.50"), ("1.50", "1.50"), ("9", "2")])
+async def test_resumed_run_gets_what_is_left_by_then(here, later, cap):
+    @tool(approval=True)
+    async def refund() -> str:
+        return "Refunded."
+
+    model = ScriptedModel(lambda prompt: "Done." if prompt.step else use("refund"))
+
+    async def run(budget, decision):
+        await here.store.set_tenant("acme", budget=budget)
+        runtime = Runtime(store=here.store, approver=lambda _: decision)
+        return await runtime.run(Agent(model, tools=[refund]), "Go.", up_to("2"), tenant="acme", run_id="ticket")
+
+    assert (await run("1", Wait())).status == "waiting"
+    result = await run(later, Approve())
+    assert (result.status, result.budget, model.calls) == ("complete", Decimal(cap), 2)
+    assert len(result.notes) == (cap != "2")
