@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 from earmark.agents.text import encode
 from earmark.orchestrator.testing.script import Prompt
-from earmark.orchestrator.testing.simulator.billing import ApiName, Usage
+from earmark.orchestrator.testing.simulator.billing import ApiName, Tier, Usage
+from earmark.orchestrator.testing.simulator.cache import CacheRequest
 from earmark.orchestrator.testing.simulator.reply import Reply
 from earmark.orchestrator.testing.simulator.rules import Rejection
 from earmark.orchestrator.testing.simulator.transcript import Transcript
@@ -23,6 +24,7 @@ class Request:
     max_tokens: int | None
     searches: bool
     choices: int = 1
+    flex: bool = False
 
     @property
     def model(self) -> str:
@@ -31,6 +33,10 @@ class Request:
     @property
     def streamed(self) -> bool:
         return bool(self.body.get("stream"))
+
+    @property
+    def tier(self) -> Tier:
+        return "flex" if self.flex else "default"
 
     def prompt(self) -> Prompt:
         transcript = self.transcript
@@ -58,6 +64,8 @@ class Api(Protocol):
 
     def read(self, body: Json, *, counting: bool) -> Request:
         """Raises `Rejection` for a request that the provider would not take."""
+
+    def cache_request(self, request: Request) -> CacheRequest: ...
 
     def plain(self, answer: Answer) -> Json: ...
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from earmark.orchestrator.testing.script import Prompt
 
 ApiName = Literal["anthropic", "openai", "openai-chat"]
+Tier = Literal["default", "flex"]
 
 SEARCH_FEE = Decimal("0.01")
 
@@ -25,6 +26,7 @@ class Usage:
     """The whole output, thinking included."""
     thinking: int
     searches: int
+    tier: Tier = "default"
 
     @property
     def cache_write(self) -> int:
@@ -40,12 +42,14 @@ class Rates:
     """Dollars per million tokens.
 
     Cache reads default to a tenth of `input` and writes to 1.25 times it. Writes with the long TTL cost twice `input`.
+    The flex tier halves them all. `long_context` is a number of input tokens, and the rates of any request above it.
     """
 
     input: Decimal
     output: Decimal
     cache_read: Decimal
     cache_write: Decimal
+    long_context: "tuple[int, Rates] | None"
 
     def __init__(
         self,
@@ -53,13 +57,18 @@ class Rates:
         output: str | Decimal = "15",
         cache_read: str | Decimal | None = None,
         cache_write: str | Decimal | None = None,
+        *,
+        long_context: "tuple[int, Rates] | None" = None,
     ) -> None:
+        self.long_context = long_context
         self.input = Decimal(input)
         self.output = Decimal(output)
         self.cache_read = self.input / 10 if cache_read is None else Decimal(cache_read)
         self.cache_write = self.input * Decimal("1.25") if cache_write is None else Decimal(cache_write)
 
     def cost(self, usage: Usage) -> Decimal:
+        if self.long_context and usage.input > self.long_context[0]:
+            return self.long_context[1].cost(usage)
         microdollars = (
             usage.uncached * self.input
             + usage.cache_read * self.cache_read
@@ -67,6 +76,8 @@ class Rates:
             + usage.long_write * self.input * 2
             + usage.output * self.output
         )
+        if usage.tier == "flex":
+            microdollars /= 2
         return microdollars / 1_000_000 + usage.searches * SEARCH_FEE
 
 
@@ -88,3 +99,17 @@ class Exchange:
     """The part of the prompt that was read from the cache."""
     output_tokens: int = 0
     cost: Decimal = Decimal(0)
+    cache_write_tokens: int = 0
+    """The part of the prompt that was billed as a cache write, with either lifetime."""
+    long_cache_write_tokens: int = 0
+    tier: Tier = "default"
+    """The tier that it asked for."""
+
+    @property
+    def cache_key(self) -> str | None:
+        return self.body.get("prompt_cache_key")
+
+    def charge(self, usage: Usage, rates: Rates) -> None:
+        self.input_tokens, self.cached_tokens, self.output_tokens = usage.input, usage.cache_read, usage.output
+        self.cache_write_tokens, self.long_cache_write_tokens = usage.cache_write, usage.long_write
+        self.cost = rates.cost(usage)

@@ -1,11 +1,26 @@
-"""The prompt cache. Entries never expire, and can be read as soon as their request is billed."""
+"""The prompt cache: which prefixes are stored, and until when. `cache_rules` says what each request may do with it."""
 
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from earmark.orchestrator.testing.simulator import tokens
-from earmark.orchestrator.testing.simulator.transcript import Transcript
-
 MINIMUM_TOKENS = 1_024
+
+
+class Breakpoint(NamedTuple):
+    """A place in a prompt where an entry may end."""
+
+    key: Hashable
+    """The prompt up to here, and every setting that must match for a hit."""
+    tokens: int
+    long_ttl: bool = False
+
+
+class CacheRequest(NamedTuple):
+    reads: Sequence[Breakpoint]
+    writes: Sequence[Breakpoint]
+    lifetimes_s: tuple[int, int]
+    """The usual one, and the long one."""
+    free_writes: bool = False
 
 
 class CacheUse(NamedTuple):
@@ -16,19 +31,48 @@ class CacheUse(NamedTuple):
     short_write_end: int = 0
 
 
-class Cache:
-    def __init__(self) -> None:
-        self._stored: dict[tuple[str, str], set[str]] = {}
+class Lookup(NamedTuple):
+    use: CacheUse
+    lifetimes_s: dict[Hashable, int]
+    """The entries that the reply will write or renew."""
 
-    def use(self, model: str, transcript: Transcript) -> CacheUse:
-        """Read the longest stored prefix that a marker covers, and store the marked ones."""
-        prefixes = transcript.prefixes
-        markers = [marker for marker in transcript.markers if prefixes[marker.position].tokens >= MINIMUM_TOKENS]
-        if not markers:
-            return CacheUse()
-        stored = self._stored.setdefault((model, tokens.compact(transcript.schema)), set())
-        covered = prefixes[: max(marker.position for marker in markers) + 1]
-        read_end = next((prefix.tokens for prefix in reversed(covered) if prefix.fingerprint in stored), 0)
-        long_end = max((prefixes[marker.position].tokens for marker in markers if marker.long_ttl), default=0)
-        stored.update(prefixes[marker.position].fingerprint for marker in markers)
-        return CacheUse(read_end, max(read_end, long_end), covered[-1].tokens)
+
+class _Entry(NamedTuple):
+    lifetime_s: int
+    last_used: float
+
+
+class Cache:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._entries: dict[Hashable, _Entry] = {}
+
+    def look_up(self, request: CacheRequest) -> Lookup:
+        """What a request that arrives now reads and writes. The cache is unchanged until `store`."""
+        hits = (point for point in request.reads if self._lifetime_s(point.key))
+        hit = max(hits, key=lambda point: point.tokens, default=Breakpoint(None, 0))
+        hit_lifetime_s = self._lifetime_s(hit.key)
+        lifetimes_s = {hit.key: hit_lifetime_s} if hit_lifetime_s else {}
+        long_end = short_end = hit.tokens
+        for point in request.writes:
+            if point.tokens < MINIMUM_TOKENS:
+                continue
+            if point.tokens <= hit.tokens:  # no write is paid for, so it gains no longer lifetime
+                lifetimes_s[point.key] = self._lifetime_s(point.key) or hit_lifetime_s
+                continue
+            lifetimes_s[point.key] = request.lifetimes_s[point.long_ttl]
+            if not request.free_writes:
+                short_end = max(short_end, point.tokens)
+                long_end = max(long_end, point.tokens if point.long_ttl else 0)
+        return Lookup(CacheUse(hit.tokens, long_end, short_end), lifetimes_s)
+
+    def store(self, lookup: Lookup) -> None:
+        """Call it when the reply begins."""
+        now = self._clock()
+        for key, lifetime_s in lookup.lifetimes_s.items():
+            self._entries[key] = _Entry(max(lifetime_s, self._lifetime_s(key)), now)
+
+    def _lifetime_s(self, key: Hashable) -> int:
+        """Zero for an entry that is missing or has expired."""
+        entry = self._entries.get(key)
+        return entry.lifetime_s if entry and self._clock() < entry.last_used + entry.lifetime_s else 0

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from earmark.orchestrator.testing.simulator.api import Answer, Json, Request, Stream, frame
 from earmark.orchestrator.testing.simulator.billing import ApiName, Usage
-from earmark.orchestrator.testing.simulator.openai_common import OpenAIErrors, Reader
+from earmark.orchestrator.testing.simulator.openai_common import OpenAIApi, Reader
 from earmark.orchestrator.testing.simulator.reply import Reply, deltas, new_id
 from earmark.orchestrator.testing.simulator.rules import Rejection, whole_number
 
 
-class Chat(OpenAIErrors):
+class Chat(OpenAIApi):
     name: ApiName = "openai-chat"
 
     def read(self, body: Json, *, counting: bool) -> Request:
@@ -18,13 +18,15 @@ class Chat(OpenAIErrors):
         choices = whole_number(body, "n", minimum=1) or 1
         if not body["messages"]:
             raise Rejection("Invalid 'messages': at least one is required.")
+        if (body.get("prompt_cache_options") or {}).get("ttl") not in (None, "30m"):
+            raise Rejection("Invalid 'prompt_cache_options.ttl': Chat Completions supports only '30m'.")
         reader = Reader(body, (body.get("response_format") or {}).get("json_schema"))
         for tool in body.get("tools") or ():
             reader.tool(tool, tool.get("function"))
         for message in body["messages"]:
             _read_message(reader, message)
         searches = body.get("web_search_options") is not None
-        return Request(body, reader.finish(), reader.callable_tools, limit, searches, choices)
+        return Request(body, reader.finish(), reader.callable_tools, limit, searches, choices, reader.flex)
 
     def plain(self, answer: Answer) -> Json:
         request, reply, usage = answer
@@ -73,7 +75,7 @@ def _header(request: Request, kind: str) -> Json:
         "object": kind,
         "created": int(time.time()),
         "model": request.model,
-        "service_tier": "default",
+        "service_tier": request.tier,
     }
 
 

@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from earmark.orchestrator.testing.simulator import tokens
 from earmark.orchestrator.testing.simulator.api import Answer, Json, Request, Stream, frame
 from earmark.orchestrator.testing.simulator.billing import ApiName, Usage
+from earmark.orchestrator.testing.simulator.cache import CacheRequest
+from earmark.orchestrator.testing.simulator.cache_rules import anthropic_cache_request
 from earmark.orchestrator.testing.simulator.reply import Reply, deltas, new_id
 from earmark.orchestrator.testing.simulator.rules import Rejection, check_strict, whole_number
 from earmark.orchestrator.testing.simulator.seal import seal, unseal
@@ -48,11 +51,16 @@ class Messages:
         _mark(transcript, body)
         if len(transcript.markers) > MAX_MARKERS:
             raise Rejection(f"At most {MAX_MARKERS} blocks may have cache_control; found {len(transcript.markers)}.")
+        if any(later.long_ttl and not earlier.long_ttl for earlier, later in pairwise(transcript.markers)):
+            raise Rejection("A cache_control with ttl 1h must not come after one with ttl 5m.")
 
         forbidden = (body.get("tool_choice") or {}).get("type") == "none"
         names = () if forbidden else tuple(tool["name"] for tool in tools if "input_schema" in tool)
         searches = any((tool.get("type") or "").startswith("web_search") for tool in tools)
         return Request(body, transcript, names, max_tokens, searches)
+
+    def cache_request(self, request: Request) -> CacheRequest:
+        return anthropic_cache_request(request)
 
     def plain(self, answer: Answer) -> Json:
         request, reply, usage = answer
@@ -157,6 +165,7 @@ def _read_block(transcript: Transcript, block: Json) -> None:
         case "tool_use" | "tool_result" | "thinking", role:
             raise Rejection(f"messages: a `{block['type']}` block cannot be in a {role} message.")
         case _:
+            transcript.images += block["type"] == "image"
             transcript.add(_unmarked(block), _size(block))
 
 

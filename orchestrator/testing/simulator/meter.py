@@ -4,7 +4,7 @@ from earmark.orchestrator.testing.script import Fault, Say
 from earmark.orchestrator.testing.simulator import tokens
 from earmark.orchestrator.testing.simulator.api import Request
 from earmark.orchestrator.testing.simulator.billing import Usage
-from earmark.orchestrator.testing.simulator.cache import Cache, CacheUse
+from earmark.orchestrator.testing.simulator.cache import CacheUse
 from earmark.orchestrator.testing.simulator.reply import Reply
 
 
@@ -15,12 +15,11 @@ def is_billed(fault: Fault | None) -> bool:
     return not (fault.kind in (503, 529) or (400 <= fault.kind < 500 and fault.kind != 408))
 
 
-def measure(request: Request, say: Say, reply: Reply, cache: Cache | None) -> Usage:
+def measure(request: Request, say: Say, reply: Reply, use: CacheUse) -> Usage:
     searches = int(request.searches)
     size = request.transcript.tokens + searches * tokens.SEARCH_RESULTS
     if say.input_tokens is not None:
         size = say.input_tokens
-    use = cache.use(request.model, request.transcript) if cache else CacheUse()
     read_end, long_end, short_end = (min(end, size) for end in use)
     return Usage(
         input=size,
@@ -30,4 +29,5 @@ def measure(request: Request, say: Say, reply: Reply, cache: Cache | None) -> Us
         output=reply.output_tokens * request.choices,
         thinking=reply.thinking_tokens * request.choices,
         searches=searches,
+        tier=request.tier,
     )

@@ -1,15 +1,20 @@
-"""What OpenAI's two APIs share: content parts, strict schemas, automatic caching and errors."""
+"""What OpenAI's two APIs share: content parts, strict schemas, caching, tiers and errors."""
 
 from earmark.orchestrator.testing.simulator import tokens
-from earmark.orchestrator.testing.simulator.api import Json
+from earmark.orchestrator.testing.simulator.api import Json, Request
+from earmark.orchestrator.testing.simulator.cache import CacheRequest
+from earmark.orchestrator.testing.simulator.cache_rules import openai_cache_request
 from earmark.orchestrator.testing.simulator.rules import Rejection, check_strict
-from earmark.orchestrator.testing.simulator.transcript import Marker, Role, Transcript
+from earmark.orchestrator.testing.simulator.transcript import Role, Transcript
 
 MEDIA_TOKENS = {"input_image": tokens.IMAGE, "image_url": tokens.IMAGE, "input_file": tokens.PDF, "file": tokens.PDF}
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-class OpenAIErrors:
+class OpenAIApi:
+    def cache_request(self, request: Request) -> CacheRequest:
+        return openai_cache_request(request)
+
     def error(self, status: int, message: str, code: str | None) -> Json:
         kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         if code == "insufficient_quota":
@@ -36,6 +41,10 @@ class Reader:
     def callable_tools(self) -> tuple[str, ...]:
         return () if self._body.get("tool_choice") == "none" else tuple(self._functions)
 
+    @property
+    def flex(self) -> bool:
+        return self._body.get("service_tier") == "flex"
+
     def tool(self, definition: Json, function: Json | None) -> None:
         self.transcript.define_tool(definition)
         if function:
@@ -59,13 +68,8 @@ class Reader:
                 self.transcript.mark(long_ttl=(point.get("ttl") or self._cache_options.get("ttl")) == "12h")
 
     def finish(self) -> Transcript:
-        transcript = self.transcript
-        transcript.check_answered()
-        if self._cache_options.get("mode") != "explicit":
-            # Automatic caching serves any prefix of an earlier request, as though every block were marked.
-            long_ttl = self._cache_options.get("ttl") == "12h"
-            transcript.markers += (Marker(position, long_ttl) for position in range(len(transcript.prefixes)))
-        return transcript
+        self.transcript.check_answered()
+        return self.transcript
 
 
 def _schema(holder: Json, key: str) -> Json | None:

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from earmark.orchestrator.testing.simulator import tokens
 from earmark.orchestrator.testing.simulator.api import Answer, Json, Request, Stream, frame
 from earmark.orchestrator.testing.simulator.billing import ApiName, Usage
-from earmark.orchestrator.testing.simulator.openai_common import OpenAIErrors, Reader
+from earmark.orchestrator.testing.simulator.openai_common import OpenAIApi, Reader
 from earmark.orchestrator.testing.simulator.reply import deltas, new_id
 from earmark.orchestrator.testing.simulator.rules import Rejection, whole_number
 from earmark.orchestrator.testing.simulator.seal import seal, unseal
 
 MIN_OUTPUT_TOKENS = 16
+READ_INSTRUCTIONS_LAST = ("gpt-6.2", "gpt-6.3")
 
 
-class Responses(OpenAIErrors):
+class Responses(OpenAIApi):
     name: ApiName = "openai"
 
     def read(self, body: Json, *, counting: bool) -> Request:
@@ -23,13 +24,15 @@ class Responses(OpenAIErrors):
         tools = body.get("tools") or []
         for tool in tools:
             reader.tool(tool, tool if tool["type"] == "function" else None)
-        if body.get("instructions"):
+        if body.get("instructions") and body["model"].startswith(READ_INSTRUCTIONS_LAST):
+            reader.transcript.add_uncacheable_instructions(body["instructions"])
+        elif body.get("instructions"):
             _read_item(reader, {"role": "system", "content": body["instructions"]})
         items = body["input"]
         for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
             _read_item(reader, item)
         searches = any(tool["type"].startswith("web_search") for tool in tools)
-        return Request(body, reader.finish(), reader.callable_tools, max_tokens, searches)
+        return Request(body, reader.finish(), reader.callable_tools, max_tokens, searches, flex=reader.flex)
 
     def plain(self, answer: Answer) -> Json:
         request, reply, usage = answer
@@ -46,7 +49,7 @@ class Responses(OpenAIErrors):
             "parallel_tool_calls": request.body.get("parallel_tool_calls") is not False,
             "tool_choice": request.body.get("tool_choice") or "auto",
             "tools": request.body.get("tools") or [],
-            "service_tier": "default",
+            "service_tier": request.tier,
             "usage": _usage(usage) if usage else None,
             "tool_usage": _tool_usage(usage) if usage and usage.searches else None,
         }

@@ -1,7 +1,8 @@
 """The simulator itself: take a request, play the script, bill, answer."""
 
 import asyncio
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from decimal import Decimal
 from functools import partial
@@ -14,7 +15,7 @@ from aiohttp import web
 from earmark.orchestrator.testing.script import Fault, Prompt, Script, player, spelled_out
 from earmark.orchestrator.testing.simulator.api import Answer, Api, Json, Request
 from earmark.orchestrator.testing.simulator.billing import Exchange, Rates
-from earmark.orchestrator.testing.simulator.cache import Cache
+from earmark.orchestrator.testing.simulator.cache import Cache, CacheUse
 from earmark.orchestrator.testing.simulator.chat import Chat
 from earmark.orchestrator.testing.simulator.clients import Clients
 from earmark.orchestrator.testing.simulator.delivery import deliver, json_response, status_of
@@ -44,6 +45,9 @@ class Simulator:
         counting: Whether the token count endpoints exist.
         context_window: The most input tokens that a request may have.
         chunk_delay_s: The pause between the events of a stream.
+        clock: The time in seconds, by which cache entries expire.
+        flex_capacity: Whether OpenAI's flex tier has room, or a function that says so for each request that asks for
+            it. A request that finds none gets an unbilled 429, and the script does not see it.
     """
 
     def __init__(
@@ -55,6 +59,8 @@ class Simulator:
         counting: bool = True,
         context_window: int | None = None,
         chunk_delay_s: float = 0,
+        clock: Callable[[], float] = time.monotonic,
+        flex_capacity: bool | Callable[[], bool] = True,
     ) -> None:
         self.bill = Decimal(0)
         """Dollars billed so far."""
@@ -68,7 +74,8 @@ class Simulator:
         """The most model requests in flight at once."""
         self._player = player(script)
         self._rates = rates
-        self._cache = Cache() if caching else None
+        self._cache = Cache(clock) if caching else None
+        self._has_flex_capacity = flex_capacity if callable(flex_capacity) else lambda: flex_capacity
         self._counting = counting
         self._context_window = context_window
         self._chunk_delay_s = chunk_delay_s
@@ -128,9 +135,11 @@ class Simulator:
         self.peak = max(self.peak, self._in_flight)
         try:
             request = self._read(api, body, counting=False)
-            exchange.prompt = request.prompt()
+            exchange.prompt, exchange.tier = request.prompt(), request.tier
             if self._context_window is not None and request.transcript.tokens > self._context_window:
                 raise api.too_long(request.transcript.tokens, self._context_window)
+            if request.flex and not self._has_flex_capacity():
+                raise Rejection("The flex tier has no capacity right now.", code="resource_unavailable", status=429)
             return await self._answer(api, http, request, exchange)
         except Rejection as rejection:
             exchange.status = rejection.status
@@ -163,7 +172,7 @@ class Simulator:
 
     async def _answer(self, api: Api, http: web.Request, request: Request, exchange: Exchange) -> web.StreamResponse:
         # A task of its own, so that a client who leaves while the script is deciding is still billed.
-        play = asyncio.create_task(self._play(request, exchange))
+        play = asyncio.create_task(self._play(api, request, exchange))
         self._plays.add(play)
         play.add_done_callback(partial(self._played, exchange))
         await asyncio.wait([play])
@@ -174,7 +183,8 @@ class Simulator:
             await asyncio.sleep(delay_s)
         return await deliver(http, api, answer, fault, self._chunk_delay_s)
 
-    async def _play(self, request: Request, exchange: Exchange) -> Outcome:
+    async def _play(self, api: Api, request: Request, exchange: Exchange) -> Outcome:
+        lookup = self._cache and self._cache.look_up(api.cache_request(request))
         chosen = self._player(exchange.prompt)
         move = spelled_out(await chosen if isawaitable(chosen) else chosen)
         say, fault = (move.say, move) if isinstance(move, Fault) else (move, None)
@@ -182,11 +192,11 @@ class Simulator:
         exchange.status = status_of(fault, streamed=request.streamed)
         usage = None
         if is_billed(fault):
-            usage = measure(request, say, reply, self._cache)
-            exchange.input_tokens, exchange.cached_tokens = usage.input, usage.cache_read
-            exchange.output_tokens = usage.output
-            exchange.cost = self._rates_for(request.model).cost(usage)
+            usage = measure(request, say, reply, lookup.use if lookup else CacheUse())
+            exchange.charge(usage, self._rates_for(request.model))
             self.bill += exchange.cost
+        if self._cache and lookup and exchange.status == 200:
+            asyncio.get_running_loop().call_later(say.delay_s, self._cache.store, lookup)
         return Outcome(Answer(request, reply, usage), fault, say.delay_s)
 
     def _played(self, exchange: Exchange, play: asyncio.Task[Outcome]) -> None:

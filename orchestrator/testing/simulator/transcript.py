@@ -16,6 +16,11 @@ class Prefix(NamedTuple):
 
     fingerprint: str
     tokens: int
+    role: Role | None
+    """None for a tool's definition."""
+    message: int
+    block: int
+    """Its number among the request's blocks, where a tool result with all its parts is one."""
 
 
 class Marker(NamedTuple):
@@ -35,7 +40,10 @@ class Transcript:
         self.prefixes: list[Prefix] = []
         self.markers: list[Marker] = []
         self.replies = 0
+        self.images = 0
         self.role: Role | None = None
+        self._blocks = 0
+        self._uncacheable_tokens = 0
         self._messages: list[tuple[Role, list[str]]] = []
         self._hash = blake2b(digest_size=16)
         self._call_ids: set[str] = set()
@@ -69,7 +77,16 @@ class Transcript:
         """Add a block that scripts are not shown."""
         self._hash.update(json.dumps((self.role, block), sort_keys=True).encode())
         self.tokens += size
-        self.prefixes.append(Prefix(self.fingerprint, self.tokens))
+        self._blocks += self.role != "tool"
+        cacheable = self.tokens - self._uncacheable_tokens
+        self.prefixes.append(Prefix(self.fingerprint, cacheable, self.role, len(self._messages), self._blocks))
+
+    def add_uncacheable_instructions(self, text: str) -> None:
+        """Add instructions that the model reads after the messages, so that they are in no prefix."""
+        size = tokens.PER_MESSAGE + tokens.in_text(text)
+        self.tokens += size
+        self._uncacheable_tokens += size
+        self._messages.append(("system", [text]))
 
     def add_text(self, text: str) -> None:
         self.add(text, tokens.in_text(text))
@@ -89,6 +106,7 @@ class Transcript:
             raise Rejection(f"The tool result for {call_id} has no unanswered tool call right before it.")
         self._unanswered.remove(call_id)
         self.begin("tool")
+        self._blocks += 1
         self.add((call_id, failed), 0)
 
     def mark(self, *, long_ttl: bool) -> None:
