@@ -21,7 +21,7 @@ _COUNTED = frozenset({"model", "system", "tools", "tool_choice", "thinking", "ou
 _FIELDS = _COUNTED | {
     *("cache_control", "service_tier", "speed", "inference_geo", "output_format", "context_management"),
     *("metadata", "stop_sequences", "temperature", "top_p", "top_k", "diagnostics"),
-    *("user_profile_id", "workspace_id", "billing_policy", "fallback_credit_token"),
+    *("user_profile_id", "workspace_id", "billing_policy", "fallback_credit_token", "server_timeout_minutes"),
 }
 _CLIENT_TOOLS = {"bash_": 512, "text_editor_": 1_024, "memory_": 2_048, "computer_": 8_192, "browser_": 16_384}
 """Tools that the vendor defines and the client runs, with room for their hidden definitions."""
@@ -122,7 +122,7 @@ class Messages(Api):
         for edit in (fields.get("context_management") or {}).get("edits") or ():
             billing.server_edits_prompt = True
             if not edit["type"].startswith("clear_"):
-                billing.refuse("server-side compaction")
+                billing.refuse("server-side compaction", "compaction")
         tiers = {fields.get("speed"), fields.get("service_tier")} - {None, "standard", "standard_only"}
         billing.tier = "+".join(sorted(map(str, tiers))) or None
         billing.regional = fields.get("inference_geo") != "global"  # omitted means the workspace's setting
@@ -213,7 +213,7 @@ def _tool(tool: Json, billing: BillingFacts) -> None:
     elif hidden := next((tokens for prefix, tokens in _CLIENT_TOOLS.items() if kind.startswith(prefix)), 0):
         billing.allowance += hidden
     else:
-        billing.refuse(f"the hosted tool {kind}", metered=kind.startswith(_METERED_TOOLS))
+        billing.refuse(f"the hosted tool {kind}", kind, metered=kind.startswith(_METERED_TOOLS))
 
 
 def _blocks(content: Any, billing: BillingFacts) -> None:
@@ -246,9 +246,9 @@ def _blocks(content: Any, billing: BillingFacts) -> None:
                 billing.allowance += TOOL_PROMPT
                 _tool(block["tool"].get("definition", block["tool"]), billing)
             case _ if kind.endswith(("_tool_use", "_tool_result")):  # a hosted tool's earlier work, partly encrypted
-                billing.opaque = True
+                billing.earlier_items += (block.get("tool_use_id") or block.get("id") or "",)
             case _:
-                billing.refuse(f"content of type {kind}")
+                billing.refuse_unknown("content of type", kind)
 
 
 class _Stream(StreamAssembler):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from earmark.guards.limits import EFFORTS
 from earmark.orchestrator.wire.encoding import Json, encode
@@ -17,6 +17,26 @@ TOOL_PROMPT = 1_024
 """Covers every published size of the hidden prompt that comes with tools or an output format."""
 
 
+HISTORY = "history held by the server"
+"""The name of the feature that is bounded once the replies that it refers to are known."""
+
+
+class Feature(NamedTuple):
+    """A part of a request that has no provable cost."""
+
+    description: str
+    name: str | None
+    """What a gateway's operator calls it; None if no setting can admit it."""
+    is_metered: bool
+    """Its whole cost shows in the usage."""
+    is_unknown: bool
+    """It is a field or a type that is not on an allow-list, and so may well be free."""
+
+
+_MAX_FEATURES = 64
+_TOO_MANY = Feature(f"more than {_MAX_FEATURES} unknown fields and hosted tools", None, False, False)
+
+
 @dataclass(slots=True)
 class BillingFacts:
     """Filled in by an API's `inspect` methods, which accept what they know and refuse the rest."""
@@ -27,6 +47,9 @@ class BillingFacts:
     """Some input has a size that only the provider knows, such as a PDF."""
     sealed: tuple[str, ...] = ()
     """Replayed reasoning, whose size is known only from the reply that it came in."""
+    earlier_items: tuple[str, ...] = ()
+    """The ids of items of earlier replies that the provider expands, such as a hosted tool's results."""
+    features: tuple[Feature, ...] = ()
     unbounded: str | None = None
     """The first feature found that has no provable cost."""
     unmetered: bool = False
@@ -43,14 +66,33 @@ class BillingFacts:
     server_edits_prompt: bool = False
     """The provider may show the model other parts of the prefix next time, so usage is no anchor."""
 
-    def refuse(self, feature: str, *, metered: bool = False) -> None:
-        self.unbounded = self.unbounded or feature[:100]
-        self.unmetered |= not metered
+    def refuse(self, feature: str, name: str | None = None, *, metered: bool = False) -> None:
+        self._add(Feature(feature[:100], name, metered, is_unknown=False))
+
+    def refuse_unknown(self, what: str, name: str) -> None:
+        self._add(Feature(f"{what} {name}"[:100], str(name), is_metered=False, is_unknown=True))
+
+    def _add(self, feature: Feature) -> None:
+        if feature in self.features:
+            return
+        if len(self.features) >= _MAX_FEATURES:
+            feature = _TOO_MANY
+        self.features = (*self.features[:_MAX_FEATURES], feature)
+        self.unbounded = self.unbounded or feature.description
+        self.unmetered |= not feature.is_metered
+
+    def without(self, features: Collection[Feature]) -> Self:
+        """These facts, once the cost of some features is provided for in another way."""
+        rest = replace(self, features=(), unbounded=None, unmetered=False)
+        for feature in self.features:
+            if feature not in features:
+                rest._add(feature)
+        return rest
 
     def allow_only(self, fields: Json, known: Collection[str], where: str = "") -> None:
         for name, value in fields.items():
             if name not in known and value is not None:
-                self.refuse(f"the field {where}{name}")
+                self.refuse_unknown("the field", f"{where}{name}")
 
     def media(self, encoded: Any, tokens: int | None) -> None:
         """Count an image or a file by `tokens`, if it has a limit, rather than by its bytes."""
@@ -88,8 +130,8 @@ class BillingFacts:
             server_edits_prompt=self.server_edits_prompt or item.server_edits_prompt,
         )
         merged.ask_effort(item.effort)
-        if item.unbounded:
-            merged.refuse(item.unbounded, metered=not item.unmetered)
+        for feature in item.features:
+            merged._add(feature)
         return merged
 
 

@@ -15,6 +15,7 @@ _FIELDS = openai_common.SHARED_FIELDS | {
 _MESSAGE_FIELDS = frozenset(
     {"role", "content", "name", "tool_calls", "tool_call_id", "function_call", "refusal", "annotations", "parsed"}
     | {"reasoning_content", "reasoning"}
+    | {"provider_specific_fields"}  # LiteLLM leaves it on the replies that its users send back
 )
 _THINKING = ("reasoning_content", "reasoning")
 """Where other servers put thinking, which some of them need back."""

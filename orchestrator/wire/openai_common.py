@@ -69,10 +69,17 @@ def inspect_tools(tools: Any, billing: BillingFacts) -> None:
                 inspect_tools(tool["tools"], billing)
             case "custom":
                 pass
-            case _ if kind in _CLIENT_TOOLS or (kind == "tool_search" and tool.get("execution") == "client"):
+            case _ if kind in _CLIENT_TOOLS or _runs_on_client(tool):
                 billing.allowance += 4_096
             case _:
-                billing.refuse(f"the hosted tool {kind}", metered=kind in ("web_search", "tool_search"))
+                billing.refuse(f"the hosted tool {kind}", kind, metered=kind in ("web_search", "tool_search"))
+
+
+def _runs_on_client(tool: Json) -> bool:
+    """Some tools can run on either side."""
+    if tool["type"] == "shell":
+        return (tool.get("environment") or {}).get("type") == "local"
+    return tool["type"] == "tool_search" and tool.get("execution") == "client"
 
 
 def inspect_format(schema: Any, billing: BillingFacts) -> None:
@@ -92,7 +99,7 @@ def inspect_parts(content: Any, model: str, billing: BillingFacts) -> None:
             case "file" | "input_file":
                 billing.media(part.get("file", part).get("file_data"), None)
             case _ if kind not in _TEXT_PARTS:
-                billing.refuse(f"content of type {kind}")
+                billing.refuse_unknown("content of type", kind)
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> ToolCall:

@@ -4,15 +4,18 @@ from earmark.agents.host import Settings
 from earmark.agents.messages import Message, Reply, ToolResults, Usage
 from earmark.orchestrator.wire import openai_common
 from earmark.orchestrator.wire.api import NO_TEXT, ErrorInReply, PrefixVariant, StreamAssembler, raise_if_failed
-from earmark.orchestrator.wire.billing_facts import BillingFacts
+from earmark.orchestrator.wire.billing_facts import HISTORY, BillingFacts
 from earmark.orchestrator.wire.encoding import Json
 
-_COUNTED = frozenset({"model", "instructions", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text"})
-_SERVER_HISTORY = ("previous_response_id", "conversation")
+_COUNTED = frozenset(
+    {"model", "instructions", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text"}
+    | {"previous_response_id"}
+)
 _FIELDS = (
     openai_common.SHARED_FIELDS
     | _COUNTED
-    | {*_SERVER_HISTORY, "include", "truncation", "max_tool_calls", "background", "multi_agent"}
+    | {"conversation", "include", "truncation", "max_tool_calls", "background", "multi_agent"}
+    | {"client_metadata", "context_compression", "continuation_id"}
 )
 _CLIENT_CALLS = ("function_call", "custom_tool_call", "apply_patch_call", "local_shell_call", "computer_call")
 
@@ -74,9 +77,12 @@ class Responses(openai_common.OpenAIApi):
             billing.ask_effort("ultra")
         if fields.get("background"):
             billing.refuse("background mode")
-        for name in _SERVER_HISTORY:
-            if fields.get(name):
-                billing.refuse(f"history held by the server ({name})", metered=True)
+        if fields.get("previous_response_id"):
+            billing.opaque = True
+            billing.refuse(f"{HISTORY} (previous_response_id)", HISTORY, metered=True)
+        if fields.get("conversation"):
+            billing.server_edits_prompt = True
+            billing.refuse(f"{HISTORY} (conversation)", "conversation", metered=True)
         openai_common.inspect_shared(fields, billing)
         openai_common.inspect_format(((fields.get("text") or {}).get("format") or {}).get("schema"), billing)
         _reasoning(fields.get("reasoning") or {}, billing)
@@ -93,16 +99,19 @@ class Responses(openai_common.OpenAIApi):
                 billing.allow_only(item, ("type", "id", "reasoning"), "configuration_update.")
                 _reasoning(item.get("reasoning") or {}, billing)
             case "item_reference":
-                billing.refuse("history held by the server (item_reference)", metered=True)
+                billing.earlier_items += (item["id"],)
+                billing.refuse(f"{HISTORY} (item_reference)", HISTORY, metered=True)
+            case "shell_call" | "shell_call_output":  # the command and what it printed are written out
+                pass
             case _ if kind in _CLIENT_CALLS or kind == "tool_search_call":
                 pass
             case _ if kind.removesuffix("_output") in _CLIENT_CALLS:
                 output = item.get("output")
                 openai_common.inspect_parts([output] if isinstance(output, dict) else output, model, billing)
             case _ if kind == "compaction" or kind.endswith("_call"):  # earlier hosted work, which the server expands
-                billing.opaque = True
+                billing.earlier_items += (item.get("id") or "",)
             case _:
-                billing.refuse(f"an item of type {kind}")
+                billing.refuse_unknown("an item of type", kind)
 
     def count_body(self, fields: Json, items: list[Json]) -> Json:
         return {name: value for name, value in fields.items() if name in _COUNTED} | {"input": items}
@@ -149,7 +158,7 @@ def _reasoning(reasoning: Json, billing: BillingFacts) -> None:
     billing.allow_only(reasoning, ("effort", "summary", "generate_summary", "context", "mode"), "reasoning.")
     billing.ask_effort(reasoning.get("effort"))
     if reasoning.get("mode") not in (None, "standard"):
-        billing.refuse(f"reasoning mode {reasoning['mode']}", metered=True)
+        billing.refuse(f"reasoning mode {reasoning['mode']}", "reasoning.mode", metered=True)
 
 
 class _Stream(StreamAssembler):

@@ -120,7 +120,7 @@ class Request:
         self._append(encode(item))
         self.allow(billing.allowance + billing.tool_loads * len(self.prefix.encoded))
         self.billing = self.billing.including(billing)
-        if billing.opaque or not (paid_for or set()).issuperset(billing.sealed):
+        if billing.opaque or billing.earlier_items or not (paid_for or set()).issuperset(billing.sealed):
             self._opaque += (len(self.items),)
         if paid_for:
             self._discount(item, paid_for)
