@@ -159,7 +159,12 @@ class Endpoints:
             listeners=self._listeners,
             watched=bool(self._listeners),
         )
-        run = RunState(settings, Account(None), holds=holds, margins=self._margins(caller.key.tenant, caller.run))
+        run = RunState(
+            settings,
+            holds.account if holds else Account(None),
+            holds=holds,
+            margins=self._margins(caller.key.tenant, caller.run),
+        )
         return BranchState(run, run.account, self._chain, path=caller.agent)
 
 

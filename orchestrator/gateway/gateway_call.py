@@ -7,10 +7,10 @@ from aiohttp import web
 
 from earmark.agents.errors import Stopped
 from earmark.agents.messages import Reply
-from earmark.orchestrator.budget.money import Pico, to_usd
+from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.gateway import shared_usage
 from earmark.orchestrator.gateway.callers import Caller
-from earmark.orchestrator.gateway.holds import GatewayHolds, TooLarge
+from earmark.orchestrator.gateway.holds import GatewayHolds, NeedsCount
 from earmark.orchestrator.gateway.relay import Relay
 from earmark.orchestrator.providers import gateway_headers
 from earmark.orchestrator.providers.route import Route
@@ -21,9 +21,6 @@ from earmark.orchestrator.runtime.attempt.pending_call import PendingCall
 from earmark.orchestrator.runtime.attempt.quote import Quote
 from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.wire.client_requests import ClientRequest, UsageCache
-
-_FITTINGS = 3
-"""How often a call is fitted to room that others then take first. After that it asks for its floor."""
 
 
 class GatewayCall(PendingCall):
@@ -46,23 +43,21 @@ class GatewayCall(PendingCall):
         super().__init__(state, route, request, limit, floor, None)
         self._parsed, self._caller, self._holds = parsed, caller, holds
         self._usage_cache = usage_cache
-        self._room: Pico | None = None
+        self._needs_count = False
         if not route.throttle.is_limited:
             self.throttle = None  # a provider's 429 is for the client to act on
 
     async def quote(self) -> Quote:
         """First at the cheap bound, which the store takes if there is plenty of room. Then as tight as it can be."""
-        holds, route, room = self._holds, self.route, self._room
+        holds, route = self._holds, self.route
         quote = await super().quote()
-        is_tight = room is not None or holds.queue_ahead or (self._caller.input_bound or 2**62) < quote.input_bound
+        is_tight = self._needs_count or holds.queue_ahead or (self._caller.input_bound or 2**62) < quote.input_bound
         if is_tight:
             quote = self.lowered(await self.counted(always=True))
         holds.is_rough = not (is_tight or self.request.is_counted) and route.countable and route.transport.can_count
         least = quote if self.min_tokens == self.max_tokens else quote.at(min(quote.limit, self.floor))
-        holds.least = least.hold
-        if room is None or quote.hold <= room:
-            return quote
-        return least if room < least.hold else quote.at(quote.output_within(room))
+        holds.least, holds.per_output = least.hold, quote.per_output
+        return quote
 
     async def forward(self, client: web.BaseRequest) -> web.StreamResponse:
         """Raises `Stopped` unless there is an answer of the provider's to pass on."""
@@ -91,12 +86,10 @@ class GatewayCall(PendingCall):
         return relay.stream
 
     async def _attempt(self) -> Reply:
-        for _ in range(_FITTINGS):
-            try:
-                return await attempt(self)
-            except TooLarge as too_large:
-                self._room = too_large.room
-        self._room = 0
+        try:
+            return await attempt(self)
+        except NeedsCount:
+            self._needs_count = True
         return await attempt(self)
 
     async def _remember(self, reply: Reply) -> None:

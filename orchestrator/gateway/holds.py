@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from earmark.guards import Refusal
-from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.gateway.callers import Caller
-from earmark.orchestrator.ledger import Row
+from earmark.orchestrator.ledger import Account, Row
 from earmark.orchestrator.runtime.resume.journal import unavailable
 from earmark.orchestrator.store.batch import Write
 from earmark.orchestrator.store.ceilings import HoldDecision, HoldRequest
@@ -24,11 +23,8 @@ _SCOPES = {"tenant_budget_exceeded": 1, "workflow_budget_exceeded": 2, "agent_bu
 QueueKey = tuple[str, ...]
 
 
-class TooLarge(Exception):
-    """The hold was not placed, and a smaller one may be. The call keeps its place in the queue."""
-
-    def __init__(self, room: Pico) -> None:
-        self.room = room
+class NeedsCount(Exception):
+    """The hold was not placed, since a count may make it smaller. The call keeps its place in the queue."""
 
 
 class WaitQueues:
@@ -48,7 +44,8 @@ class GatewayHolds:
     def __init__(self, store: Store, queues: WaitQueues, caller: Caller) -> None:
         self.store, self._queues, self._caller = store, queues, caller
         self._names = (caller.key.tenant, caller.run, caller.agent)
-        self.least, self.is_rough = 0, False
+        self.account = Account(None)
+        self.least, self.per_output, self.is_rough = 0, 0, False
         """As in `HoldRequest`, for the next hold."""
         self.decision: HoldDecision | None = None
         self._maybe_held: Row | None = None
@@ -79,9 +76,12 @@ class GatewayHolds:
                         await settled.wait()
         except StoreUnavailable as trouble:
             return unavailable(trouble)
-        if decision.shrink_to is not None:
-            raise TooLarge(decision.shrink_to)
+        if decision.needs_count:
+            raise NeedsCount
         self.leave_queue()
+        if lowered := decision.lowered:
+            self.account.lower(row, lowered.hold)
+            row.output_limit = lowered.output_limit
         return decision.refusal
 
     async def _join(self, queue: QueueKey) -> None:
@@ -102,7 +102,10 @@ class GatewayHolds:
     async def _request_hold(self, row: Row) -> HoldDecision:
         caller, self._maybe_held, row.at = self._caller, row, self.store._backend.now()
         gives_up = bool(self._queue) and asyncio.get_running_loop().time() >= self._deadline
-        request = HoldRequest(row, caller.key, caller.run_cap, self.least, self.is_rough, gives_up)
+        leaves_room = not caller.input_bound  # a runtime, which sends its bound, has shared out its money itself
+        request = HoldRequest(
+            row, caller.key, caller.run_cap, self.least, self.is_rough, gives_up, self.per_output, leaves_room
+        )
         decision: HoldDecision = await self.store._backend.commit(
             Write(caller.key.tenant, caller.run, gateway_hold=request)
         )

@@ -80,6 +80,11 @@ class Account:
         row.charge, row.basis = charge, basis
         self.charge(charge, row.hold, charge if basis == "assumed" else 0)
 
+    def lower(self, row: Row, hold: Pico) -> None:
+        """Make an open hold smaller, before its call is sent."""
+        self.charge(0, row.hold - hold)
+        row.hold = hold
+
     def charge(self, amount: Pico, released: Pico = 0, assumed: Pico = 0) -> None:
         """Record spend. With nothing `released`, it was held and settled in another process."""
         account: Account | None = self

@@ -1,7 +1,7 @@
 """A gateway's holds. Its runs have no end, so each call is held against its agent, run and tenant at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from earmark.guards import Refusal
@@ -9,6 +9,7 @@ from earmark.orchestrator.budget.money import Pico, shown
 from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.store import calls, keys, tenants
 from earmark.orchestrator.store.database import Database
+from earmark.orchestrator.store.fair_share import output_share
 from earmark.orchestrator.store.leases import Lease
 
 _RUN = """
@@ -29,24 +30,32 @@ class HoldRequest(NamedTuple):
     least: Pico
     """The hold at the lowest output limit that the call will take."""
     is_rough: bool = False
-    """A count would make the hold smaller, so it is placed only if it takes at most half of the room."""
+    """A count would make the hold smaller, so it is placed only if `least` takes at most half of the room."""
     gives_up: bool = False
+    per_output: Pico = 0
+    """What each token of the output limit adds to the hold."""
+    leaves_room: bool = True
+    """Whether its limit is lowered for other calls' sake, and not only to fit."""
 
 
 class HoldDecision(NamedTuple):
-    """With neither `refusal` nor `shrink_to`, the hold was placed."""
+    """With neither `refusal` nor `needs_count`, the hold was placed."""
 
     refusal: Refusal | None = None
     waits: bool = False
     """Only other calls' open holds are in the way."""
-    shrink_to: Pico | None = None
-    """The room that there is, if the call is to be priced again for it."""
+    needs_count: bool = False
+    """The call is to have its input counted, and ask again."""
     run_left: Pico | None = None
     tenant_left: Pico | None = None
+    lowered: Row | None = None
+    """What was held in place of the request's row, if its output limit was lowered."""
+    is_final: bool = False
+    """The call would be refused even with nothing else in flight."""
 
     @property
     def is_held(self) -> bool:
-        return self.refusal is None and self.shrink_to is None
+        return self.refusal is None and not self.needs_count
 
 
 @dataclass(slots=True)
@@ -150,7 +159,7 @@ def hold(db: Database, now: float, lease: Lease, requests: Sequence[HoldRequest]
     decisions = [_decide(ceilings, request) for request in requests]
     # A call that was given up on while it queued has its settlement on the way, and must not be held after it.
     admitted = [
-        request.row
+        decision.lowered or request.row
         for request, decision in zip(requests, decisions, strict=True)
         if decision.is_held and not request.row.basis
     ]
@@ -159,7 +168,7 @@ def hold(db: Database, now: float, lease: Lease, requests: Sequence[HoldRequest]
 
 
 def _decide(ceilings: Ceilings, request: HoldRequest) -> HoldDecision:
-    (run, _, feature, agent), amount, tenant = request.row.identity, request.row.hold, request.key.tenant
+    (run, _, feature, agent), tenant = request.row.identity, request.key.tenant
     if not ceilings.is_active(request.key.id):
         return HoldDecision(keys.INVALID)
     if unknown := ceilings.unknown(tenant):
@@ -176,20 +185,34 @@ def _decide(ceilings: Ceilings, request: HoldRequest) -> HoldDecision:
         limits.append(ceilings.agent(run, tenant, agent, state.agent_cap))
     limits += [of_run, of_tenant] if of_run else [of_tenant]
     room = min([left for ceiling in limits if (left := ceiling.left) is not None])
-    refusal, waits, shrink_to = None, False, None
-    if amount * (2 if request.is_rough else 1) <= room:
-        for ceiling in limits:
-            ceiling.held += amount
-    elif request.is_rough or request.least <= room:
-        shrink_to = room
-    else:
+    refusal, waits, lowered, is_final = None, False, None, False
+    needs_count = request.is_rough and 2 * request.least > room
+    if request.least <= room and not needs_count:
+        lowered = _lowered(request, room, limits[1:])
+        for ceiling in limits[1:]:  # the first is for each call alone
+            ceiling.held += (lowered or request.row).hold
+    elif not needs_count:
         short = [ceiling for ceiling in limits if ceiling.left is not None and request.least > ceiling.left]
         for_good = [ceiling for ceiling in short if ceiling.spent + request.least > (ceiling.cap or 0)]
         blocker, waits = (for_good or short)[0], not (for_good or request.gives_up)
-        refusal = blocker.refusal(request.least)
-        if not waits:
+        refusal, is_final = blocker.refusal(request.least), bool(for_good)
+        if is_final:
             ceilings.note_refusal(run, tenant, blocker)
-    return HoldDecision(refusal, waits, shrink_to, of_run.left if of_run else None, of_tenant.left)
+    return HoldDecision(refusal, waits, needs_count, of_run.left if of_run else None, of_tenant.left, lowered, is_final)
+
+
+def _lowered(request: HoldRequest, room: Pico, shared: Sequence[Ceiling]) -> Row | None:
+    """The call's row at a lower output limit, if its own doesn't fit `room` or would starve other calls."""
+    row, rate = request.row, request.per_output
+    if row.hold == request.least:
+        return None
+    for_input = row.hold - row.output_limit * rate
+    for_output = room - for_input
+    for ceiling in shared if request.leaves_room else ():
+        if ceiling.left is not None:
+            for_output = min(for_output, output_share(ceiling.left - for_input, rate, is_alone=not ceiling.held))
+    limit = max(for_output, request.least - for_input) // rate
+    return replace(row, hold=for_input + limit * rate, output_limit=limit) if limit < row.output_limit else None
 
 
 def _lowest(one: Pico | None, other: Pico | None) -> Pico | None:

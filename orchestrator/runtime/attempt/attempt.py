@@ -26,11 +26,12 @@ async def attempt(call: PendingCall) -> Reply:
         await check_guards(state, call.kind, route.name, quote, request, call.failures)
         hold = Hold(state, _row(call, quote))
         await hold.announce()
+        limit = hold.row.output_limit  # a gateway's store may have lowered it
         if route.via_gateway:
             request.labels = _labels(call, quote)
         timeout_s, send = state.chain.limits.call_timeout_s, call.transport.send
-        call.answer = await hold.send(timeout_s, call.throttle, send, request, quote.limit, call.sink)
-        usage, is_plausible, reply = route.read(request, quote.limit, call.answer.body)
+        call.answer = await hold.send(timeout_s, call.throttle, send, request, limit, call.sink)
+        usage, is_plausible, reply = route.read(request, limit, call.answer.body)
         _settle(call, hold, usage, is_plausible)
         if isinstance(reply, CallFailed):
             raise reply

@@ -69,8 +69,8 @@ async def test_figure_that_sets_the_hold_must_be_a_count(start, model, fields, c
     await assert_refused(front, await front.call(front.body(limit=None, **fields)), 400, "malformed_request", cause)
 
 
-async def test_hold_too_large_for_any_store_is_refused_even_with_no_caps(start):
-    front = await start(model="openai-chat:flat", caps={"budget": None})
+async def test_hold_too_large_for_any_store_is_refused_under_the_largest_budget(start):
+    front = await start(model="openai-chat:flat", caps={"budget": "1000000"})
 
     answer = await front.call(front.body(n=10**15))
 
