@@ -20,7 +20,7 @@ from saved_output import read_figures
 
 NOTES = """\
 The peer is pydantic-ai with caching on, 4 workers at a time, a free plan, and its reserve and cache lifetime tuned in
-hindsight. It stops a worker by taking its tool away, and always uses the standard tier.
+hindsight. It stops a worker with tool_choice none, and always uses the standard tier.
 The ceiling pays for each page once, and for no plan, history or fault.
 A bill above the budget is marked ! and scores nothing. The effect on a real model's quality is not measured."""
 

@@ -1,7 +1,7 @@
 """The peer: pydantic-ai with caching on, and the reserve and cache lifetime that do best in hindsight.
 
 Its plan is free, and it sees the provider's bill as it grows. When the bill reaches the budget less the reserve, its
-workers lose their tool, so they write up, and no more start.
+workers get `tool_choice: none`, so they write up, and no more start.
 """
 
 import asyncio
@@ -9,7 +9,7 @@ from decimal import Decimal
 from functools import partial
 
 from list_prices import context_window
-from pydantic_ai import Agent, ModelAPIError, Tool, UsageLimits
+from pydantic_ai import Agent, ModelAPIError, UsageLimits
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
@@ -68,9 +68,9 @@ async def workflow(job, simulator, *, reserve, long_cache):
     def has_money():
         return simulator.bill < Decimal(job.budget) * (1 - reserve)
 
-    async def offer(context, definition):
+    def worker_settings(context):
         used = max((each.usage.input_tokens for each in context.messages if each.kind == "response"), default=0)
-        return definition if has_money() and used < room else None
+        return cache_settings(job, long_cache) | ({} if has_money() and used < room else {"tool_choice": "none"})
 
     async def ask(agent, task):
         limits = UsageLimits(request_limit=None)
@@ -81,12 +81,11 @@ async def workflow(job, simulator, *, reserve, long_cache):
                 raise
             return ""
 
-    tools = [Tool(job.tool(), prepare=offer)]
-    worker = Agent(model, instructions=job.briefing, tools=tools, model_settings=cache_settings(job, long_cache))
+    worker = Agent(model, instructions=job.briefing, tools=[job.tool()], model_settings=worker_settings)
 
     async def work(shelf):
         async with places:
             return await ask(worker, task_for(shelf)) if has_money() else ""
 
     reports = await asyncio.gather(*map(work, range(len(job.shelves))))
-    return await ask(Agent(model), "\n\n".join([GOAL, *reports]))
+    return await ask(Agent(model), "\n\n".join([GOAL, *filter(None, reports)]))
