@@ -20,7 +20,7 @@ text{font:12px system-ui,-apple-system,"Segoe UI",Helvetica,Arial,sans-serif;fil
 line{stroke:#767e89;stroke-dasharray:3 3}"""
 WIDTH, LEFT, TOP = 820, 200, 78
 PANEL, LONGEST_BAR, ROW, GAP = 208, 148, 18, 7
-FACTS_PANEL, FACTS_LEFT, CEILING_BAR, FACTS_ROW = 412, 162, 120, 21
+FACTS_PANEL, FACTS_LEFT, CEILING_BAR, FACTS_ROW = 410, 166, 104, 21
 MODES = {
     "envelope": "envelope",
     "shared": "shared limit",
@@ -98,13 +98,13 @@ def facts_row(result, x, y):
     if peers:
         parts.append(
             text(
-                end + 42,
+                end + 46,
                 y,
                 f"{ours / peers:.2f}\N{MULTIPLICATION SIGN}",
                 "end " + ("ours" if ours >= peers else "over"),
             )
         )
-    return [*parts, text(end + 48, y, f"{ours} to {peers}")]
+    return [*parts, text(end + 52, y, f"{ours} vs {peers}")]
 
 
 def facts_bought(figures, top):

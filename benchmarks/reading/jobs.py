@@ -94,9 +94,9 @@ SONNET, SOL = "anthropic:claude-sonnet-5-6", "openai:gpt-6.2-sol"
 LOPSIDED = (2, 70, 1, 4, 1, 2, 35, 3, 1, 50)
 
 JOBS = {
-    "nickel": Job("anthropic:claude-haiku-4-5", "0.05", (8,) * 5, 900, briefing_tokens=300),
-    "nickel-luna": Job("openai:gpt-6-luna", "0.05", (25,) * 8, 2_500),
-    "quarter": Job(SONNET, "0.25", (5,) * 10, 2_200),
+    "tiny-budget": Job("anthropic:claude-haiku-4-5", "0.05", (8,) * 5, 900, briefing_tokens=300),
+    "tiny-budget-gpt": Job("openai:gpt-6-luna", "0.05", (25,) * 8, 2_500),
+    "small-budget": Job(SONNET, "0.25", (5,) * 10, 2_200),
     "one-shelf": Job("anthropic:claude-haiku-4-5", "1", (150,), 6_000),
     "many-shelves": Job(SONNET, "1.50", (2,) * 150, 1_600, briefing_tokens=12_000),
     "lopsided": Job("anthropic:claude-opus-5-6", "3", LOPSIDED, 4_500),
@@ -106,7 +106,7 @@ JOBS = {
     "slow-tools": Job(SONNET, "2", (30,) * 6, 3_500, briefing_tokens=5_000, tool_s=420),
     "faults": Job(SONNET, "2", (22,) * 9, 3_500, fault_rate=0.08),
     "ample": Job(SONNET, "20", (6,) * 14, 5_000),
-    "fifty": Job("anthropic:claude-fable-5-2", "50", (16,) * 30, 16_000, thinking_tokens=400),
+    "large-budget": Job("anthropic:claude-fable-5-2", "50", (16,) * 30, 16_000, thinking_tokens=400),
     "responses": Job(SOL, "2", (32,) * 7, 4_500, briefing_tokens=3_000),
     "responses-thinking": Job("openai:gpt-6.3-astra", "10", (12,) * 15, 6_000, thinking_tokens=1_000),
     "responses-slow": Job("openai:gpt-6.1-terra", "1", (30,) * 6, 4_500, tool_s=2_400),
@@ -117,4 +117,4 @@ JOBS = {
     "patient-chat": Job("openai-chat:gpt-5.6-terra", "1.50", (8,) * 50, 3_000, briefing_tokens=6_000, patient=True),
 }
 JOBS["patient-busy"] = replace(JOBS["patient"], flex_refusal_rate=0.2)
-QUICK = ("nickel", "quarter", "chat-faults", "responses-slow")
+QUICK = ("tiny-budget", "small-budget", "chat-faults", "responses-slow")

@@ -69,7 +69,7 @@ def test_slow_tools_outlast_the_cache(job):
 
 def test_the_chart_shows_a_measured_row_beside_the_bills(run_benchmark, tmp_path):
     pytest.importorskip("pydantic_ai")
-    facts = run_benchmark("facts.py", "quarter", "--json")
+    facts = run_benchmark("facts.py", "small-budget", "--json")
     [row] = facts["results"]
     assert 0 < row["peer"]["facts"] < row["ceiling"] and row["peer"]["bill"] <= row["budget"]
     bill = {"framework": "F", "workers": 4, "funded": 4, "bill": 2, "over_cap": False, "answered": True, "findings": 1}
@@ -79,5 +79,5 @@ def test_the_chart_shows_a_measured_row_beside_the_bills(run_benchmark, tmp_path
         file.write_text(f"A table comes first.\n{json.dumps(figures)}\n")
     run_benchmark("overspend_chart.py", *files)
     words = list(ElementTree.parse(files[-1]).getroot().itertext())
-    assert {"$2.00", f"{row['earmark']['facts']} to {row['peer']['facts']}"} <= set(words)
+    assert {"$2.00", f"{row['earmark']['facts']} vs {row['peer']['facts']}"} <= set(words)
     assert sum(each.startswith("Simulated") for each in words) == 3
