@@ -45,13 +45,23 @@ class Settings:
     schema: Mapping[str, Any] | None = None
     max_tokens: int
     min_tokens: int
+    schema_in_words: str = ""
+    """What to add to the instructions of a model that can't be given `schema`."""
     effort: str | None = None
+    temperature: float | None = None
+    tool_choice: str | None = None
+    """`required` or a tool's name; None leaves the choice to the model."""
+    stop: Sequence[str] = ()
     cache: bool = False
     fallbacks: Sequence[Model] = ()
     hosted_tools: Sequence[Mapping[str, Any]] = ()
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     ceiling: Decimal | None = None
     limits: Limits | None = None
+
+
+def hosted_tool_name(tool: Mapping[str, Any]) -> str:
+    return str(tool.get("name") or tool.get("type"))
 
 
 class StepRecords(Protocol):

@@ -89,12 +89,26 @@ class ToolResults:
     results: tuple[ToolResult, ...]
 
 
+class Opaque(NamedTuple):
+    """What a host sent beside a reply's text and tool calls, such as reasoning, and may need back."""
+
+    fields: dict[str, Any]
+    is_sealed: bool = False
+    """Whether some of it is encrypted, and so may stand for more tokens than it has bytes."""
+    model: str = ""
+    host: str = ""
+    """Where it came from. It is sent nowhere else."""
+    tokens: int = 0
+    """The most that its sealed parts stand for."""
+
+
 @dataclass(slots=True)
 class Reply:
     text: str
     tool_calls: tuple[ToolCall, ...] = ()
-    finish: Literal["complete", "cut_off", "declined"] = "complete"
-    """`cut_off`: it ended early, usually at the output limit. `declined`: the model or a filter refused."""
+    finish: Literal["complete", "cut_off", "declined", "paused"] = "complete"
+    """`cut_off`: it ended early, usually at the output limit. `declined`: the model or a filter refused.
+    `paused`: the turn goes on in the next reply."""
     usage: Usage | None = None
     """None when the provider did not say; the call was then charged its hold."""
     cost: Decimal = Decimal(0)
@@ -103,6 +117,7 @@ class Reply:
     """The parsed value, when a direct call named an `output_type`."""
     items: Sequence[dict[str, Any]] = field(default=(), repr=False)
     """The reply as the provider sent it, so that thinking and reasoning can be replayed unchanged."""
+    opaque: Opaque | None = field(default=None, repr=False)
 
 
 Message: TypeAlias = User | Reply | ToolResults

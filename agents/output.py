@@ -5,20 +5,24 @@ from collections.abc import Callable
 from typing import Any, Generic
 
 import orjson
-from pydantic import PydanticUserError, TypeAdapter
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from earmark.agents.errors import SetupError
 from earmark.agents.result import OutputT
-from earmark.agents.schema import NotStrict, adapter_for, is_recursive, schema_of, strict
+from earmark.agents.schema import NotStrict, adapter_for, is_recursive, mended, schema_of, strict
+from earmark.agents.text import decode, encode
 
-_FENCED = re.compile(r"```(?:json)?(.*)```", re.S | re.I)
+_THINKING = re.compile(r"<(think|thinking|thought)>.*?(?:</\1>|\Z)|.*?</think>(?=[ \r]*[\n{\[`])", re.DOTALL)
+"""Some chat templates write the opening tag themselves, so the reply has only the closing one."""
+_FENCE = re.compile(r"^[ \t]*```.*$|```[A-Za-z]*[ \t\r]*$", re.MULTILINE)
 
 
 class Output(Generic[OutputT]):
     """An output type's schema and parser."""
 
     def __init__(self, kind: type[OutputT], adjust: Callable[[dict[str, Any]], None] | None = None) -> None:
+        """`adjust` edits the schema to leave just the fields that the model is to fill in."""
         self.schema: dict[str, Any] | None = None
         """For the provider to enforce; None for text, and for types that it can't enforce."""
         self.request = ""
@@ -37,9 +41,10 @@ class Output(Generic[OutputT]):
             schema = schema_of(self._adapter)
         if adjust:
             adjust(schema)
+        self._full_schema = schema
         self.request = f"Answer with only JSON that follows this schema: {orjson.dumps(schema).decode()}"
         try:
-            self.schema = None if is_recursive(schema) else strict(schema)
+            self.schema = None if is_recursive(schema) else strict(schema, all_required=adjust is not None)
         except NotStrict:
             self.schema = None
 
@@ -50,8 +55,55 @@ class Output(Generic[OutputT]):
             raise ValueError("The answer was empty.")
         value: Any = text
         if self._adapter is not None:
-            fenced = _FENCED.fullmatch(text)
-            value = self._adapter.validate_json(fenced[1] if fenced else text)
+            try:
+                value = self._adapter.validate_json(text)
+            except ValidationError:
+                value = self._found_in(text, self._adapter)
             value = value["value"] if self._wrapped else value
         output: OutputT = value
         return output
+
+    def _found_in(self, text: str, adapter: TypeAdapter[Any]) -> Any:
+        """The one valid value in an answer that is not just that value."""
+        answers, problems = [], []
+        for json in _json_texts(text):
+            try:
+                answers.append(adapter.validate_json(self._mended(json)))
+            except ValidationError as problem:
+                problems.append(problem)
+        if not answers:
+            raise problems[-1]
+        if any(answer != answers[0] for answer in answers):
+            raise ValueError("The answer held several different values; give just one.")
+        return answers[0]
+
+    def _mended(self, json: str) -> str:
+        try:
+            value = given = decode(json)
+        except ValueError:
+            return json
+        if self._wrapped and not (isinstance(value, dict) and "value" in value):
+            value = {"value": value}
+        value = mended(value, [self._full_schema], self._full_schema.get("$defs", {}))
+        return json if value == given else encode(value).decode()
+
+
+def _json_texts(text: str) -> list[str]:
+    """After any thinking: the code blocks that hold JSON, or else all from the first bracket to the last."""
+    if not _is_json(text) and (thinking := _THINKING.match(text)):
+        text = text[thinking.end() :].strip()
+    if _is_json(text):
+        return [text]
+    if blocks := list(filter(_is_json, _FENCE.split(text)[1::2])):
+        return blocks
+    start = min((place for bracket in "{[" if (place := text.find(bracket)) >= 0), default=0)
+    spans = [text[text.find("{") : text.rfind("}") + 1], text[start : text.rfind("]") + 1]]
+    return [max(filter(_is_json, spans), key=len, default=spans[0] or text)]
+
+
+def _is_json(text: str) -> bool:
+    try:
+        decode(text)
+    except ValueError:
+        return False
+    return True

@@ -91,6 +91,7 @@ def _settings(agent: "Agent[Any]", toolbox: Toolbox, output: Output[Any]) -> Set
         model=agent.model,
         tools=tuple(toolbox.tools.values()),
         schema=output.schema,
+        schema_in_words=output.request,
         max_tokens=agent.max_tokens,
         min_tokens=floor,
         effort=agent.effort,

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from earmark.agents.messages import Attachment, Message, Reply, ToolCall, ToolResult, ToolResults, Usage, User
+from earmark.agents.messages import Attachment, Message, Opaque, Reply, ToolCall, ToolResult, ToolResults, Usage, User
 from earmark.agents.text import encode
 
 FORMAT = 1
@@ -35,7 +35,7 @@ def to_saved(message: Message) -> dict[str, Any]:
         return {"kind": "user", "text": message.text, "attachments": files}
     if isinstance(message, ToolResults):
         return {"kind": "tool_results", "results": [[r.call_id, r.text, r.failed] for r in message.results]}
-    return {
+    saved = {
         "kind": "reply",
         "text": message.text,
         "tool_calls": [[call.id, call.name, call.arguments] for call in message.tool_calls],
@@ -43,6 +43,7 @@ def to_saved(message: Message) -> dict[str, Any]:
         "usage": message.usage and list(message.usage),
         "cost": str(message.cost),
     }
+    return saved | {"opaque": list(message.opaque)} if message.opaque else saved
 
 
 def from_saved(saved: dict[str, Any]) -> Message:
@@ -52,5 +53,6 @@ def from_saved(saved: dict[str, Any]) -> Message:
         case {"kind": "tool_results", "results": results}:
             return ToolResults(tuple(ToolResult(*result) for result in results))
         case {"kind": "reply", "text": str(text), "tool_calls": calls, "finish": finish, "usage": usage, "cost": cost}:
-            return Reply(text, tuple(ToolCall(*call) for call in calls), finish, usage and Usage(*usage), Decimal(cost))
+            calls, opaque = tuple(ToolCall(*call) for call in calls), saved.get("opaque")
+            return Reply(text, calls, finish, usage and Usage(*usage), Decimal(cost), opaque=opaque and Opaque(*opaque))
     raise ValueError("That is not a saved message.")

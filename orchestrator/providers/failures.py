@@ -11,9 +11,16 @@ from earmark.orchestrator.wire.encoding import Json
 MAX_RETRY_AFTER_S = 60
 _MAX_MESSAGE_CHARS = 300
 _TRANSIENT = frozenset({408, 409, 429, 500, 502, 503, 504, 520, 522, 524, 529})
-_NO_CREDIT = re.compile("insufficient_quota|credit_balance|billing_not_active|spend_limit")
+_NO_CREDIT = re.compile(
+    "insufficient[_ ](quota|balance|credits|funds)|credit[_ ]balance|billing_not_active|spend(ing)?[_ ]limit"
+    "|requires more credits|specified (workspace )?API usage limits|payment required",
+    re.IGNORECASE,
+)
 _TOO_LONG = re.compile(
-    "context_length_exceeded|exceed_context_size|prompt is too long|maximum context length|exceed context limit"
+    "context_length_exceeded|exceed_context_size|(prompt|input) is too long|maximum (context|prompt) length"
+    "|exceed context limit|exceeds the (context window|maximum number of tokens)|reduce the length of the messages"
+    "|exceeded model token limit|longer than the maximum model length|prompt exceeds max length",
+    re.IGNORECASE,
 )
 _PERMANENT = re.compile("invalid|authentication|permission|not_found|billing")
 _REASON = re.compile(r"(?!provider_|rate_limited)[a-z][a-z0-9_.:-]{0,63}")
@@ -47,6 +54,10 @@ def rejected(who: str, status: int, error: Json, headers: Mapping[str, str], key
     failure.billed = not (status in (503, 529) or (400 <= status < 500 and status != 408))
     if not failure.billed and status < 500 and _REASON.fullmatch(said := headers.get(REASON, "")):
         failure.reason, failure.retryable, failure.is_refusal = said, False, True
+    elif status == 402:
+        failure.reason, failure.retryable = "provider_out_of_credit", False
+    elif "failed_generation" in error:  # Groq's 400 for a tool call or an answer that the model got wrong
+        failure.reason, failure.billed, failure.retryable = "provider_error", True, True
     elif failure.reason == "provider_error":
         wait_is_short = (failure.retry_after_s or 0) <= MAX_RETRY_AFTER_S
         failure.retryable = status in _TRANSIENT and headers.get("x-should-retry") != "false" and wait_is_short
@@ -58,19 +69,29 @@ def rejected(who: str, status: int, error: Json, headers: Mapping[str, str], key
 
 def reported(what: str, error: Json, keys: Iterable[str] = ()) -> CallFailed:
     """An error in the provider's own words."""
-    said = {name: _scrub(str(error[name]), keys) for name in ("type", "code", "message") if error.get(name)}
+    parts = {"type": error.get("type") or error.get("status"), "code": error.get("code"), "message": _message(error)}
+    said = {name: _scrub(str(part), keys) for name, part in parts.items() if part}
     failure = CallFailed("provider_error", f"{what}: {said.get('message', 'no reason given').rstrip('.')}.")
     failure.error = said
     if _NO_CREDIT.search(words := f"{said} {error.get('details')}"):
         failure.reason, failure.retryable = "provider_out_of_credit", False
     elif _TOO_LONG.search(words):
         failure.reason, failure.retryable = "context_window_exceeded", False
-    elif _PERMANENT.search(f"{said.get('type')} {said.get('code')}"):
+    elif _PERMANENT.search(f"{said.get('type')} {said.get('code')}".lower()) and "failed_generation" not in error:
         failure.retryable = False
     return failure
 
 
+def _message(error: Json) -> object:
+    """OpenRouter's own message says only that a provider failed, and keeps that provider's words apart."""
+    message = next(filter(None, map(error.get, ("message", "Message", "error", "detail", "errors"))), None)
+    raw = error["metadata"].get("raw") if isinstance(error.get("metadata"), dict) else None
+    return f"{message}: {raw}" if raw else message
+
+
 def error_in(body: object) -> Json:
+    if isinstance(body, list) and body:  # Gemini's
+        body = body[0]
     if not isinstance(body, dict):
         return {"message": body}
     return body["error"] if isinstance(body.get("error"), dict) else body

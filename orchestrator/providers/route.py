@@ -1,23 +1,33 @@
 """One model: how to reach it, and the most that a request to it can cost."""
 
-from dataclasses import dataclass, field
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 from earmark.agents.errors import SetupError
-from earmark.agents.host import Settings
+from earmark.agents.host import Model, Settings
 from earmark.agents.messages import Reply, ToolCall, Usage
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.budget.prices import Rates, Tariff, surcharged
 from earmark.orchestrator.providers.failures import CallFailed, reported
+from earmark.orchestrator.providers.model_rules import USUAL_OUTPUT, Rules
 from earmark.orchestrator.providers.throttle import Throttle
+from earmark.orchestrator.providers.translation import SAMPLING_FIELDS, for_other_host, for_other_model, translated
 from earmark.orchestrator.providers.transport import Transport
 from earmark.orchestrator.wire.api import SHAPE_ERRORS, Api, ErrorInReply, PrefixVariant
 from earmark.orchestrator.wire.billing_facts import LONG_WRITES, BillingFacts
 from earmark.orchestrator.wire.dialect import Dialect
 from earmark.orchestrator.wire.encoding import Json, encode
 from earmark.orchestrator.wire.request import Request, RequestPrefix, check_unmanaged
+from earmark.orchestrator.wire.stop_sequences import first_stop
 from earmark.orchestrator.wire.usage import is_plausible
+
+_LONG_OUTPUT = 21_333
+"""A reply of this many tokens can take ten minutes, and proxies drop a connection that is silent for so long."""
+_LONG_DEFAULT_OUTPUT = 32_768
+"""A step's default limit reaches this, and its reply is seldom long."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -39,7 +49,10 @@ class Route:
     """The endpoint itself is a regional one."""
     countable: bool = True
     via_gateway: bool = False
-    largest_output: int
+    rules: Rules
+    server: str = ""
+    """The same for the routes that reach one API at one host."""
+    route_of: "Callable[[Model], Route]"
     flex_tier: str | None = None
     _prefixes: WeakKeyDictionary[Settings, dict[PrefixVariant, RequestPrefix]] = field(
         default_factory=WeakKeyDictionary
@@ -47,6 +60,17 @@ class Route:
 
     def __post_init__(self) -> None:
         self.api = self.dialect.api
+        if not self.rules.takes_stream_options:
+            self.dialect = replace(self.dialect, takes_stream_options=False)
+
+    @property
+    def largest_output(self) -> int:
+        return self.rules.largest_output or USUAL_OUTPUT
+
+    @property
+    def origin(self) -> str:
+        """The same for the routes that can be sent each other's opaque fields."""
+        return f"{self.server or self.name} {self.rules.family}"
 
     def request_prefix(self, settings: Settings, variant: PrefixVariant) -> RequestPrefix:
         if (prefixes := self._prefixes.get(settings)) is None:
@@ -55,10 +79,22 @@ class Route:
             prefixes[variant] = self._build_prefix(settings, variant)
         return prefixes[variant]
 
+    def _accepted(self, settings: Settings) -> Settings:
+        """Raises `SetupError` for settings that conflict with this model."""
+        own = self if settings.model == self.name else self.route_of(settings.model)
+        if own.server != self.server:
+            settings = for_other_host(settings)
+        elif own.name != self.name:
+            settings = for_other_model(settings, self.name, self.rules, self.tariff)
+        return translated(settings, self.name, self.api, self.rules, is_fallback=own.name != self.name)
+
     def _build_prefix(self, settings: Settings, variant: PrefixVariant) -> RequestPrefix:
+        settings = self._accepted(settings)
         fields, opening = self.api.fields(self.model, settings, variant), self.api.opening(settings)
         if self.dialect.takes_cache_markers:
             self.api.add_caching(fields, opening, variant)
+        if settings.tool_choice and variant.forces_tool and not variant.tools_off:
+            fields["tool_choice"] = self.api.tool_choice(settings.tool_choice, settings)
         if variant.tier:
             fields["service_tier"] = variant.tier
         check_unmanaged(self.api, settings.extra_body, "extra_body")
@@ -70,14 +106,21 @@ class Route:
             elif name != "tool_choice" or not variant.tools_off:
                 fields[name] = value
         try:
-            prefix = RequestPrefix(self.dialect, fields)
+            prefix = RequestPrefix(self.dialect, fields, self._headers(fields))
         except SetupError:
             raise
         except SHAPE_ERRORS as error:
             raise SetupError(f"hosted_tools or extra_body is not in the format of {self.api.path}.") from error
         edit = self.dialect.edit_message
         prefix.opening = tuple(encode(edit(item) if edit else item) for item in opening)
+        prefix.stops = settings.stop
+        if self.rules.streams:
+            prefix.streams_above = _LONG_OUTPUT if settings.max_tokens else _LONG_DEFAULT_OUTPUT
         return prefix
+
+    def _headers(self, fields: Json) -> dict[str, str] | None:
+        """The version of the Messages API that its SDK asks for has no sampling fields."""
+        return None if fields.keys().isdisjoint(SAMPLING_FIELDS) else self.api.headers
 
     def refusal(self, request: Request, *, declared: bool) -> Refusal | None:
         """Why the request has no provable price, if it has none."""
@@ -118,24 +161,36 @@ class Route:
         if edit := self.dialect.edit_reply:
             body = edit(body)
         usage, reply = self.api.usage(body), self._reply(body)
-        if usage is None:
-            return None, False, reply
         if isinstance(reply, CallFailed):
-            return usage, is_plausible(usage, request, body, None), reply
-        if usage.output_tokens >= limit and self.api.hides_cut_offs(body):
+            return usage, usage is not None and is_plausible(usage, request, body, None), reply
+        if usage and usage.output_tokens >= limit and self.api.hides_cut_offs(body):
             reply.finish, reply.items = "cut_off", ()
-        return usage, is_plausible(usage, request, body, reply), reply
+        is_whole = usage is not None and is_plausible(usage, request, body, reply)
+        if reply.opaque:
+            tokens = (usage.output_tokens if usage and is_whole else limit) if reply.opaque.is_sealed else 0
+            reply.opaque = reply.opaque._replace(model=self.name, host=self.origin, tokens=tokens)
+        if request.prefix.stops and (end := first_stop(reply.text, request.prefix.stops)) is not None:
+            reply = Reply(reply.text[:end], finish="declined" if reply.finish == "declined" else "complete")
+        return usage, is_whole, reply
 
     def _reply(self, body: Json) -> Reply | CallFailed:
         try:
             reply = self.api.reply(body)
             if isinstance(reply.text, str) and all(map(_is_well_formed, reply.tool_calls)):
-                return reply
+                return self._with_distinct_ids(reply) if reply.tool_calls else reply
         except ErrorInReply as said:
             return reported(f"{self.name} failed", said.error)
         except SHAPE_ERRORS:
             pass
         return CallFailed("provider_error", f"The reply of {self.name} is not in the form of {self.api.path}.")
+
+    def _with_distinct_ids(self, reply: Reply) -> Reply:
+        """Some servers give a call no id, or all the calls of a reply the same one."""
+        ids = [call.id for call in reply.tool_calls]
+        if "" in ids or len(set(ids)) < len(ids):
+            reply.tool_calls = tuple(replace(call, id=f"call_{secrets.token_hex(8)}") for call in reply.tool_calls)
+            reply.items = reply.items and self.api.with_calls(reply.items, reply.tool_calls)
+        return reply
 
     def rates(self, usage: Usage) -> Rates:
         """What the provider charges for this usage, taking a tier that has no known price as the standard one."""

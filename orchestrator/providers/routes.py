@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
 from datetime import date, timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from earmark.agents.errors import SetupError
 from earmark.agents.host import Model
@@ -13,7 +15,8 @@ from earmark.orchestrator.budget.money import to_pico
 from earmark.orchestrator.budget.prices import Price, Tariff
 from earmark.orchestrator.providers.built_in import OPENAI_CHAT
 from earmark.orchestrator.providers.hooks import hook
-from earmark.orchestrator.providers.model_rules import ANY_OUTPUT, largest_output
+from earmark.orchestrator.providers.host_quirks import rules_at
+from earmark.orchestrator.providers.model_rules import ANY_OUTPUT, Rules
 from earmark.orchestrator.providers.pools import Pools
 from earmark.orchestrator.providers.provider import Provider, is_own_url, is_regional_url, pointed_at
 from earmark.orchestrator.providers.registry import by_prefix, split_name
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
 _DAY_S = 86_400
 _MAX_ROUTES = 1_024
 _PLAIN_CHAT = Dialect(APIS[OPENAI_CHAT.wire_format])
+_IN_PROCESS = Rules(largest_output=ANY_OUTPUT, schema="always", reads_schema=True, streams=False)
 
 
 def _over_http(provider: Provider, pools: Pools) -> HostTransport:
@@ -69,6 +73,7 @@ class Routes:
         self._connect, self._pools = connect, Pools()
         self._transports: dict[tuple[str, str | None], HostTransport] = {}
         self._routes: dict[Model, Route] = {}
+        self._lessons: dict[str, dict[str, Any]] = {}
         self._day = 0
 
     def __getitem__(self, model: Model) -> Route:
@@ -78,8 +83,14 @@ class Routes:
             self._routes, self._day = {}, day
         routes = self._routes
         if (route := routes.get(model)) is None:
-            route = routes.setdefault(model, self._named(model) if isinstance(model, str) else _in_process(model))
+            route = routes.setdefault(model, self._named(model) if isinstance(model, str) else _in_process(model, self))
         return route
+
+    def learn(self, route: Route, lesson: dict[str, Any]) -> Route:
+        """Change a named model's rules from now on. Conversations that are under way keep the route that they have."""
+        self._lessons[route.name] = self._lessons.get(route.name, {}) | lesson
+        self._routes = {model: each for model, each in list(self._routes.items()) if each.name != route.name}
+        return self[route.name]
 
     def transport(self, prefix: str, name: str = "") -> HostTransport:
         """By the most specific entry in `clients`: the model's full name, its prefix, or that of its host."""
@@ -116,6 +127,7 @@ class Routes:
             edit_reply=hook(provider, "edit_reply"),
             edit_event=hook(provider, "edit_event"),
         )
+        rules = rules_at(provider.same_host_as or prefix, model)
         return Route(
             name=name,
             provider=prefix,
@@ -128,7 +140,9 @@ class Routes:
             regional_surcharge=to_pico(provider.regional_surcharge) if bills_as_host else 0,
             is_regional=is_regional_url(provider, transport.url),
             via_gateway=transport.is_gateway,
-            largest_output=largest_output(model),
+            rules=replace(rules, **self._lessons[name]) if name in self._lessons else rules,
+            server=f"{prefix} {urlsplit(transport.url).netloc.rpartition('@')[2]}",
+            route_of=self.__getitem__,
             flex_tier=provider.flex_tier if provider.flex_tier in tariff.tiers else None,
             countable=provider.counts_tokens and (bills_as_host or api.has_own_count),
         )
@@ -155,7 +169,7 @@ class Routes:
         return closing
 
 
-def _in_process(model: object) -> Route:
+def _in_process(model: object, routes: Routes) -> Route:
     if not isinstance(model, InProcessModel):
         raise SetupError(f"A model is a name like 'anthropic:claude-sonnet-5-6', not a {type(model).__name__}.")
     return Route(
@@ -166,5 +180,6 @@ def _in_process(model: object) -> Route:
         transport=model,
         throttle=Throttle(RateLimit()),
         tariff=model.price.tariff(paid_writes=False),
-        largest_output=ANY_OUTPUT,
+        rules=_IN_PROCESS,
+        route_of=routes.__getitem__,
     )

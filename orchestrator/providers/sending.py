@@ -56,7 +56,7 @@ class HttpTransport:
     async def send(self, request: Request, limit: int, sink: ChunkSink | None) -> ModelResponse:
         prefix = request.prefix
         path = f"{prefix.api.path}?beta=true" if prefix.headers else prefix.api.path
-        return await self._exchange(path, request, limit, sink, stream=sink is not None)
+        return await self._exchange(path, request, limit, sink, stream=sink is not None or limit > prefix.streams_above)
 
     async def _exchange(
         self, path: str, request: Request, limit: int, sink: ChunkSink | None, *, stream: bool
@@ -87,7 +87,8 @@ class HttpTransport:
         raise failure  # outside the handler, so that it has no link to the SDK's error, whose request holds the key
 
     async def _receive(self, response: Response, request: Request, sink: ChunkSink | None) -> ModelResponse:
-        if sink is not None and response.status < 300:
+        is_stream = "text/event-stream" in response.headers.get("content-type", "")
+        if response.status < 300 and (sink is not None or is_stream):
             streamed = await read_stream(response.streamed(), request.prefix, sink)
             return self._without_keys(streamed)
         return self._whole(response.status, response.headers, await response.read())

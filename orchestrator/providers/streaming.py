@@ -9,12 +9,13 @@ from typing import cast
 import aiohttp
 import httpx2
 
-from earmark.orchestrator.providers.failures import CallFailed
+from earmark.orchestrator.providers.failures import CallFailed, error_in
 from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse, StreamChunk
 from earmark.orchestrator.wire.api import ErrorInReply, StreamAssembler
 from earmark.orchestrator.wire.dialect import Edit
 from earmark.orchestrator.wire.encoding import decode, repaired
 from earmark.orchestrator.wire.request import RequestPrefix
+from earmark.orchestrator.wire.stop_sequences import TextUntilStop
 
 CONNECTION_ERRORS = (httpx2.HTTPError, httpx2.StreamError, aiohttp.ClientError, OSError)
 """What a failing connection raises."""
@@ -24,7 +25,8 @@ _FIRST_HALF = re.compile(r'\\ud[89ab]\w\w(?=")', re.IGNORECASE)
 _SECOND_HALF = re.compile(r'"(\\ud[c-f]\w\w)', re.IGNORECASE)
 
 
-async def read_stream(response: httpx2.Response, prefix: RequestPrefix, sink: ChunkSink) -> ModelResponse:
+async def read_stream(response: httpx2.Response, prefix: RequestPrefix, sink: ChunkSink | None) -> ModelResponse:
+    until_stop = TextUntilStop(prefix.stops) if prefix.stops else None
     assembler, edit, tail = prefix.api.assembler(), prefix.dialect.edit_event, []
     async with aclosing(response), aclosing(_events(response)) as events:
         async for name, data in events:
@@ -32,11 +34,14 @@ async def read_stream(response: httpx2.Response, prefix: RequestPrefix, sink: Ch
             if assembler.done:
                 tail.append(chunk)
                 break
-            await sink(chunk)
+            if sink:
+                await sink(chunk._replace(text=until_stop.passed(chunk.text)) if until_stop else chunk)
         else:
             assembler.end(said_done=False)
         if not assembler.done:
             raise CallFailed("provider_error", "The stream ended before the reply did.")
+        if sink and until_stop and until_stop.held:
+            await sink(StreamChunk(until_stop.held))
         with suppress(*CONNECTION_ERRORS):  # reading to the end lets the connection be reused
             async with asyncio.timeout(_LAST_EVENTS_S):
                 tail += [StreamChunk("", name, data) async for name, data in events]
@@ -69,6 +74,8 @@ def _feed(assembler: StreamAssembler, edit: Edit | None, name: str, data: str) -
     elif data:
         try:
             event = decode(data.encode())
+            if isinstance(event, list):
+                raise ErrorInReply(error_in(event))
             return assembler.feed(edit(event) if edit else event)
         except ErrorInReply as said:
             said.event = name, data

@@ -64,6 +64,8 @@ class Say:
     input_tokens: int | None = None
     """Bill this input instead of the request's real size, as a provider with hidden charges would."""
     delay_s: float = 0
+    pauses: bool = False
+    """On the simulator's Messages API, end with `pause_turn`, in the middle of a web search."""
 
 
 def use(tool: str, /, **arguments: Any) -> Say:

@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
-from contextlib import suppress
+import re
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from earmark.agents.host import Settings
@@ -15,7 +16,8 @@ from earmark.orchestrator.wire.api import (
     raise_if_failed,
 )
 from earmark.orchestrator.wire.billing_facts import LONG_WRITES, TOOL_PROMPT, WRITES, BillingFacts
-from earmark.orchestrator.wire.encoding import Json, decode, encode
+from earmark.orchestrator.wire.encoding import Json, encode, json_object
+from earmark.orchestrator.wire.schemas import tool_schema
 
 _COUNTED = frozenset({"model", "system", "tools", "tool_choice", "thinking", "output_config"})
 _FIELDS = _COUNTED | {
@@ -33,7 +35,7 @@ _MARKERS = {
     True: {"cache_control": {"type": "ephemeral", "ttl": "1h"}},
 }
 """By whether the entry is to have the long lifetime."""
-_FINISHED = frozenset({"end_turn", "tool_use", "stop_sequence"})
+_FINISHED = frozenset({"end_turn", "tool_use", "stop_sequence", "pause_turn"})
 _BROKEN_INPUTS = "broken_inputs"
 """Where an assembled body keeps streamed tool arguments that are not a JSON object, so that no tool runs on `{}`."""
 
@@ -49,6 +51,8 @@ class Messages(Api):
     limit_keys = ("max_tokens",)
     caches_on_request = True
     cache_lifetimes_s = (300, 3_600)
+    call_id = re.compile(r"[\w-]{1,64}", re.ASCII)
+    stop_key = "stop_sequences"
 
     def base_url(self, url: str) -> str:
         return url.rstrip("/").removesuffix("/v1")
@@ -57,7 +61,10 @@ class Messages(Api):
         fields: Json = {"model": model}
         if settings.instructions.strip():
             fields["system"] = [{"type": "text", "text": settings.instructions}]
-        tools = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in settings.tools]
+        tools = [
+            {"name": t.name, "description": t.description, "input_schema": tool_schema(t.parameters)}
+            for t in settings.tools
+        ]
         if tools or settings.hosted_tools:
             fields["tools"] = [*tools, *settings.hosted_tools]
             if variant.tools_off:
@@ -69,6 +76,9 @@ class Messages(Api):
             output["effort"] = "low" if settings.effort == "minimal" else settings.effort
         return fields | {"output_config": output} if output else fields
 
+    def tool_choice(self, choice: str, settings: Settings) -> str | Json:
+        return {"type": "any"} if choice == "required" else {"type": "tool", "name": choice}
+
     def items(self, message: Message) -> list[Json]:
         if isinstance(message, ToolResults):
             results = [
@@ -79,10 +89,7 @@ class Messages(Api):
         text: list[Json] = [{"type": "text", "text": message.text}] if message.text.strip() else []
         if isinstance(message, Reply):
             role = "assistant"
-            blocks = text + [
-                {"type": "tool_use", "id": call.id, "name": call.name, "input": _object(call.arguments) or {}}
-                for call in message.tool_calls
-            ]
+            blocks = text + list(map(_tool_use, message.tool_calls))
         else:
             role = "user"
             blocks = [
@@ -93,6 +100,11 @@ class Messages(Api):
                 for file in message.attachments
             ] + text
         return [{"role": role, "content": blocks or NO_TEXT}]
+
+    def with_calls(self, items: Sequence[Json], calls: Sequence[ToolCall]) -> list[Json]:
+        [item], mended = items, map(_tool_use, calls)
+        blocks = [block | next(mended) if block["type"] == "tool_use" else block for block in item["content"]]
+        return [item | {"content": blocks}]
 
     def add_caching(self, fields: Json, opening: list[Json], variant: PrefixVariant) -> None:
         marker = _MARKERS[variant.long_cache]
@@ -145,7 +157,7 @@ class Messages(Api):
         blocks, broken = body["content"], body.get(_BROKEN_INPUTS) or {}
         text = "".join([block["text"] for block in blocks if block["type"] == "text"])
         calls = [
-            ToolCall(block["id"], block["name"], broken.get(block["id"]) or encode(block["input"]).decode())
+            ToolCall(block["id"], block["name"], broken.get(block["id"]) or encode(block.get("input") or {}).decode())
             for block in blocks
             if block["type"] == "tool_use"
         ]
@@ -153,9 +165,11 @@ class Messages(Api):
         if (stop := body["stop_reason"]) not in _FINISHED:
             raise_if_failed(stop)
             reply.finish = "declined" if stop == "refusal" else "cut_off"
-        elif calls or text.strip():
+        elif calls or text.strip() or stop == "pause_turn":
+            if stop == "pause_turn" and not calls:
+                reply.finish = "paused"
             kept = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
-            reply.items = [{"role": "assistant", "content": kept}]
+            reply.items = [{"role": "assistant", "content": kept}] if kept else ()
         return reply
 
     def _usage(self, body: Json) -> Usage:
@@ -182,11 +196,8 @@ class Messages(Api):
         return {"type": "error", "error": {"type": code, "message": message}}
 
 
-def _object(arguments: str) -> Json | None:
-    with suppress(ValueError):
-        if isinstance(parsed := decode(arguments.encode(errors="replace")), dict):
-            return parsed
-    return None
+def _tool_use(call: ToolCall) -> Json:
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": json_object(call.arguments) or {}}
 
 
 def _marker(part: Json, billing: BillingFacts) -> None:
@@ -289,7 +300,7 @@ class _Stream(StreamAssembler):
     def body(self) -> Json:
         for block, pieces in self._blocks.values():
             if arguments := "".join(pieces.pop("partial_json", ())):
-                if (parsed := _object(arguments)) is None:
+                if (parsed := json_object(arguments)) is None:
                     self._message.setdefault(_BROKEN_INPUTS, {})[block["id"]] = arguments
                 block["input"] = parsed or {}
             block.update({name: (block.get(name) or "") + "".join(parts) for name, parts in pieces.items()})

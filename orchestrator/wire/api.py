@@ -2,10 +2,11 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from earmark.agents.host import Settings
-from earmark.agents.messages import Message, Reply, Usage
+from earmark.agents.messages import Message, Reply, ToolCall, Usage
 from earmark.orchestrator.wire.billing_facts import BillingFacts
 from earmark.orchestrator.wire.encoding import Json
 
@@ -28,6 +29,18 @@ class ErrorInReply(Exception):
         self.error: Json = error if isinstance(error, dict) else {"message": str(error)}
 
 
+def raise_if_error(body: Json) -> None:
+    """Servers put an error under `error`, in place of the whole body, or in a status of their own."""
+    if error := body.get("error"):
+        raise ErrorInReply(error)
+    if body.get("choices"):
+        return
+    if body.get("object") == "error" or (body.keys() & {"message", "detail", "errors"} and "usage" not in body):
+        raise ErrorInReply(body)
+    if (status := body.get("base_resp")) and status.get("status_code"):
+        raise ErrorInReply({"code": status["status_code"], "message": status.get("status_msg")})
+
+
 def raise_if_failed(ending: object) -> None:
     """An ending that names a failure is worth a retry. One that is merely unknown is read as a cut-off."""
     if isinstance(ending, str) and _FAILED.search(ending):
@@ -47,6 +60,8 @@ class PrefixVariant(NamedTuple):
     """Whether cache entries get the longer, dearer lifetime."""
     tier: str | None = None
     """A service tier in place of the standard one."""
+    forces_tool: bool = False
+    """Whether the settings' `tool_choice` applies. It does until the model has replied once."""
 
 
 class StreamAssembler(ABC):
@@ -88,6 +103,9 @@ class Api(ABC):
     cache_lifetimes_s: tuple[int, int]
     """How long an unused cache entry lasts: usually, and with `long_cache`."""
     stream_fields = b'"stream":true,'
+    call_id = re.compile(r".+")
+    """The ids that it takes for a tool call."""
+    stop_key: str | None = None
 
     def base_url(self, url: str) -> str:
         """A URL as a user gave it, in the form that `path` is added to."""
@@ -103,7 +121,15 @@ class Api(ABC):
 
     @abstractmethod
     def items(self, message: Message) -> list[Json]:
-        """A message in this format, without any thinking."""
+        """A message in this format, with a reply's `opaque` fields but none of its other thinking."""
+
+    @abstractmethod
+    def with_calls(self, items: Sequence[Json], calls: Sequence[ToolCall]) -> list[Json]:
+        """A reply's own items, with these tool calls in place of theirs."""
+
+    @abstractmethod
+    def tool_choice(self, choice: str, settings: Settings) -> str | Json:
+        """The request's `tool_choice` for `required`, or for a tool's name."""
 
     @abstractmethod
     def add_caching(self, fields: Json, opening: list[Json], variant: PrefixVariant) -> None:

@@ -22,6 +22,7 @@ class Dialect:
     takes_cache_markers: bool = False
     """Whether a request to this model may say what to cache."""
     takes_cache_key: bool = False
+    takes_stream_options: bool = True
     edit_request: Edit | None = None
     edit_message: Edit | None = None
     edit_reply: Edit | None = None

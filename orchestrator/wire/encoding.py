@@ -9,7 +9,7 @@ import jiter
 
 from earmark.agents.text import encode
 
-__all__ = ["Json", "decode", "encode", "most_tokens", "repaired", "strings"]
+__all__ = ["Json", "decode", "encode", "json_object", "most_tokens", "repaired", "strings"]
 
 Json: TypeAlias = dict[str, Any]
 
@@ -23,6 +23,15 @@ def decode(data: bytes) -> Any:
         return jiter.from_json(data, cache_mode="keys")
     except ValueError:
         return jiter.from_json(repaired(data.decode("utf-8-sig", "replace")).encode())
+
+
+def json_object(text: str) -> Json | None:
+    """None unless the text is one JSON object."""
+    try:
+        value = jiter.from_json(text.encode(errors="replace"), allow_inf_nan=False, cache_mode="keys")
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def repaired(json: str) -> str:

@@ -1,11 +1,15 @@
 """OpenAI's Chat Completions API, which most other servers also speak."""
 
+from collections.abc import Sequence
+
 from earmark.agents.host import Settings
-from earmark.agents.messages import Message, Reply, ToolResults, Usage
+from earmark.agents.messages import Message, Reply, ToolCall, ToolResults, Usage
 from earmark.orchestrator.wire import openai_common
-from earmark.orchestrator.wire.api import NO_TEXT, ErrorInReply, PrefixVariant, StreamAssembler, raise_if_failed
+from earmark.orchestrator.wire.api import NO_TEXT, PrefixVariant, StreamAssembler
 from earmark.orchestrator.wire.billing_facts import TOOL_PROMPT, BillingFacts
+from earmark.orchestrator.wire.chat_replies import ChatStream, read_reply
 from earmark.orchestrator.wire.encoding import Json, encode
+from earmark.orchestrator.wire.schemas import all_required, tool_schema
 
 _FIELDS = openai_common.SHARED_FIELDS | {
     *("n", "response_format", "reasoning_effort", "verbosity", "modalities", "functions", "function_call"),
@@ -17,12 +21,6 @@ _MESSAGE_FIELDS = frozenset(
     | {"reasoning_content", "reasoning"}
     | {"provider_specific_fields"}  # LiteLLM leaves it on the replies that its users send back
 )
-_THINKING = ("reasoning_content", "reasoning")
-"""Where other servers put thinking, which some of them need back."""
-_FINISHED = frozenset(
-    {"stop", "tool_calls", "function_call"}
-    | {"eos", "eos_token", "stop_sequence", "end_turn", "tool_call", "tool_use", "complete"}  # other servers' words
-)
 
 
 class Chat(openai_common.OpenAIApi):
@@ -32,36 +30,38 @@ class Chat(openai_common.OpenAIApi):
     text_part = "text"
     limit_keys = ("max_completion_tokens", "max_tokens")
     has_own_count = False
+    stop_key = "stop"
     stream_fields = b'"stream":true,"stream_options":{"include_usage":true},'
 
     def fields(self, model: str, settings: Settings, variant: PrefixVariant) -> Json:
         fields: Json = {"model": model}
-        functions = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in settings.tools]
+        functions = [
+            {"name": t.name, "description": t.description, "parameters": tool_schema(t.parameters)}
+            for t in settings.tools
+        ]
         if functions or settings.hosted_tools:
             fields["tools"] = [*({"type": "function", "function": each} for each in functions), *settings.hosted_tools]
             if variant.tools_off:
                 fields["tool_choice"] = "none"
         if settings.schema:
-            shape = {"name": "answer", "schema": settings.schema, "strict": True}
+            shape = {"name": "answer", "schema": all_required(settings.schema), "strict": True}
             fields["response_format"] = {"type": "json_schema", "json_schema": shape}
         if settings.effort:
             fields["reasoning_effort"] = settings.effort
         return fields
+
+    def tool_choice(self, choice: str, settings: Settings) -> str | Json:
+        is_function = any(tool.name == choice for tool in settings.tools)
+        return {"type": "function", "function": {"name": choice}} if is_function else "required"
 
     def opening(self, settings: Settings) -> list[Json]:
         return [{"role": "system", "content": settings.instructions}] if settings.instructions else []
 
     def items(self, message: Message) -> list[Json]:
         if isinstance(message, ToolResults):
-            return [{"role": "tool", "tool_call_id": r.call_id, "content": r.text} for r in message.results]
+            return [{"role": "tool", "tool_call_id": r.call_id, "content": r.text or NO_TEXT} for r in message.results]
         if isinstance(message, Reply):
-            if not message.tool_calls:
-                return [{"role": "assistant", "content": message.text or NO_TEXT}]
-            calls = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                for call in message.tool_calls
-            ]
-            return [{"role": "assistant", "content": message.text or None, "tool_calls": calls}]
+            return [_assistant_message(message)]
         files = [
             {"type": "file", "file": {"filename": "attachment.pdf", "file_data": file.data_url}}
             if file.is_pdf
@@ -69,7 +69,10 @@ class Chat(openai_common.OpenAIApi):
             for file in message.attachments
         ]
         content = [*files, {"type": "text", "text": message.text}] if files else message.text
-        return [{"role": "user", "content": content}]
+        return [{"role": "user", "content": content or NO_TEXT}]
+
+    def with_calls(self, items: Sequence[Json], calls: Sequence[ToolCall]) -> list[Json]:
+        return [item | {"tool_calls": list(map(_function_call, calls))} for item in items]
 
     def inspect(self, fields: Json, billing: BillingFacts) -> None:
         billing.allow_only(fields, _FIELDS)
@@ -105,36 +108,20 @@ class Chat(openai_common.OpenAIApi):
         return {"model": fields["model"], "tools": tools, "input": [{"role": "user", "content": [*files, text]}]}
 
     def reply(self, body: Json) -> Reply:
-        if body.get("error"):
-            raise ErrorInReply(body["error"])
-        choice = body["choices"][0]
-        if choice.get("error"):
-            raise ErrorInReply(choice["error"])
-        message = choice["message"]
-        calls = [
-            openai_common.tool_call(call["id"], call["function"]["name"], call["function"]["arguments"] or "")
-            for call in message.get("tool_calls") or ()
-            if "function" in call
-        ]
-        reply = Reply(message.get("content") or message.get("refusal") or "", tuple(calls))
-        finish = (choice.get("finish_reason") or ("stop" if body.get("usage") else "")).lower()
-        if finish == "content_filter" or message.get("refusal"):
-            reply.finish = "declined"
-        elif finish not in _FINISHED:
-            raise_if_failed(finish)
-            reply.finish = "cut_off"
-        elif calls and ("reasoning_content" in message or "reasoning" in message):
-            reply.items = [self.items(reply)[0] | {name: message[name] for name in _THINKING if message.get(name)}]
-        return reply
+        return read_reply(body)
 
     def hides_cut_offs(self, body: Json) -> bool:
         return not body["choices"][0].get("finish_reason")
 
     def _usage(self, body: Json) -> Usage:
+        if not body.get("usage"):
+            body = {"usage": body["x_groq"]["usage"] if "x_groq" in body else body["choices"][0]["usage"]}
+        if "prompt_tokens" not in body["usage"]:
+            return openai_common.read_usage(body, "input_tokens", "output_tokens")
         return openai_common.read_usage(body, "prompt_tokens", "completion_tokens")
 
     def assembler(self) -> StreamAssembler:
-        return _Stream()
+        return ChatStream()
 
 
 def _as_input(part: Json) -> Json:
@@ -144,52 +131,21 @@ def _as_input(part: Json) -> Json:
     return {"type": "input_image", "image_url": image["url"], "detail": image.get("detail", "auto")}
 
 
-class _Stream(StreamAssembler):
-    """Assembles the first choice. The usage covers them all."""
+def _function_call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
-    def __init__(self) -> None:
-        self._texts: dict[str, list[str]] = {}
-        self._calls: dict[int, tuple[Json, list[str]]] = {}
-        self._finish: str | None = None
-        self._totals: Json = {}
 
-    def feed(self, event: Json) -> str:
-        if event.get("error"):
-            raise ErrorInReply(event["error"])
-        text = ""
-        for choice in event.get("choices") or ():
-            if not choice.get("index"):
-                if choice.get("error"):
-                    raise ErrorInReply(choice["error"])
-                text = self._extend(choice.get("delta") or {})
-                if choice.get("finish_reason") and (not self._finish or self._finish in _FINISHED):
-                    self._finish = choice["finish_reason"]
-        if event.get("service_tier"):
-            self._totals["service_tier"] = event["service_tier"]
-        if event.get("usage"):
-            self._totals["usage"] = event["usage"]
-            self.done = bool(self._finish) and not event.get("choices")
-        return text
-
-    def _extend(self, delta: Json) -> str:
-        for name in ("content", "refusal", *_THINKING):
-            if delta.get(name):
-                self._texts.setdefault(name, []).append(delta[name])
-                self._totals.pop("usage", None)  # any so far was a running count
-        for piece in delta.get("tool_calls") or ():
-            _, arguments = self._calls.setdefault(piece.get("index", len(self._calls)), (piece, []))
-            arguments.append((piece.get("function") or {}).get("arguments") or "")
-            self._totals.pop("usage", None)
-        return delta.get("content") or ""
-
-    def end(self, *, said_done: bool = True) -> None:
-        self.done = self._finish is not None or (said_done and "usage" in self._totals)
-
-    def body(self) -> Json:
-        calls = [
-            call | {"function": call["function"] | {"arguments": "".join(arguments)}}
-            for call, arguments in self._calls.values()
-            if "function" in call
-        ]
-        message: Json = {name: "".join(pieces) for name, pieces in self._texts.items()}
-        return self._totals | {"choices": [{"message": message | {"tool_calls": calls}, "finish_reason": self._finish}]}
+def _assistant_message(reply: Reply) -> Json:
+    text = reply.text if reply.text.strip() else ""
+    message: Json = {"role": "assistant", "content": text or (None if reply.tool_calls else NO_TEXT)}
+    if reply.tool_calls:
+        message["tool_calls"] = list(map(_function_call, reply.tool_calls))
+    if reply.opaque:
+        kept = reply.opaque.fields
+        message |= kept["message"]
+        for call, fields in zip(message.get("tool_calls", ()), kept["calls"], strict=False):
+            call |= fields
+        if thinking := kept["thinking"]:
+            parts = [{"type": "text", "text": text}] if text else []
+            message["content"] = thinking + (text if isinstance(thinking, str) else parts)
+    return message

@@ -5,7 +5,7 @@ from typing import Any
 from earmark.agents.messages import ToolCall, Usage
 from earmark.orchestrator.wire.api import Api, PrefixVariant, marked_at
 from earmark.orchestrator.wire.billing_facts import LONG_WRITES, TOOL_PROMPT, WRITES, BillingFacts
-from earmark.orchestrator.wire.encoding import Json, repaired
+from earmark.orchestrator.wire.encoding import Json, encode, json_object, repaired
 
 SHARED_FIELDS = frozenset(
     {"model", "tools", "tool_choice", "parallel_tool_calls", "service_tier", "store", "metadata", "stream_options"}
@@ -14,6 +14,8 @@ SHARED_FIELDS = frozenset(
 )
 _TEXT_PARTS = frozenset({"text", "input_text", "output_text", "refusal"})
 _CLIENT_TOOLS = frozenset({"apply_patch", "local_shell", "computer", "computer_use_preview"})
+_CACHE_READS = ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens", "cache_read_input_tokens")
+"""Where other servers count the part of the prompt that was read from their cache."""
 _WORTH_A_BREAKPOINT = 4_096
 """In characters. Nothing under 1,024 tokens is cached."""
 
@@ -102,25 +104,31 @@ def inspect_parts(content: Any, model: str, billing: BillingFacts) -> None:
                 billing.refuse_unknown("content of type", kind)
 
 
-def tool_call(call_id: str, name: str, arguments: str) -> ToolCall:
-    return ToolCall(call_id, name, repaired(arguments))
+def tool_call(call_id: object, name: str | None, arguments: object) -> ToolCall:
+    """Servers leave out any of the three, and send arguments as an object, or as JSON that is encoded twice."""
+    if not isinstance(arguments, str):
+        arguments = encode(arguments or {}).decode()
+    elif arguments.startswith('"{') and (outer := json_object(f'{{"inner":{arguments}}}')):
+        arguments = str(outer["inner"])
+    return ToolCall(str(call_id or ""), name or "", repaired(arguments) if arguments.strip() else "{}")
 
 
 def read_usage(body: Json, prompt: str, output: str, searches: int = 0) -> Usage:
     usage = body["usage"]
-    # Some servers bill thinking and show it only in the total.
-    hidden = (usage.get("total_tokens") or 0) - usage[prompt] - usage[output]
-    written = usage[output] + max(0, hidden)
+    # Some servers bill thinking and show it only in the total. Gemini omits the output if thinking was all of it.
+    shown = usage.get(output, 0) if usage.get("total_tokens") else usage[output]
+    hidden = (usage.get("total_tokens") or 0) - usage[prompt] - shown
+    written = shown + max(0, hidden)
     thinking = (usage.get(output + "_details") or {}).get("reasoning_tokens") or 0
-    if usage[output] < 0 or (hidden < 0 and usage.get("total_tokens")) or thinking > written:
+    if shown < 0 or (hidden < 0 and usage.get("total_tokens")) or thinking > written:
         raise ValueError("The counts contradict each other.")
     details = usage.get(prompt + "_details") or {}
     tier = body.get("service_tier")
     return Usage(
         usage[prompt],
         written,
-        details.get("cached_tokens") or 0,
-        details.get("cache_write_tokens") or 0,
+        details.get("cached_tokens") or next(filter(None, map(usage.get, _CACHE_READS)), 0),
+        details.get("cache_write_tokens") or usage.get("cache_creation_input_tokens") or 0,
         (details.get("cache_write_tokens_details") or {}).get("ttl_12h_tokens") or 0,
         searches,
         None if tier in (None, "default", "auto") else str(tier),

@@ -1,11 +1,15 @@
 """OpenAI's Responses API."""
 
+import re
+from collections.abc import Sequence
+
 from earmark.agents.host import Settings
-from earmark.agents.messages import Message, Reply, ToolResults, Usage
+from earmark.agents.messages import Message, Opaque, Reply, ToolCall, ToolResults, Usage
 from earmark.orchestrator.wire import openai_common
 from earmark.orchestrator.wire.api import NO_TEXT, ErrorInReply, PrefixVariant, StreamAssembler, raise_if_failed
 from earmark.orchestrator.wire.billing_facts import HISTORY, BillingFacts
 from earmark.orchestrator.wire.encoding import Json
+from earmark.orchestrator.wire.schemas import all_required, tool_schema
 
 _COUNTED = frozenset(
     {"model", "instructions", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text"}
@@ -26,13 +30,14 @@ class Responses(openai_common.OpenAIApi):
     items_key = "input"
     text_part = "input_text"
     limit_keys = ("max_output_tokens",)
+    call_id = re.compile(r".{1,64}")
 
     def fields(self, model: str, settings: Settings, variant: PrefixVariant) -> Json:
         fields: Json = {"model": model, "store": False}
         if settings.instructions:
             fields["instructions"] = settings.instructions
         tools = [
-            {"type": "function", "name": t.name, "description": t.description, "parameters": t.parameters}
+            {"type": "function", "name": t.name, "description": t.description, "parameters": tool_schema(t.parameters)}
             | {"strict": False}  # left out, it means true, which makes every optional argument required
             for t in settings.tools
         ]
@@ -41,7 +46,7 @@ class Responses(openai_common.OpenAIApi):
             if variant.tools_off:
                 fields["tool_choice"] = "none"
         if settings.schema:
-            shape = {"type": "json_schema", "name": "answer", "schema": settings.schema, "strict": True}
+            shape = {"type": "json_schema", "name": "answer", "schema": all_required(settings.schema), "strict": True}
             fields["text"] = {"format": shape}
         if settings.effort == "ultra":
             fields |= {"reasoning": {"effort": "max"}, "multi_agent": {"enabled": True}}
@@ -49,17 +54,19 @@ class Responses(openai_common.OpenAIApi):
             fields["reasoning"] = {"effort": settings.effort}
         return fields
 
+    def tool_choice(self, choice: str, settings: Settings) -> str | Json:
+        if any(tool.name == choice for tool in settings.tools):
+            return {"type": "function", "name": choice}
+        return choice if choice == "required" else {"type": choice}
+
     def items(self, message: Message) -> list[Json]:
         if isinstance(message, ToolResults):
             return [{"type": "function_call_output", "call_id": r.call_id, "output": r.text} for r in message.results]
         if isinstance(message, Reply):
-            calls: list[Json] = [
-                {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
-                for call in message.tool_calls
-            ]
-            part = {"type": "output_text", "text": message.text or NO_TEXT, "annotations": []}
-            said = {"type": "message", "role": "assistant", "content": [part]}
-            return [said, *calls] if message.text or not calls else calls
+            calls = list(map(_function_call, message.tool_calls))
+            kept = message.opaque.fields if message.opaque else {}
+            said = [_assistant_message(message.text, kept.get("phase"))] if message.text or not calls else []
+            return [*kept.get("earlier", ()), *said, *calls]
         files = [
             {"type": "input_file", "filename": "attachment.pdf", "file_data": file.data_url}
             if file.is_pdf
@@ -67,7 +74,11 @@ class Responses(openai_common.OpenAIApi):
             for file in message.attachments
         ]
         content = [*files, {"type": "input_text", "text": message.text}] if files else message.text
-        return [{"role": "user", "content": content}]
+        return [{"role": "user", "content": content or NO_TEXT}]
+
+    def with_calls(self, items: Sequence[Json], calls: Sequence[ToolCall]) -> list[Json]:
+        mended = map(_function_call, calls)
+        return [item | next(mended) if item["type"] == "function_call" else item for item in items]
 
     def inspect(self, fields: Json, billing: BillingFacts) -> None:
         billing.allow_only(fields, _FIELDS)
@@ -121,22 +132,26 @@ class Responses(openai_common.OpenAIApi):
             raise ErrorInReply(body["error"])
         raise_if_failed(status := body.get("status", "completed"))
         output = body["output"]
-        parts = [part for item in output if item["type"] == "message" for part in item["content"]]
-        text = "".join([part.get("text") or part.get("refusal") or "" for part in parts])
+        messages = [item for item in output if item["type"] == "message"]
+        answer = [item for item in messages if item.get("phase") != "commentary"] or messages
+        parts = [part for item in answer for part in _parts(item)]
         calls = [
-            openai_common.tool_call(item["call_id"], item["name"], item["arguments"])
+            openai_common.tool_call(item.get("call_id") or item.get("id"), item.get("name"), item.get("arguments"))
             for item in output
             if item["type"] == "function_call"
         ]
-        reply = Reply(text, tuple(calls))
+        reply = Reply(text := _text(parts), tuple(calls), opaque=_opaque(output, answer))
         why = (body.get("incomplete_details") or {}).get("reason")
         if why == "content_filter" or any(part["type"] == "refusal" for part in parts):
             reply.finish = "declined"
         elif status != "completed" or why or any(map(_is_unfinished, output)):
             raise_if_failed(why)
             reply.finish = "cut_off"
-        elif (calls or text) and all(i.get("encrypted_content") for i in output if i["type"] == "reasoning"):
-            reply.items = output
+        else:
+            if not calls and answer and answer[-1].get("phase") == "commentary":
+                reply.finish = "paused"
+            if (calls or text) and all(i.get("encrypted_content") for i in output if i["type"] == "reasoning"):
+                reply.items = self.with_calls(output, calls) if calls else output
         return reply
 
     def hides_cut_offs(self, body: Json) -> bool:
@@ -148,6 +163,37 @@ class Responses(openai_common.OpenAIApi):
 
     def assembler(self) -> StreamAssembler:
         return _Stream()
+
+
+def _function_call(call: ToolCall) -> Json:
+    return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
+
+
+def _assistant_message(text: str, phase: str | None) -> Json:
+    part = {"type": "output_text", "text": text or NO_TEXT, "annotations": []}
+    return {"type": "message", "role": "assistant", "content": [part]} | ({"phase": phase} if phase else {})
+
+
+def _parts(message: Json) -> list[Json]:
+    content = message["content"] or []
+    return [{"type": "output_text", "text": content}] if isinstance(content, str) else content
+
+
+def _text(parts: list[Json]) -> str:
+    said = (part for part in parts if part["type"] != "reasoning_text")
+    return "".join([part.get("text") or part.get("refusal") or "" for part in said])
+
+
+def _opaque(output: list[Json], answer: list[Json]) -> Opaque | None:
+    """Commentary, phases and reasoning in plain text, which unlike encrypted reasoning can go back in any request."""
+    earlier = []
+    for item in output:
+        if item["type"] == "message" and item not in answer:
+            earlier.append(_assistant_message(_text(_parts(item)), item["phase"]))
+        elif item["type"] == "reasoning" and item.get("content") and not item.get("encrypted_content"):
+            earlier.append(item)
+    phase = answer[-1].get("phase") if answer else None
+    return Opaque({"earlier": earlier, "phase": phase}) if earlier or phase else None
 
 
 def _is_unfinished(item: Json) -> bool:
@@ -165,10 +211,13 @@ class _Stream(StreamAssembler):
     def __init__(self) -> None:
         self._items: list[Json] = []
         self._response: Json = {}
+        self._is_commentary = False
 
     def feed(self, event: Json) -> str:
         match event.get("type", "error"):
-            case "response.output_text.delta":
+            case "response.output_item.added":
+                self._is_commentary = event["item"].get("phase") == "commentary"
+            case "response.output_text.delta" if not self._is_commentary:
                 text: str = event["delta"]
                 return text
             case "response.output_item.done":  # only this copy of a reasoning item is sure to be whole

@@ -6,7 +6,7 @@ from earmark.orchestrator.wire.encoding import Json, decode, encode
 
 _NOT_TEXT = frozenset(
     {"type", "role", "id", "call_id", "tool_use_id", "tool_call_id", "status", "media_type", "detail"}
-    | {"signature", "encrypted_content", "image_url", "url", "file_data"}
+    | {"signature", "thought_signature", "phase", "encrypted_content", "image_url", "url", "file_data"}
 )
 
 

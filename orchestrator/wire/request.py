@@ -1,6 +1,7 @@
 """A request that grows one message at a time, and always knows a bound on its input."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from earmark.agents.errors import SetupError
@@ -32,7 +33,20 @@ def check_unmanaged(api: Api, names: Iterable[str], source: str) -> None:
 class RequestPrefix:
     """Everything in a request but its messages and its output limit, inspected and encoded once."""
 
-    __slots__ = ("anchor", "api", "billing", "dialect", "encoded", "fields", "headers", "limit_key", "opening", "size")
+    __slots__ = (
+        "anchor",
+        "api",
+        "billing",
+        "dialect",
+        "encoded",
+        "fields",
+        "headers",
+        "limit_key",
+        "opening",
+        "size",
+        "stops",
+        "streams_above",
+    )
 
     def __init__(self, dialect: Dialect, fields: Json, headers: dict[str, str] | None = None) -> None:
         if dialect.standard_tier and fields.get("service_tier") in (None, "auto"):  # unnamed, it is an account setting
@@ -47,6 +61,10 @@ class RequestPrefix:
         self.limit_key = (dialect.limit_key or api.limit_keys[0 if dialect.standard_tier else -1]).encode()
         self.opening: tuple[bytes, ...] = ()
         """Messages that every request with this prefix begins with."""
+        self.stops: Sequence[str] = ()
+        """Stop sequences that Earmark applies to the reply itself."""
+        self.streams_above = math.inf
+        """A call with a higher output limit is streamed even if nobody reads the stream."""
         self.billing = BillingFacts()
         free = dialect.free_fields
         api.inspect({name: fields[name] for name in fields if name not in free} if free else fields, self.billing)
@@ -211,7 +229,7 @@ class Request:
 
     def body(self, limit: int, *, stream: bool) -> bytes:
         prefix = self.prefix
-        streaming = prefix.api.stream_fields if stream else b""
+        streaming = (prefix.api if prefix.dialect.takes_stream_options else Api).stream_fields if stream else b""
         middle = b',%b"%b":%d,"%b":[' % (streaming, prefix.limit_key, limit, prefix.api.items_key.encode())
         key = self.cache_key and b',"prompt_cache_key":"%b"' % self.cache_key
         items = self.items

@@ -31,7 +31,7 @@ class Chat(OpenAIApi):
     def plain(self, answer: Answer) -> Json:
         request, reply, usage = answer
         choices = [
-            {"index": index, "message": _message(reply), "finish_reason": _finish_reason(reply), "logprobs": None}
+            {"index": index, "message": self.message(reply), "finish_reason": _finish_reason(reply), "logprobs": None}
             for index in range(request.choices)
         ]
         return _header(request, "chat.completion") | {"choices": choices} | ({"usage": _usage(usage)} if usage else {})
@@ -46,11 +46,31 @@ class Chat(OpenAIApi):
         def chunk(index: int, delta: Json, finish_reason: str | None = None) -> bytes:
             return frame(header | {"choices": [{"index": index, "delta": delta, "finish_reason": finish_reason}]})
 
-        content = [chunk(index, delta) for index in range(request.choices) for delta in _deltas(_message(reply))]
+        content = [
+            chunk(index, delta) for index in range(request.choices) for delta in self.deltas(self.message(reply))
+        ]
         ending = [chunk(index, {}, _finish_reason(reply)) for index in range(request.choices)]
         if usage and wants_usage:
             ending.append(frame(header | {"choices": [], "usage": _usage(usage)}))
         return Stream(content, [*ending, b"data: [DONE]\n\n"])
+
+    def message(self, reply: Reply) -> Json:
+        message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
+        if reply.calls:
+            message["content"] = reply.text or None
+            message["tool_calls"] = [
+                {"id": new_id("call_"), "type": "function", "function": call._asdict()} for call in reply.calls
+            ]
+        return message
+
+    def deltas(self, message: Json) -> Iterator[Json]:
+        yield {"role": "assistant", "content": None if message["content"] is None else ""}
+        yield from ({"content": piece} for piece in deltas(message["content"] or ""))
+        for index, call in enumerate(message.get("tool_calls", ())):
+            function = call["function"]
+            yield {"tool_calls": [call | {"index": index, "function": function | {"arguments": ""}}]}
+            for piece in deltas(function["arguments"]):
+                yield {"tool_calls": [{"index": index, "function": {"arguments": piece}}]}
 
     def error_event(self, message: str, code: str | None, position: int) -> bytes:
         return frame(self.error(500, message, code))
@@ -79,28 +99,8 @@ def _header(request: Request, kind: str) -> Json:
     }
 
 
-def _message(reply: Reply) -> Json:
-    message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
-    if reply.calls:
-        message["content"] = reply.text or None
-        message["tool_calls"] = [
-            {"id": new_id("call_"), "type": "function", "function": call._asdict()} for call in reply.calls
-        ]
-    return message
-
-
 def _finish_reason(reply: Reply) -> str:
     return "length" if reply.cut_off else "tool_calls" if reply.calls else "stop"
-
-
-def _deltas(message: Json) -> Iterator[Json]:
-    yield {"role": "assistant", "content": None if message["content"] is None else ""}
-    yield from ({"content": piece} for piece in deltas(message["content"] or ""))
-    for index, call in enumerate(message.get("tool_calls", ())):
-        function = call["function"]
-        yield {"tool_calls": [call | {"index": index, "function": function | {"arguments": ""}}]}
-        for piece in deltas(function["arguments"]):
-            yield {"tool_calls": [{"index": index, "function": {"arguments": piece}}]}
 
 
 def _usage(usage: Usage) -> Json:

@@ -72,13 +72,16 @@ class Messages:
             content.append({"type": "text", "text": reply.text})
         for name, arguments in reply.calls:
             content.append({"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": _as_object(arguments)})
+        if reply.paused:
+            content.append({"type": "server_tool_use", "id": new_id("srvtoolu_"), "name": "web_search", "input": {}})
+        ending = "pause_turn" if reply.paused else "tool_use" if reply.calls else "end_turn"
         return {
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
             "model": request.model,
             "content": content,
-            "stop_reason": "max_tokens" if reply.cut_off else "tool_use" if reply.calls else "end_turn",
+            "stop_reason": "max_tokens" if reply.cut_off else ending,
             "stop_sequence": None,
             **({"usage": _opening_usage(usage) | _running_usage(usage)} if usage else {}),
         }
@@ -110,13 +113,20 @@ def _read_messages(transcript: Transcript, body: Json) -> None:
     messages = body["messages"]
     if not messages or messages[0]["role"] != "user":
         raise Rejection("messages: the first message must have the user role.")
-    if messages[-1]["role"] == "assistant":
+    for message, following in pairwise(messages):
+        if _is_paused(message) and following["role"] != "assistant":
+            raise Rejection("messages: a `server_tool_use` block was found without its result.")
+    if messages[-1]["role"] == "assistant" and not _is_paused(messages[-1]):
         raise Rejection("messages: the conversation must end with a user message.")
     if body.get("system"):
         _read_message(transcript, "system", body["system"])
     for message in messages:
         _read_message(transcript, message["role"], message["content"])
     transcript.check_answered()
+
+
+def _is_paused(message: Json) -> bool:
+    return bool(message["content"]) and _blocks(message["content"])[-1]["type"] == "server_tool_use"
 
 
 def _read_message(transcript: Transcript, role: Role, content: str | list[Json]) -> None:
@@ -246,7 +256,7 @@ def _block_events(content: list[Json], reply: Reply) -> Iterator[Json]:
             changes = [{"type": "text_delta", "text": piece} for piece in deltas(block["text"])]
         else:
             blank = {"input": {}}
-            pieces = ["", *deltas(next(calls).arguments)]
+            pieces = ["", *deltas(next(calls).arguments if block["type"] == "tool_use" else "{}")]
             changes = [{"type": "input_json_delta", "partial_json": piece} for piece in pieces]
         yield {"type": "content_block_start", "index": index, "content_block": block | blank}
         yield from ({"type": "content_block_delta", "index": index, "delta": change} for change in changes)

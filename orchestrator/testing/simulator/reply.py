@@ -20,6 +20,7 @@ class Reply:
     thinking_tokens: int
     output_tokens: int
     cut_off: bool
+    paused: bool = False
 
 
 def compose(say: Say, limit: int | None) -> Reply:
@@ -31,7 +32,7 @@ def compose(say: Say, limit: int | None) -> Reply:
     visible = [say.text, *(call.name + call.arguments for call in calls)]
     needed = say.thinking_tokens + sum(map(tokens.in_text, visible)) if say.output_tokens is None else say.output_tokens
     if limit is None or needed <= limit:
-        return Reply(say.text, calls, min(say.thinking_tokens, needed), needed, cut_off=False)
+        return Reply(say.text, calls, min(say.thinking_tokens, needed), needed, cut_off=False, paused=say.pauses)
     if say.thinking_tokens >= limit:
         return Reply("", [], limit, limit, cut_off=True)
 

@@ -16,14 +16,12 @@ from earmark.orchestrator.testing.script import Fault, Prompt, Script, player, s
 from earmark.orchestrator.testing.simulator.api import Answer, Api, Json, Request
 from earmark.orchestrator.testing.simulator.billing import Exchange, Rates
 from earmark.orchestrator.testing.simulator.cache import Cache, CacheUse
-from earmark.orchestrator.testing.simulator.chat import Chat
 from earmark.orchestrator.testing.simulator.clients import Clients
 from earmark.orchestrator.testing.simulator.delivery import deliver, json_response, status_of
+from earmark.orchestrator.testing.simulator.hosts import Host, apis_of
 from earmark.orchestrator.testing.simulator.listener import listen
-from earmark.orchestrator.testing.simulator.messages import Messages
 from earmark.orchestrator.testing.simulator.meter import is_billed, measure
 from earmark.orchestrator.testing.simulator.reply import compose
-from earmark.orchestrator.testing.simulator.responses import Responses
 from earmark.orchestrator.testing.simulator.rules import Rejection
 
 DEFAULT_RATES = Rates()
@@ -48,6 +46,7 @@ class Simulator:
         clock: The time in seconds, by which cache entries expire.
         flex_capacity: Whether OpenAI's flex tier has room, or a function that says so for each request that asks for
             it. A request that finds none gets an unbilled 429, and the script does not see it.
+        host: A host to act as, refusing what it refuses and replying in its forms.
     """
 
     def __init__(
@@ -61,6 +60,7 @@ class Simulator:
         chunk_delay_s: float = 0,
         clock: Callable[[], float] = time.monotonic,
         flex_capacity: bool | Callable[[], bool] = True,
+        host: Host | None = None,
     ) -> None:
         self.bill = Decimal(0)
         """Dollars billed so far."""
@@ -73,6 +73,7 @@ class Simulator:
         self.peak = 0
         """The most model requests in flight at once."""
         self._player = player(script)
+        self._apis = apis_of(host)
         self._rates = rates
         self._cache = Cache(clock) if caching else None
         self._has_flex_capacity = flex_capacity if callable(flex_capacity) else lambda: flex_capacity
@@ -99,12 +100,13 @@ class Simulator:
         return self._clients
 
     async def __aenter__(self) -> Self:
+        messages, responses, chat = self._apis
         routes = {
-            "/v1/messages": partial(self._serve, Messages()),
-            "/v1/messages/count_tokens": partial(self._count, Messages(), {}),
-            "/v1/responses": partial(self._serve, Responses()),
-            "/v1/responses/input_tokens": partial(self._count, Responses(), {"object": "response.input_tokens"}),
-            "/v1/chat/completions": partial(self._serve, Chat()),
+            "/v1/messages": partial(self._serve, messages),
+            "/v1/messages/count_tokens": partial(self._count, messages, {}),
+            "/v1/responses": partial(self._serve, responses),
+            "/v1/responses/input_tokens": partial(self._count, responses, {"object": "response.input_tokens"}),
+            "/v1/chat/completions": partial(self._serve, chat),
         }
         self._resources.push_async_callback(self._clients.close)
         self._resources.push_async_callback(self._stop_plays)

@@ -40,7 +40,7 @@ async def test_thinking_is_not_replayed_to_a_later_run_with_other_instructions(s
 @pytest.mark.parametrize(
     ("name", "effort", "sent"),
     [
-        (CLAUDE, "xhigh", {"output_config": {"effort": "xhigh"}}),
+        (CLAUDE, "max", {"output_config": {"effort": "max"}}),
         (CLAUDE, "minimal", {"output_config": {"effort": "low"}}),
         (CLAUDE, "none", {"thinking": {"type": "disabled"}}),
         (RESPONSES, "high", {"reasoning": {"effort": "high"}}),

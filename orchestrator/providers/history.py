@@ -1,0 +1,118 @@
+"""Writing any conversation in a form that one host accepts. The messages themselves are never changed."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from hashlib import blake2b
+
+from earmark.agents.messages import Message, Opaque, Reply, ToolCall, ToolResult, ToolResults, User
+from earmark.orchestrator.providers.route import Route
+from earmark.orchestrator.wire.encoding import Json, json_object
+from earmark.orchestrator.wire.request import FRAMING
+
+_GO_ON, _NOTED = User("Continue."), Reply("OK.")
+_NO_RESULT = "This call has no result."
+_NOT_IN_A_NAME = re.compile(r"[^\w-]", re.ASCII)
+_MAX_NAME_CHARS = 64
+_UNSIGNED = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
+"""Google's own stand-in, for a call that another model made."""
+
+
+class HistoryWriter:
+    """Serves one request. A message may be written again at its position, as after clipping, and keeps its ids."""
+
+    __slots__ = ("_api", "_ids", "_route", "_rules", "_sent")
+
+    def __init__(self, route: Route) -> None:
+        self._route, self._api, self._rules = route, route.api, route.rules
+        self._ids: dict[str, int] = {}
+        """The position of the reply that first used each id."""
+        self._sent: dict[int, list[ToolCall]] = {}
+        """By position, a reply's calls as they were sent."""
+
+    def items(self, message: Message, position: int, previous: Message | None, *, is_fresh: bool = False) -> list[Json]:
+        """A reply `is_fresh` if it answers the request just as it stands, and so can go back with all its thinking."""
+        calls = previous.tool_calls if isinstance(previous, Reply) else ()
+        if isinstance(message, ToolResults):
+            return self._results(message.results, calls, position, previous)
+        before: list[Json] = []
+        if calls:
+            before, previous = self._results((), calls, position, previous), ToolResults(())
+        if isinstance(message, User):
+            return before + self._user(message, previous)
+        if previous is None or (self._rules.alternates and _is_last_word(previous)):
+            before = self._api.items(_GO_ON)
+        return before + self._reply(message, position, is_fresh=is_fresh)
+
+    def allowance(self, reply: Reply) -> int:
+        """How many more tokens than bytes a reply may take when it is not fresh."""
+        opaque = self._own_opaque(reply, is_fresh=False)
+        framing = sum([FRAMING + 16 * call.arguments.count('":') for call in reply.tool_calls])
+        return framing + (opaque.tokens if opaque else 0)
+
+    def _user(self, message: User, previous: Message | None) -> list[Json]:
+        items = self._api.items(message)
+        if self._rules.alternates and previous is not None and not _is_last_word(previous):
+            return self._api.items(_NOTED) + items
+        return items
+
+    def _reply(self, reply: Reply, position: int, *, is_fresh: bool) -> list[Json]:
+        calls: list[ToolCall] = []
+        for call in reply.tool_calls:
+            calls.append(self._acceptable(call, position, calls))
+        self._sent[position] = calls
+        is_same = tuple(calls) == reply.tool_calls
+        if is_fresh and reply.items:
+            return list(reply.items) if is_same else self._api.with_calls(reply.items, calls)
+        opaque = self._own_opaque(reply, is_fresh=is_fresh)
+        if calls and self._rules.calls_need and self._api.name == "openai-chat":
+            opaque = _with_stand_in(opaque, self._rules.calls_need)
+        if not (is_same and opaque is reply.opaque):
+            reply = replace(reply, tool_calls=tuple(calls), opaque=opaque)
+        items = self._api.items(reply)
+        return items + self._api.items(_GO_ON) if reply.finish == "paused" else items
+
+    def _own_opaque(self, reply: Reply, *, is_fresh: bool) -> Opaque | None:
+        opaque, route, replay = reply.opaque, self._route, self._rules.replay
+        if opaque is None or replay == "never" or (replay == "unedited" and opaque.is_sealed and not is_fresh):
+            return None
+        return opaque if opaque.model == route.name or opaque.host == route.origin else None
+
+    def _acceptable(self, call: ToolCall, position: int, earlier: list[ToolCall]) -> ToolCall:
+        """The call's result has already told the model what was wrong with its name or arguments."""
+        call_id, pattern = call.id, self._rules.call_id
+        is_valid = self._api.call_id.fullmatch(call_id) and (pattern is None or pattern.fullmatch(call_id))
+        is_unique = self._ids.setdefault(call_id, position) == position and all(call_id != each.id for each in earlier)
+        if not (is_valid and is_unique):
+            call_id = blake2b(f"{position} {len(earlier)}".encode(), digest_size=5).hexdigest()[:9]
+            while self._ids.setdefault(call_id, position) != position:
+                call_id = blake2b(call_id.encode(), digest_size=5).hexdigest()[:9]
+        name = _NOT_IN_A_NAME.sub("_", call.name)[:_MAX_NAME_CHARS] or "unnamed"
+        return ToolCall(call_id, name, "{}" if json_object(call.arguments) is None else call.arguments)
+
+    def _results(
+        self, results: Sequence[ToolResult], calls: Sequence[ToolCall], position: int, previous: Message | None
+    ) -> list[Json]:
+        """One result for each call, in order. A result that answers no call is shown as text."""
+        unused, answers = list(results), []
+        for call, sent in zip(calls, self._sent[position - 1] if calls else (), strict=True):
+            place = next((place for place, result in enumerate(unused) if result.call_id == call.id), None)
+            result = ToolResult(call.id, _NO_RESULT, failed=True) if place is None else unused.pop(place)
+            answers.append(result if sent.id == call.id else replace(result, call_id=sent.id))
+        items = self._api.items(answered := ToolResults(tuple(answers))) if answers else []
+        if unused or not answers:
+            texts = "\n\n".join(f"A tool's result: {result.text}" for result in unused)
+            items += self._user(User(texts), answered if answers else previous)
+        return items
+
+
+def _is_last_word(message: Message) -> bool:
+    """Whether its items end with the assistant's."""
+    return isinstance(message, Reply) and message.finish != "paused"
+
+
+def _with_stand_in(opaque: Opaque | None, need: str) -> Opaque:
+    fields: Json = opaque.fields if opaque else {"message": {}, "calls": [], "thinking": ""}
+    if need == "reasoning":
+        return Opaque(fields | {"message": {"reasoning_content": ""} | fields["message"]})
+    return Opaque(fields if any(fields["calls"]) else fields | {"calls": [_UNSIGNED]})
