@@ -16,6 +16,7 @@ from earmark.orchestrator.testing import Simulator
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 
+HOSTS = ("ANTHROPIC_", "OPENAI_", "AWS_", "AZURE_", "GOOGLE_", "CLOUD_ML_", "OLLAMA_", "VLLM_")
 SIMULATED = Price("3", "15", cache_read="0.30", cache_write="3.75")
 MODELS = ["anthropic:claude-sonnet-4-6", "openai:simulated", "openai-chat:simulated"]
 
@@ -25,9 +26,11 @@ def no_real_provider(monkeypatch, tmp_path_factory):
     """Without keys, proxies or any name but loopback, nothing here can reach a provider."""
     for name in list(os.environ):
         if name.upper().startswith(
-            ("ANTHROPIC_", "OPENAI_", "EARMARK_STORE", "EARMARK_GATEWAY", "EARMARK_PRICES", "EARMARK_ALERT")
-        ) or name.upper().endswith("_PROXY"):
+            (*HOSTS, "EARMARK_STORE", "EARMARK_GATEWAY", "EARMARK_PRICES", "EARMARK_ALERT")
+        ) or name.upper().endswith(("_PROXY", "_API_KEY")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", "/no/such/file")  # or a metadata server would be asked
     home = tmp_path_factory.mktemp("home")
     for name in ("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"):
         monkeypatch.setenv(name, str(home))

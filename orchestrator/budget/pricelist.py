@@ -7,7 +7,7 @@ import re
 import tempfile
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from functools import cache, cached_property, lru_cache
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
 VENDORS = ("anthropic", "openai")
+"""A list that lacks one of these is not whole."""
 STALE_DAYS = 30
 _PAST_EVENT = re.compile(
     r"(?:released|launched|verified|checked)(?: on)? (?:[\d-]{10} and )*(\d{4}-\d\d-\d\d)", re.IGNORECASE
@@ -39,7 +40,7 @@ class StalePricesWarning(UserWarning):
 @dataclass(frozen=True, eq=False)
 class PriceList:
     models: Mapping[str, Sequence["ModelInfo"]]
-    """By vendor."""
+    """By the id of their host."""
     source: str
     """Its version, which is recorded with each charge."""
     fetched: date | None = None
@@ -50,7 +51,7 @@ class PriceList:
     @cached_property
     def last_noted(self) -> date | None:
         """The list has no date of its own, but it is no older than the last release or check that its notes mention."""
-        notes = " ".join(model.price_comments or "" for models in self.models.values() for model in models)
+        notes = " ".join(model.price_comments or "" for vendor in VENDORS for model in self.models[vendor])
         return max(map(date.fromisoformat, _PAST_EVENT.findall(notes)), default=None)
 
     @property
@@ -95,15 +96,27 @@ def in_force() -> PriceList:
 
 
 @cache
-def bundled(vendors: tuple[str, ...] = VENDORS) -> PriceList:
+def bundled() -> PriceList:
     """Not the library's current snapshot, which any other user of it in this process may replace."""
     from genai_prices.data import providers
 
-    return PriceList({each.id: each.models for each in providers if each.id in vendors}, f"genai-prices {_version()}")
+    return PriceList({each.id: each.models for each in providers}, f"genai-prices {_version()}")
+
+
+def listing_of(host: str) -> PriceList:
+    """The list in force, unless it is a download that lacks this host."""
+    return listing if host in (listing := in_force()).models else bundled()
+
+
+def host_at(url: str) -> str | None:
+    """The id of the listed host that a URL belongs to."""
+    from genai_prices.data import providers
+
+    return next((each.id for each in providers if re.match(each.api_pattern, url)), None)
 
 
 def pack(models: Mapping[str, Any]) -> bytes:
-    """A download as it is kept: each vendor's models as they came, under a checksum."""
+    """A download as it is kept: each host's models as they came, under a checksum."""
     return _sealed({"fetched": datetime.now(UTC).date().isoformat(), "over": _version(), "models": models})
 
 
@@ -115,8 +128,23 @@ def unpack(packed: bytes) -> PriceList:
     if _numbers(_version()) > _numbers(kept["over"]):
         raise Superseded
     source = f"genai-prices download {kept['fetched']} {_digest(kept['models'])[:8]}"
-    models = {vendor: parse_models(kept["models"][vendor]) for vendor in VENDORS}
-    return PriceList(models, source, date.fromisoformat(kept["fetched"]))
+    return PriceList(_Downloaded(kept["models"]), source, date.fromisoformat(kept["fetched"]))
+
+
+class _Downloaded(Mapping[str, Sequence["ModelInfo"]]):
+    """A host's models are parsed when they are first asked for, since few programs use more than two hosts."""
+
+    def __init__(self, raw: Mapping[str, object]) -> None:
+        self._raw, self._parse = raw, cache(lambda host: parse_models(raw[host]))
+
+    def __getitem__(self, host: str) -> Sequence["ModelInfo"]:
+        return self._parse(host)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._raw)
+
+    def __len__(self) -> int:
+        return len(self._raw)
 
 
 def parse_models(raw: object) -> list["ModelInfo"]:

@@ -1,5 +1,6 @@
 """What a model's tokens cost."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from earmark.orchestrator.budget.money import Pico, scaled, to_pico
 
 WEB_SEARCH = to_pico("0.01")
 """Both vendors' fee for one search."""
+DAY_S = 86_400
 _DOLLAR = to_pico(1)
 
 
@@ -58,6 +60,8 @@ class Tariff:
     source: str
     """Where the rates came from, recorded with each charge."""
     context_window: int | None = None
+    hours: Sequence[tuple[int, "Tariff"]] = ()
+    """If prices change during the day, the tariff from each second of it on, in UTC. `tiers` has the highest."""
 
     def rates(self, tier: str | None, input_tokens: int) -> Rates:
         """A prompt that crosses a threshold reprices the whole request, output included."""
@@ -67,13 +71,21 @@ class Tariff:
                 return rates
         return bands[-1][1]
 
+    def during(self, start: float, end: float) -> "Tariff":
+        """The tariff of a call between two Unix times. One that spans a change of price has the highest."""
+        if not self.hours or start // DAY_S != end // DAY_S:
+            return self
+        first, last = (bisect_right(self.hours, time % DAY_S, key=lambda each: each[0]) for time in (start, end))
+        return self.hours[first - 1][1] if first == last else self
+
     def surcharged(self, surcharge: Pico) -> "Tariff":
         if not surcharge:
             return self
         tiers = {
             tier: [(above, rates.surcharged(surcharge)) for above, rates in bands] for tier, bands in self.tiers.items()
         }
-        return replace(self, tiers=tiers)
+        hours = tuple([(start, each.surcharged(surcharge)) for start, each in self.hours])
+        return replace(self, tiers=tiers, hours=hours)
 
     @property
     def largest_prompt(self) -> int | None:

@@ -2,8 +2,10 @@
 
 import ipaddress
 import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
 import orjson
@@ -13,6 +15,9 @@ from earmark.agents.text import explain
 from earmark.orchestrator.budget import catalog, pricelist
 from earmark.orchestrator.budget.pricelist import VENDORS, PriceList
 from earmark.orchestrator.budget.prices import Tariff
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo
 
 MAX_BYTES = 32 * 2**20
 _SILENCE_S, _WHOLE_S = 15, 120
@@ -26,6 +31,7 @@ class UpdateFailed(Exception):
 
 class Change(NamedTuple):
     model: str
+    """With its host's id in the list, like `aws:NAME`."""
     before: Tariff | None
     after: Tariff | None
 
@@ -38,11 +44,12 @@ def update_prices(url: str | None = None) -> list[Change]:
     host, today = _host(url), datetime.now(UTC).date()
     data = _fetch(url, host)
     try:
-        packed = pricelist.pack(_models(orjson.loads(data)))
-        _check(listing := pricelist.unpack(packed), today)
+        packed = pricelist.pack(_checked(_models(orjson.loads(data)), today))
+        _check_age(listing := pricelist.unpack(packed))
     except Exception as error:  # the library's parser raises many kinds
         raise UpdateFailed(f"The list from {host} was not kept: {_fault(error)}.") from None
-    old, new = _tariffs(pricelist.in_force(), today), _tariffs(listing, today)
+    old = _tariffs({host: pricelist.listing_of(host).models.get(host, ()) for host in listing.models}, today)
+    new = _tariffs(listing.models, today)
     pricelist.keep(packed)
     return [Change(name, old.get(name), new.get(name)) for name in sorted(old | new) if old.get(name) != new.get(name)]
 
@@ -97,23 +104,36 @@ def _models(payload: Any) -> dict[str, Any]:
             if name in unit_data and unit["per"] != unit_data[name]["per"]:
                 raise _Unsound(f"it counts {name} in another unit; upgrade genai-prices instead")
         payload = payload["providers"]
-    models = {provider["id"]: provider.get("models", []) for provider in payload}
-    return {vendor: models.get(vendor, []) for vendor in VENDORS}
+    return {provider["id"]: provider.get("models", []) for provider in payload}
 
 
-def _check(listing: PriceList, today: date) -> None:
-    bundled = pricelist.bundled()
-    for vendor in VENDORS:
-        if 2 * len(listing.models[vendor]) < len(bundled.models[vendor]):
-            raise _Unsound(f"it lacks most of the models of {vendor}")
-    if (theirs := listing.last_noted) and (ours := bundled.last_noted) and theirs < ours:
+def _checked(by_host: dict[str, Any], today: date) -> dict[str, Any]:
+    """A fault in a vendor's prices spoils the list. Among thousands of others, it only leaves that model out."""
+    bundled, kept = pricelist.bundled().models, {}
+    known = _tariffs(bundled, today)
+    for host in dict.fromkeys([*VENDORS, *by_host]):
+        models = []
+        for model in by_host.get(host, ()):
+            with suppress(*(() if host in VENDORS else (Exception,))):
+                _check_model(host, pricelist.parse_models([model])[0], known, today)
+                models.append(model)
+        if 2 * len(models) >= len(bundled.get(host, ())):
+            kept[host] = models
+        elif host in VENDORS:
+            raise _Unsound(f"it lacks most of the models of {host}")
+    return kept
+
+
+def _check_age(listing: PriceList) -> None:
+    if (theirs := listing.last_noted) and (ours := pricelist.bundled().last_noted) and theirs < ours:
         raise _Unsound(f"it dates from about {theirs}, and the installed one from {ours}")
-    known, days = _tariffs(bundled, today), {today}
-    for model in (model for models in listing.models.values() for model in models):
-        model.is_match("")
-        days |= {max(today, getattr(each, "start_date", today)) for each in catalog.constraints(model)}
-    for day in days:  # a price that starts later must not fail then
-        for name, tariff in _tariffs(listing, day).items():
+
+
+def _check_model(host: str, model: "ModelInfo", known: Mapping[str, Tariff], today: date) -> None:
+    model.is_match("")
+    starts = {max(today, getattr(each, "start_date", today)) for each in catalog.constraints(model)}
+    for day in {today, *starts}:  # a price that starts later must not fail then
+        for name, tariff in _tariffs({host: [model]}, day).items():
             _check_tariff(name, tariff, known.get(name))
 
 
@@ -127,12 +147,12 @@ def _check_tariff(name: str, tariff: Tariff, known: Tariff | None) -> None:
                 raise _Unsound(f"it cuts the price of {name} by over 95%; if that is right, set it in your own prices")
 
 
-def _tariffs(listing: PriceList, day: date) -> dict[str, Tariff]:
+def _tariffs(by_host: Mapping[str, Sequence["ModelInfo"]], day: date) -> dict[str, Tariff]:
     tariffs: dict[str, Tariff] = {}
-    for vendor, models in listing.models.items():
+    for host, models in by_host.items():
         for model in models:
             try:
-                tariffs.setdefault(f"{vendor}:{model.id}", catalog.tariff_of(model, day, source=""))
+                tariffs.setdefault(f"{host}:{model.id}", catalog.tariff_of(model, day, source=""))
             except catalog.Unlisted:
                 continue
             except ValueError as error:

@@ -13,6 +13,7 @@ from earmark.orchestrator.budget.update import Change, UpdateFailed, reset_price
 from earmark.orchestrator.cli.options import default_prices, json_option, own_prices, prices_option
 from earmark.orchestrator.cli.terminal import console, explained, many, one_line, print_json, print_table
 from earmark.orchestrator.planning.pricing import Band, ListStatus, ModelPrice, find_prices, list_status, price_of
+from earmark.orchestrator.providers.tariffs import FREE
 
 _RATES = ("input", "output", "cache_read", "cache_write", "long_cache_write")
 _HEADINGS = ("input", "output", "cache read", "cache write", "long write")
@@ -82,6 +83,8 @@ def _print_one(price: ModelPrice, status: ListStatus, own_file: str) -> None:
         lines.append(("Your price", f"from {own_file}"))
         with suppress(SetupError):
             lines.append(("Replaces", f"the list's {_brief(price_of(price.model))}, with its tiers and window"))
+    elif price.source == FREE.source:
+        lines.append(("Price", "free, as a server that you run"))
     else:
         lines += _about(status)
     print_table(None, lines)
@@ -89,7 +92,8 @@ def _print_one(price: ModelPrice, status: ListStatus, own_file: str) -> None:
     rows = [(band.tier, _prompts(band, price.bands), *_rates(band)) for band in price.bands]
     print_table(("tier", "prompt", *_HEADINGS), rows)
     repriced = " A longer prompt reprices the whole call." if any(band.above for band in price.bands) else ""
-    console().print(f"\n{_UNIT}{repriced}", style="dim")
+    hourly = " These are the day's highest, which are held; off-peak calls cost less." * price.changes_by_hour
+    console().print(f"\n{_UNIT}{repriced}{hourly}", style="dim")
 
 
 def _print_several(prices: Sequence[ModelPrice]) -> None:
@@ -102,6 +106,8 @@ def _print_several(prices: Sequence[ModelPrice]) -> None:
 
 
 def _note(price: ModelPrice) -> str:
+    if price.changes_by_hour:
+        return "at peak"
     return "yours" if price.is_override else "tiered" if any(band.above for band in price.bands) else ""
 
 

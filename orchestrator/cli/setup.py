@@ -14,7 +14,8 @@ from earmark.guards.limits import EFFORTS
 from earmark.orchestrator import Runtime, Store, Workflow
 from earmark.orchestrator.cli.loading import load_object, load_work
 from earmark.orchestrator.cli.options import own_prices, prices_option, store_option, written_price
-from earmark.orchestrator.providers.provider import Provider, pointed_at
+from earmark.orchestrator.providers.access import pointed_at
+from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.registry import at_host, by_prefix, split_name
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,7 +25,7 @@ provider_option = click.option(
     "--provider", "providers", metavar="MODULE:NAME", multiple=True, help="A Provider of your own."
 )
 _OPTIONS = (
-    click.option("--model", metavar="API:NAME", help="anthropic:NAME, openai:NAME or openai-chat:NAME."),
+    click.option("--model", metavar="HOST:NAME", help="Like anthropic:NAME, openai:NAME, bedrock:NAME or ollama:NAME."),
     click.option("--files", metavar="DIR", help="A folder that workers may search and read."),
     click.option("--workflow", metavar="MODULE:NAME", help="Your own workflow or agent, or a function that makes one."),
     click.option("--guard", "guards", metavar="MODULE:NAME", multiple=True, help="A guard of your own."),
@@ -82,9 +83,11 @@ def make_runtime(given: dict[str, Any], store: Store, **options: Any) -> Runtime
             raise SetupError(
                 "--base-url, --key-variable, --price and --context-window describe a model; name it with --model."
             )
-        if window and not price:
-            raise SetupError("--context-window goes with --price, as in --price 3/15 --context-window 8192.")
         prefix, name = split_name(given["model"], providers)
+        if window and not price:
+            if not providers[prefix].is_local or f"{prefix}:{name}" in prices:
+                raise SetupError("--context-window goes with --price, as in --price 3/15 --context-window 8192.")
+            price = "0/0"
         for provider in at_host(prefix, providers):
             provider = pointed_at(provider, url) if url else provider
             providers[provider.prefix] = replace(provider, api_key=key_in(variable)) if variable else provider

@@ -6,15 +6,14 @@ from dataclasses import replace
 
 from earmark.agents.errors import SetupError, Stopped
 from earmark.orchestrator.gateway.relay import Relay, UpstreamResponse, query_of
+from earmark.orchestrator.providers.access import asked_for, is_set_up, pointed_at
 from earmark.orchestrator.providers.built_in import BUILT_IN
 from earmark.orchestrator.providers.connection import Connection, Response
 from earmark.orchestrator.providers.failures import CallFailed, scrubbed
-from earmark.orchestrator.providers.http_connection import HttpConnection
 from earmark.orchestrator.providers.pools import Pools
-from earmark.orchestrator.providers.provider import Provider, base_url, is_set_up, pointed_at
+from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.registry import at_host, by_prefix
-from earmark.orchestrator.providers.sdk_connection import SdkConnection
-from earmark.orchestrator.providers.sending import HttpTransport
+from earmark.orchestrator.providers.sending import HttpTransport, connection_to
 from earmark.orchestrator.providers.streaming import encode_event
 from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse, StreamChunk
 from earmark.orchestrator.runtime.attempt.hold import ABANDONED
@@ -36,12 +35,14 @@ def gateway_providers(
     given: Iterable[Provider], urls: Mapping[str, str | None], keys: Mapping[str, str]
 ) -> list[Provider]:
     """The providers, with the URLs and keys of a gateway's options, which are by prefix."""
-    providers = by_prefix(given)
+    providers = by_prefix(given := list(given) if isinstance(given, Iterable) else given)
     if unknown := keys.keys() - providers.keys():
         raise SetupError(f"provider_keys are per provider ({', '.join(providers)}), and not for {unknown.pop()!r}.")
     for prefix, each in providers.items():
-        if prefix in BUILT_IN and not each.url:  # the SDKs' URL variables are how clients find the gateway itself
-            providers[prefix] = replace(each, url=each.default_url)
+        if each.uses_sdk_environment and prefix in BUILT_IN and not each.url:
+            providers[prefix] = replace(each, url=each.default_url)  # its URL variable is how clients find the gateway
+        elif each in given:
+            providers[prefix] = asked_for(each)
     for prefix, url in urls.items():
         for each in at_host(prefix, providers) if url else ():
             root = (url or "").strip().rstrip("/").removesuffix("/v1")
@@ -61,9 +62,7 @@ def connect(provider: Provider, pools: Pools) -> "Upstream":
     if not is_served(provider):
         host = provider.same_host_as or provider.prefix
         raise Stopped("provider_not_served", f"This gateway has no key or URL for {host}.")
-    if provider.client is not None:
-        return Upstream(SdkConnection(provider, pools))
-    return Upstream(HttpConnection(provider, base_url(provider), pools))
+    return Upstream(connection_to(provider, pools))
 
 
 class Upstream(HttpTransport):

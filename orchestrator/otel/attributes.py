@@ -15,7 +15,17 @@ Attributes: TypeAlias = dict[str, str | int | float | bool]
 OPERATION = "gen_ai.operation.name"
 ERROR = "error.type"
 
-_HOSTS = {prefix: each.same_host_as for prefix, each in BUILT_IN.items() if each.same_host_as}
+_CONVENTIONAL = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "foundry": "azure.ai.inference",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "vertex": "gcp.vertex_ai",
+    "xai": "x_ai",
+}
+"""OpenTelemetry's names for hosts, where they differ from the prefix."""
+_HOSTS = {prefix: _CONVENTIONAL.get(host := each.same_host_as or prefix, host) for prefix, each in BUILT_IN.items()}
 _NAMES: dict[type, dict[str, str]] = {
     events.RunStarted: {"budget": "earmark.budget_usd"},
     events.RunEnded: {"status": "earmark.status", "spent": "earmark.spent_usd", "assumed": "earmark.assumed_usd"},

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from itertools import chain
 
 from earmark.agents.errors import SetupError
-from earmark.orchestrator.budget import pricelist
+from earmark.orchestrator.budget import catalog, pricelist
 from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.budget.prices import Price, Tariff
-from earmark.orchestrator.providers.built_in import ANTHROPIC, BUILT_IN, OPENAI, likely_prefix
+from earmark.orchestrator.providers.access import named_url
+from earmark.orchestrator.providers.built_in import BUILT_IN, likely_prefix
 from earmark.orchestrator.providers.pools import Pools
 from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.registry import split_name
@@ -44,6 +46,8 @@ class ModelPrice:
     source: str
     """As it is recorded with each charge."""
     is_override: bool
+    changes_by_hour: bool
+    """The bands are then the highest of the day."""
 
     @classmethod
     def of(cls, model: str, tariff: Tariff) -> "ModelPrice":
@@ -60,6 +64,7 @@ class ModelPrice:
             context_window=tariff.context_window,
             source=tariff.source,
             is_override=tariff.source == "override",
+            changes_by_hour=bool(tariff.hours),
         )
 
 
@@ -108,13 +113,24 @@ def find_prices(text: str, prices: Mapping[str, Price] | None = None) -> list[Mo
         return [price_of(text, prices)]
     routes = offline_routes(prices)
     own = [":".join(split_name(name)) for name in prices]
-    hosts = {each.prefix: each.price_list or "" for each in (ANTHROPIC, OPENAI)}
-    models = pricelist.in_force().models
-    listed = [f"{prefix}:{model.id}" for prefix, host in hosts.items() for model in models.get(host, ())]
+    # A name that a vendor has is looked for no further, since many hosts resell it.
+    hosts = [each for each in BUILT_IN.values() if each.price_list and not each.same_host_as]
+    vendors = [each for each in hosts if each.price_list in pricelist.VENDORS]
     exact = [name for name in own if name.partition(":")[2].lower() == text.lower()]
-    exact += [f"{prefix}:{text}" for prefix in hosts if text]
-    for names in (exact, [name for name in own + listed if text.lower() in name.lower()]):
-        if found := [routes[name] for name in dict.fromkeys(names) if not routes[name].unpriced]:
+    listed = (
+        f"{host.prefix}:{name}"
+        for host in hosts
+        for name in catalog.names_at(host.price_list or "", host.listed_models)
+    )
+    partial = (name for name in chain(own, listed) if text.lower() in name.lower())
+    is_open = bool(catalog.OPEN_WEIGHTS.search(text))  # its hosts each spell it in their own way
+    searches = (
+        []
+        if is_open or not text
+        else [exact + [f"{host.prefix}:{text}" for host in group] for group in (vendors, hosts)]
+    )
+    for names in (*searches, partial):
+        if found := [route for name in dict.fromkeys(names) if not (route := routes[name]).unpriced]:
             return [ModelPrice.of(route.name, route.tariff) for route in found]
     return [price_of(f"{likely_prefix(text)}:{text}", prices)]
 
@@ -126,8 +142,9 @@ def offline_routes(
 
     def connect(provider: Provider, _: Pools) -> _Unplugged:
         # A host's second API is how other servers are reached. A listed model follows its host's rules in any case.
+        url = named_url(provider)
         is_at_host = at_vendor and not provider.same_host_as
-        return _Unplugged(provider.url or provider.default_url or "" if is_at_host else "")
+        return _Unplugged(url if is_at_host or url != provider.default_url else "")
 
     return Routes(providers, prices=prices, connect=connect)
 

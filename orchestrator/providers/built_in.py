@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
+from earmark.orchestrator.providers.costs import openrouter_cost, openrouter_max_price, xai_cost
 from earmark.orchestrator.providers.provider import Provider
+
+_GROK_THAT_REASONS = r"grok(?!-2|-3(?!-mini)|.*non-reasoning)"
 
 ANTHROPIC = Provider(
     prefix="anthropic",
@@ -36,33 +39,71 @@ OPENAI = Provider(
 OPENAI_CHAT = replace(OPENAI, prefix="openai-chat", wire_format="openai-chat", same_host_as="openai")
 
 BEDROCK = Provider(
-    prefix="bedrock", wire_format="anthropic", url_variable="ANTHROPIC_BEDROCK_BASE_URL", price_list="aws"
+    prefix="bedrock",
+    wire_format="anthropic",
+    cloud="bedrock",
+    url_variable="ANTHROPIC_BEDROCK_BASE_URL",
+    own_domains=(
+        "bedrock-runtime.*.amazonaws.com",
+        "bedrock-runtime-fips.*.amazonaws.com",
+        "*.bedrock-runtime.*.vpce.amazonaws.com",
+        "bedrock-mantle.*.api.aws",
+    ),
+    key_variable="AWS_BEARER_TOKEN_BEDROCK",
+    price_list="aws",
+    listed_models="claude",
+    name_extras="^arn:.*:(inference-profile|foundation-model)/",
+    counts_tokens=True,
 )
 
 VERTEX = Provider(
-    prefix="vertex", wire_format="anthropic", url_variable="ANTHROPIC_VERTEX_BASE_URL", price_list="google"
+    prefix="vertex",
+    wire_format="anthropic",
+    cloud="vertex",
+    url_variable="ANTHROPIC_VERTEX_BASE_URL",
+    own_domains=("aiplatform.googleapis.com", "*-aiplatform.googleapis.com", "aiplatform.*.rep.googleapis.com"),
+    price_list="google",
+    listed_models="claude",
+    name_extras="^google/",
+    counts_tokens=True,
 )
+
+_AZURE_DOMAINS = ("*.openai.azure.com", "*.cognitiveservices.azure.com", "*.services.ai.azure.com")
 
 FOUNDRY = Provider(
     prefix="foundry",
     wire_format="anthropic",
     url_variable="ANTHROPIC_FOUNDRY_BASE_URL",
+    own_domains=_AZURE_DOMAINS,
+    url_path="/anthropic",
     key_variable="ANTHROPIC_FOUNDRY_API_KEY",
     key_header="x-api-key",
-    price_list="anthropic",
+    price_list="azure",
+    listed_models="claude",
+    regional_surcharge="0.1",
+    counts_tokens=True,
 )
 
 AZURE = Provider(
     prefix="azure",
     wire_format="openai",
     url_variable="AZURE_OPENAI_ENDPOINT",
+    own_domains=_AZURE_DOMAINS,
+    url_path="/openai/v1",
     key_variable="AZURE_OPENAI_API_KEY",
     key_header="api-key",
-    price_list="openai",
+    price_list="azure",
+    listed_models="^(?!claude)",
+    standard_tier="default",
 )
 
 AZURE_CHAT = replace(
-    AZURE, prefix="azure-chat", wire_format="openai-chat", same_host_as="azure", limit_field="max_completion_tokens"
+    AZURE,
+    prefix="azure-chat",
+    wire_format="openai-chat",
+    same_host_as="azure",
+    standard_tier=None,  # the older versions of this API refuse the field
+    limit_field="max_completion_tokens",
 )
 
 GEMINI = Provider(
@@ -71,6 +112,9 @@ GEMINI = Provider(
     default_url="https://generativelanguage.googleapis.com/v1beta/openai",
     key_variable="GEMINI_API_KEY",
     price_list="google",
+    listed_models="^gem(ini|ma)",
+    name_extras="^models/",
+    limit_field="max_tokens",
 )
 
 OPENROUTER = Provider(
@@ -79,6 +123,13 @@ OPENROUTER = Provider(
     default_url="https://openrouter.ai/api/v1",
     key_variable="OPENROUTER_API_KEY",
     price_list="openrouter",
+    listed_models="/",
+    name_extras=":(nitro|floor|exacto)$",
+    unlimited_reasoning=f"x-ai/{_GROK_THAT_REASONS}",
+    reported_cost=openrouter_cost,
+    limit_rates=openrouter_max_price,
+    limit_field="max_tokens",
+    free_fields=("provider", "reasoning", "include_reasoning", "usage", "transforms", "session_id", "top_a"),
 )
 
 DEEPSEEK = Provider(
@@ -87,6 +138,8 @@ DEEPSEEK = Provider(
     default_url="https://api.deepseek.com",
     key_variable="DEEPSEEK_API_KEY",
     price_list="deepseek",
+    limit_field="max_tokens",
+    free_fields=("thinking",),
 )
 
 GROQ = Provider(
@@ -95,6 +148,9 @@ GROQ = Provider(
     default_url="https://api.groq.com/openai/v1",
     key_variable="GROQ_API_KEY",
     price_list="groq",
+    same_price_tiers=("on_demand", "flex"),
+    limit_field="max_completion_tokens",
+    free_fields=("reasoning_format", "include_reasoning", "disable_tool_validation"),
 )
 
 CEREBRAS = Provider(
@@ -103,6 +159,8 @@ CEREBRAS = Provider(
     default_url="https://api.cerebras.ai/v1",
     key_variable="CEREBRAS_API_KEY",
     price_list="cerebras",
+    limit_field="max_completion_tokens",
+    free_fields=("reasoning_format", "clear_thinking", "disable_reasoning"),
 )
 
 MISTRAL = Provider(
@@ -111,6 +169,8 @@ MISTRAL = Provider(
     default_url="https://api.mistral.ai/v1",
     key_variable="MISTRAL_API_KEY",
     price_list="mistral",
+    limit_field="max_tokens",
+    free_fields=("random_seed", "safe_prompt"),
 )
 
 XAI = Provider(
@@ -119,14 +179,20 @@ XAI = Provider(
     default_url="https://api.x.ai/v1",
     key_variable="XAI_API_KEY",
     price_list="x-ai",
+    unlimited_reasoning=_GROK_THAT_REASONS,
+    reported_cost=xai_cost,
+    limit_field="max_completion_tokens",
 )
 
 TOGETHER = Provider(
     prefix="together",
     wire_format="openai-chat",
     default_url="https://api.together.xyz/v1",
+    own_domains=("api.together.ai",),
     key_variable="TOGETHER_API_KEY",
     price_list="together",
+    limit_field="max_tokens",
+    free_fields=("reasoning", "context_length_exceeded_behavior"),
 )
 
 FIREWORKS = Provider(
@@ -135,6 +201,8 @@ FIREWORKS = Provider(
     default_url="https://api.fireworks.ai/inference/v1",
     key_variable="FIREWORKS_API_KEY",
     price_list="fireworks",
+    limit_field="max_tokens",
+    free_fields=("thinking", "reasoning_history", "context_length_exceeded_behavior"),
 )
 
 OLLAMA = Provider(
@@ -142,8 +210,11 @@ OLLAMA = Provider(
     wire_format="openai-chat",
     default_url="http://localhost:11434/v1",
     url_variable="OLLAMA_BASE_URL",
+    url_path="/v1",
     key_variable="OLLAMA_API_KEY",
     is_local=True,
+    limit_field="max_tokens",
+    free_fields=("reasoning", "keep_alive"),
 )
 
 VLLM = Provider(
@@ -151,8 +222,11 @@ VLLM = Provider(
     wire_format="openai-chat",
     default_url="http://localhost:8000/v1",
     url_variable="VLLM_BASE_URL",
+    url_path="/v1",
     key_variable="VLLM_API_KEY",
     is_local=True,
+    limit_field="max_tokens",
+    free_fields=("structured_outputs", "include_reasoning", "stop_token_ids", "min_tokens", "priority"),
 )
 
 BUILT_IN = {
@@ -166,6 +240,9 @@ BUILT_IN = {
 }
 
 
+_FAMILIES = {"claude": ANTHROPIC, "gemini": GEMINI, "grok": XAI, "deepseek": DEEPSEEK, "stral": MISTRAL}
+
+
 def likely_prefix(model: str) -> str:
     """For advice on a name that lacks its prefix."""
-    return (ANTHROPIC if "claude" in model.lower() else OPENAI).prefix
+    return next((provider for family, provider in _FAMILIES.items() if family in model.lower()), OPENAI).prefix

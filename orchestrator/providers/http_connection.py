@@ -10,9 +10,10 @@ import httpx2
 from aiohttp.connector import Connection
 from yarl import URL
 
+from earmark.orchestrator.providers.access import key_for
 from earmark.orchestrator.providers.connection import CONNECT_TIMEOUT_S, mark_sent
 from earmark.orchestrator.providers.pools import Pools
-from earmark.orchestrator.providers.provider import Provider, key_for
+from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.streaming import CONNECTION_ERRORS
 from earmark.orchestrator.wire import APIS
 

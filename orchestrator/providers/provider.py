@@ -1,10 +1,9 @@
 """One host of models, and all that is true of it."""
 
-import os
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, TypeAlias
 from urllib.parse import urlsplit
 
 from pydantic import JsonValue
@@ -12,17 +11,22 @@ from pydantic import JsonValue
 from earmark.agents.errors import SetupError
 from earmark.guards.amounts import Amount
 from earmark.orchestrator.budget.money import to_pico
-from earmark.orchestrator.budget.prices import Price
+from earmark.orchestrator.budget.prices import Price, Rates
 from earmark.orchestrator.providers.throttle import RateLimit
 from earmark.orchestrator.wire import APIS
 
 if TYPE_CHECKING:
-    from anthropic import AsyncAnthropic
+    from anthropic import AsyncAnthropic, AsyncAnthropicBedrock, AsyncAnthropicBedrockMantle, AsyncAnthropicVertex
     from openai import AsyncOpenAI
+
+SdkClient: TypeAlias = (
+    "AsyncAnthropic | AsyncAnthropicBedrock | AsyncAnthropicBedrockMantle | AsyncAnthropicVertex | AsyncOpenAI"
+)
 
 _PREFIX = re.compile(r"[a-z][a-z0-9_-]{0,39}")
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _HEADER = re.compile(r"[\w-]+", re.ASCII)
+_LISTS = ("free_fields", "own_domains", "same_price_tiers")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -45,6 +49,10 @@ class Provider:
     """The environment variable that gives the URL when `url` is not set."""
     default_url: str | None = None
     """The host's own URL, used when neither of those gives one. With it, `url` may name some other server."""
+    own_domains: Collection[str] = ()
+    """More of the host's own domains, where `*` stands for an account or a region: `*.openai.azure.com`."""
+    url_path: str = ""
+    """What is added to a URL that has no path, like `/v1`."""
     api_key: str | None = field(default=None, repr=False)
     """The key for that URL."""
     key_variable: str | None = None
@@ -55,8 +63,12 @@ class Provider:
     """More headers for every request."""
     uses_sdk_environment: bool = False
     """Wherever `key_variable` may go, a runtime also sends what else the SDK reads there, such as a project's id."""
-    client: "AsyncAnthropic | AsyncOpenAI | None" = field(default=None, repr=False)
+    client: "SdkClient | None" = field(default=None, repr=False)
     """Your own SDK client, which then decides the URL, the key and the headers."""
+    cloud: Literal["bedrock", "vertex"] | None = None
+    """The cloud whose credentials and paths it needs. Its client is made from that cloud's usual settings."""
+    region: str | None = None
+    """The cloud's region, in place of the one in the environment. Empty stands for that one."""
     is_local: bool = False
     """Whether it is a server that you run. It needs no key, and a model that you give no price is free."""
 
@@ -64,6 +76,10 @@ class Provider:
     """By a model's name, without the prefix. They come before the price list."""
     price_list: str | None = None
     """The host's id in genai-prices, like `groq`. A model that has no price here or there is refused."""
+    listed_models: str = ""
+    """A regular expression for those of the price list's models that it serves on this API. By default, all."""
+    name_extras: str | None = None
+    """A regular expression for a part of a model's name that the price list leaves out, like `^models/`."""
     surcharge: Amount = 0
     """What the host adds to every token's price, as a fraction: `"0.05"` is 5%."""
     regional_surcharge: Amount = 0
@@ -74,12 +90,22 @@ class Provider:
     """The `service_tier` to ask for when a request names none. Without it, the host is taken to have one tier."""
     flex_tier: str | None = None
     """A cheaper, slower `service_tier`, which a patient run uses for the models that have a price in it."""
+    same_price_tiers: Collection[str] = ()
+    """Values of `service_tier` that cost the standard price."""
+    unlimited_reasoning: str | None = None
+    """A regular expression for the models whose reasoning the output limit leaves out. A call to one holds all that
+    its context window has room for, or else its declared ceiling."""
+    reported_cost: Callable[[dict[str, JsonValue]], Amount | None] | None = None
+    """Reads the dollars that a call cost from its reply's `usage`. The call is charged that, if it is there."""
+    limit_rates: Callable[[dict[str, JsonValue], Rates], dict[str, JsonValue]] | None = None
+    """For a host that picks among servers with prices of their own: returns a request's fields, changed to allow
+    only servers within the rates. Those are twice the model's price, and so is the hold."""
     rate_limit: RateLimit | None = None
     """How fast it may be called, by all the runs of a runtime together."""
 
     limit_field: str | None = None
-    """The field in which it honours the output limit. Only Chat Completions has a choice: `max_tokens`, the default
-    for a host without tiers, or `max_completion_tokens`."""
+    """The field in which it honours the output limit. Only Chat Completions has a choice: `max_tokens` or
+    `max_completion_tokens`. Without it, the field is found out from the server."""
     free_fields: Collection[str] = ()
     """Request fields of its own that add nothing to the bill. Any other unknown field needs a declared ceiling."""
     routes_cache: bool = False
@@ -138,85 +164,29 @@ class Provider:
         limit_keys, variables = APIS[self.wire_format].limit_keys, filter(None, (self.key_variable, self.url_variable))
         values = [(self.api_key or "").strip(), *self.headers.values()]
         return [
-            (not (self.url or self.default_url or self.url_variable or self.client), "needs a url or a client"),
+            (
+                not (self.url or self.default_url or self.url_variable or self.client or self.cloud),
+                "needs a url or a client",
+            ),
             (not all(map(_VARIABLE.fullmatch, variables)), "needs a variable's name; a key itself goes in api_key"),
             (not all(map(_HEADER.fullmatch, [self.key_header, *self.headers])), "has a header with an invalid name"),
-            (not all(map(_is_printable, values)), "has a key or header with characters that none has; copy it again"),
+            (not all(map(is_printable, values)), "has a key or header with characters that none has; copy it again"),
             (not all(isinstance(each, Price) for each in self.prices.values()), "needs prices like Price('3', '15')"),
             (not isinstance(self.rate_limit, RateLimit | None), "needs a rate_limit like RateLimit(concurrent=4)"),
             (self.limit_field not in (None, *limit_keys), f"needs a limit_field of {' or '.join(limit_keys)}"),
-            (isinstance(self.free_fields, str), "needs free_fields as a list of names"),
+            (self.cloud not in (None, "bedrock", "vertex"), "needs a cloud of bedrock or vertex"),
+            *((isinstance(getattr(self, name), str), f"needs {name} as a list of names") for name in _LISTS),
         ]
 
 
-def base_url(provider: Provider) -> str:
-    """Where its requests go, unless it has a client."""
-    if not (url := provider.url or _from_environment(provider.url_variable) or provider.default_url):
-        raise SetupError(f"There is no URL for {provider.prefix}; set {provider.url_variable}.")
-    return APIS[provider.wire_format].base_url(check_url(url))
-
-
-def is_own_url(provider: Provider, url: str) -> bool:
-    """Whether the URL is the host's own, or on a subdomain of it."""
-    if not (own := provider.default_url or provider.url):
-        return False
-    (scheme, host, port), (own_scheme, own_host, own_port) = _origin(url), _origin(own)
-    return (scheme, port) == (own_scheme, own_port) and f".{host}".endswith(f".{own_host}")
-
-
-def is_regional_url(provider: Provider, url: str) -> bool:
-    own = provider.default_url or provider.url or ""
-    return provider.regional_subdomains and is_own_url(provider, url) and _origin(url) != _origin(own)
-
-
-def may_have_environment(provider: Provider, url: str) -> bool:
-    """Whether the server at the URL may be sent the key, and the other secrets, that are set in the environment."""
-    named = _from_environment(provider.url_variable)
-    return is_own_url(provider, url) or bool(named and _origin(named) == _origin(url))
-
-
-def key_for(provider: Provider, url: str) -> str:
-    """Empty if there is none that the server at the URL may have."""
-    if provider.api_key or not may_have_environment(provider, url):
-        return (provider.api_key or "").strip()
-    if not _is_printable(key := _from_environment(provider.key_variable)):
-        raise SetupError(f"{provider.key_variable} holds characters that no key has; copy it again.")
-    return key
-
-
-def lacks_key(provider: Provider, url: str) -> bool:
-    """A host that has a key variable needs a key. Another server that stands in for it may not."""
-    needs_key = bool(provider.key_variable) and not provider.is_local
-    return needs_key and is_own_url(provider, url) and not key_for(provider, url)
-
-
-def is_set_up(provider: Provider) -> bool:
-    """Whether someone has given it a client, a key, or a URL that may need none."""
-    if provider.client is not None:
-        return True
-    named = provider.url or _from_environment(provider.url_variable)
-    if provider.is_local and named in ("", provider.default_url):
-        return False
-    return bool(named or provider.default_url) and not lacks_key(provider, base_url(provider))
-
-
-def pointed_at(provider: Provider, target: "str | AsyncAnthropic | AsyncOpenAI") -> Provider:
-    """The provider, reached through another URL or client. Its key and headers don't follow it to another server."""
-    if not isinstance(target, str):
-        return replace(provider, client=target)
-    known = provider.url or _from_environment(provider.url_variable) or provider.default_url or ""
-    moved = replace(provider, url=check_url(target), default_url=provider.default_url or provider.url, client=None)
-    return moved if _origin(known) == _origin(target) else replace(moved, api_key=None, headers={})
-
-
 def check_url(url: str) -> str:
-    scheme, host, port = _origin(url)
+    scheme, host, port = origin(url)
     if scheme not in ("http", "https") or not host or not port:
         raise SetupError("A base URL must start with http:// or https://, like http://127.0.0.1:8080/v1.")
     return url.strip()
 
 
-def _origin(url: str) -> tuple[str, str, int]:
+def origin(url: str) -> tuple[str, str, int]:
     try:
         parts = urlsplit(url.strip())
         return parts.scheme, parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
@@ -224,9 +194,5 @@ def _origin(url: str) -> tuple[str, str, int]:
         return "", "", 0
 
 
-def _from_environment(variable: str | None) -> str:
-    return os.environ.get(variable, "").strip() if variable else ""
-
-
-def _is_printable(text: object) -> bool:
+def is_printable(text: object) -> bool:
     return isinstance(text, str) and text.isascii() and text.isprintable()

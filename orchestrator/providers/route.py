@@ -1,6 +1,7 @@
 """One model: how to reach it, and the most that a request to it can cost."""
 
 import secrets
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
@@ -47,6 +48,11 @@ class Route:
     """For each dollar."""
     is_regional: bool = False
     """The endpoint itself is a regional one."""
+    headroom: int = 1
+    """How many times its tariff the host may charge."""
+    reasons_past_limit: bool = False
+    """Only the context window bounds its reasoning."""
+    reported_cost: Callable[[Json], Pico | None] | None = None
     countable: bool = True
     via_gateway: bool = False
     rules: Rules
@@ -135,6 +141,11 @@ class Route:
                 f"There is no bound on the cost of {billing.unbounded}; drop it, or declare a ceiling for the call."
             )
             return Refusal("unbounded_cost", message)
+        if self.reasons_past_limit and not (declared or self.tariff.context_window):
+            message = (
+                f"{self.name} reasons past its output limit; give its Price a context_window, or declare a ceiling."
+            )
+            return Refusal("unbounded_cost", message)
         if request.is_opaque and not (declared or self.tariff.context_window):
             message = f"{self.name} can't count a file; give its Price a context_window, or declare a ceiling."
             return Refusal("unbounded_cost", message)
@@ -152,6 +163,8 @@ class Route:
             rates = Rates(*map(max, rates, self.tariff.rates(billing.tier, input_bound)))
         written = rates.long_cache_write if billing.cache == LONG_WRITES else rates.cache_write if billing.cache else 0
         per_input, per_output = max(rates.input, rates.cache_read, written), rates.output * billing.choices
+        if self.headroom != 1:
+            per_input, per_output = per_input * self.headroom, per_output * self.headroom
         if self.is_regional or billing.regional:
             return surcharged(per_input, self.regional_surcharge), surcharged(per_output, self.regional_surcharge)
         return per_input, per_output
@@ -161,6 +174,8 @@ class Route:
         if edit := self.dialect.edit_reply:
             body = edit(body)
         usage, reply = self.api.usage(body), self._reply(body)
+        if usage and request.billing.tier and not (usage.tier or self.dialect.standard_tier or "service_tier" in body):
+            usage = usage._replace(tier=request.billing.tier)  # a host that names no tier gave the one asked for
         if isinstance(reply, CallFailed):
             return usage, usage is not None and is_plausible(usage, request, body, None), reply
         if usage and usage.output_tokens >= limit and self.api.hides_cut_offs(body):
@@ -192,9 +207,13 @@ class Route:
             reply.items = reply.items and self.api.with_calls(reply.items, reply.tool_calls)
         return reply
 
-    def rates(self, usage: Usage) -> Rates:
-        """What the provider charges for this usage, taking a tier that has no known price as the standard one."""
-        rates = self.tariff.rates(usage.tier if usage.tier in self.tariff.tiers else None, usage.input_tokens)
+    def rates(self, usage: Usage, sent_at: float = 0) -> Rates:
+        """What the provider charges for this usage, taking a tier that has no known price as the standard one.
+
+        A price that changes during the day is taken at its highest, except for a call that was just made, at `sent_at`.
+        """
+        tariff = self.tariff.during(sent_at, time.time()) if self.tariff.hours else self.tariff
+        rates = tariff.rates(usage.tier if usage.tier in tariff.tiers else None, usage.input_tokens)
         return rates.surcharged(self.regional_surcharge) if self.is_regional or usage.regional else rates
 
     def knows_tier(self, usage: Usage) -> bool:

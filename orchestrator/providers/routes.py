@@ -1,36 +1,33 @@
 """From a model's name to its route."""
 
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import date, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 from earmark.agents.errors import SetupError
 from earmark.agents.host import Model
-from earmark.guards import Refusal
-from earmark.orchestrator.budget import catalog
 from earmark.orchestrator.budget.money import to_pico
-from earmark.orchestrator.budget.prices import Price, Tariff
+from earmark.orchestrator.budget.prices import DAY_S, Price
+from earmark.orchestrator.providers.access import is_own_url, is_regional_url, pointed_at
 from earmark.orchestrator.providers.built_in import OPENAI_CHAT
-from earmark.orchestrator.providers.hooks import hook
+from earmark.orchestrator.providers.hooks import hook, request_edit
 from earmark.orchestrator.providers.host_quirks import rules_at
 from earmark.orchestrator.providers.model_rules import ANY_OUTPUT, Rules
 from earmark.orchestrator.providers.pools import Pools
-from earmark.orchestrator.providers.provider import Provider, is_own_url, is_regional_url, pointed_at
+from earmark.orchestrator.providers.provider import Provider, SdkClient, origin
+from earmark.orchestrator.providers.recognition import other_host, with_facts_of, with_key_of_host
 from earmark.orchestrator.providers.registry import by_prefix, split_name
 from earmark.orchestrator.providers.route import Route
+from earmark.orchestrator.providers.tariffs import UPSTREAM_HEADROOM, cost_reader, tariff_at
 from earmark.orchestrator.providers.throttle import RateLimit, Throttle
 from earmark.orchestrator.providers.transport import HostTransport, InProcessModel
 from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.dialect import Dialect
 
-if TYPE_CHECKING:
-    from anthropic import AsyncAnthropic
-    from openai import AsyncOpenAI
-
-_DAY_S = 86_400
 _MAX_ROUTES = 1_024
 _PLAIN_CHAT = Dialect(APIS[OPENAI_CHAT.wire_format])
 _IN_PROCESS = Rules(largest_output=ANY_OUTPUT, schema="always", reads_schema=True, streams=False)
@@ -49,7 +46,7 @@ class Routes:
         self,
         providers: Iterable[Provider] = (),
         *,
-        clients: "Mapping[str, str | AsyncAnthropic | AsyncOpenAI] | None" = None,
+        clients: "Mapping[str, str | SdkClient] | None" = None,
         prices: Mapping[str, Price] | None = None,
         rate_limits: Mapping[str, RateLimit] | None = None,
         connect: Callable[[Provider, Pools], HostTransport] = _over_http,
@@ -65,20 +62,17 @@ class Routes:
             name if name in known else ":".join(split_name(name, known)): name for name in self._clients
         }
         self._prices = {":".join(split_name(name, known)): price for name, price in prices.items()}
-        limits = {prefix: rate_limits.get(prefix) or each.rate_limit for prefix, each in known.items()}
-        own = {prefix: Throttle(limit or RateLimit()) for prefix, limit in limits.items()}
-        self._throttles = {
-            prefix: own[prefix if limits[prefix] else each.same_host_as or prefix] for prefix, each in known.items()
-        }
+        self._rate_limits = {prefix: rate_limits.get(prefix) or each.rate_limit for prefix, each in known.items()}
+        self._throttles: dict[object, Throttle] = {}
         self._connect, self._pools = connect, Pools()
-        self._transports: dict[tuple[str, str | None], HostTransport] = {}
+        self._transports: dict[tuple[str, str | None], tuple[Provider, HostTransport]] = {}
         self._routes: dict[Model, Route] = {}
         self._lessons: dict[str, dict[str, Any]] = {}
         self._day = 0
 
     def __getitem__(self, model: Model) -> Route:
         """Raises `SetupError` if the model can't be reached. One with no price gets a route that refuses."""
-        day = int(time.time() // _DAY_S)
+        day = int(time.time() // DAY_S)
         if day != self._day or len(self._routes) > _MAX_ROUTES:  # listed prices change at midnight, UTC
             self._routes, self._day = {}, day
         routes = self._routes
@@ -93,52 +87,63 @@ class Routes:
         return self[route.name]
 
     def transport(self, prefix: str, name: str = "") -> HostTransport:
+        return self._reach(prefix, name)[1]
+
+    def _reach(self, prefix: str, name: str) -> tuple[Provider, HostTransport]:
         """By the most specific entry in `clients`: the model's full name, its prefix, or that of its host."""
         provider = self.providers[prefix]
         keys = (self._client_keys.get(each or "") for each in (name, prefix, provider.same_host_as))
         key = next(filter(None, keys), None)
-        if (transport := self._transports.get((prefix, key))) is None:
+        if (reached := self._transports.get((prefix, key))) is None:
             target = None if key is None else self._clients[key]
-            transport = self._connect(provider if target is None else pointed_at(provider, target), self._pools)
-            transport = self._transports.setdefault((prefix, key), transport)
-        return transport
+            provider = with_key_of_host(provider if target is None else pointed_at(provider, target), self.providers)
+            reached = self._transports.setdefault((prefix, key), (provider, self._connect(provider, self._pools)))
+        return reached
 
     def _named(self, name: str) -> Route:
         prefix, model = split_name(name, self.providers)
-        provider, name = self.providers[prefix], f"{prefix}:{model}"
-        api, transport = APIS[provider.wire_format], self.transport(prefix, name)
-        price = self._prices.get(name) or provider.prices.get(model)
-        price = price or self._prices.get(f"{provider.same_host_as}:{model}")
-        price = price or (Price(0, 0) if provider.is_local else None)
-        tariff, unpriced = self._tariff(provider, model, price)
+        provider, transport = self._reach(prefix, name := f"{prefix}:{model}")
+        api, url = APIS[provider.wire_format], transport.url
+        if host := other_host(provider, url, self.providers):
+            provider = with_facts_of(host, provider)
+        price = self._own_price(provider, host, model)
+        tariff, unpriced = tariff_at(provider, url, model, price, date(1970, 1, 1) + timedelta(self._day))
+        is_known_server = host is not None or is_own_url(provider, url)
         # Another server that you priced yourself has none of the host's tiers and regions.
-        bills_as_host = price is None or is_own_url(provider, transport.url)
+        bills_as_host = price is None or is_known_server
         routes_cache, rates = provider.routes_cache and bills_as_host, tariff.rates(None, 0)
         charges_for_writes = price is None and rates.cache_write > rates.input
+        knows_limit_field = provider.limit_field or transport.is_gateway or (is_known_server and provider.standard_tier)
         dialect = Dialect(
             api,
             standard_tier=provider.standard_tier if bills_as_host else None,
             limit_key=provider.limit_field,
+            guesses_limit_key=len(api.limit_keys) > 1 and not knows_limit_field,
             free_fields=frozenset(provider.free_fields),
             takes_cache_markers=api.caches_on_request or (routes_cache and charges_for_writes),
             takes_cache_key=routes_cache,
-            edit_request=hook(provider, "edit_request"),
+            edit_request=request_edit(provider, rates, via_gateway=transport.is_gateway),
             edit_message=hook(provider, "edit_message"),
             edit_reply=hook(provider, "edit_reply"),
             edit_event=hook(provider, "edit_event"),
         )
-        rules = rules_at(provider.same_host_as or prefix, model)
+        rules = rules_at((host or provider).same_host_as or (host or provider).prefix, model)
         return Route(
             name=name,
             provider=prefix,
             model=model,
             dialect=dialect,
             transport=transport,
-            throttle=self._throttles[prefix],
-            tariff=tariff.surcharged(to_pico(provider.surcharge)),
+            throttle=self._throttle(provider, host, url),
+            tariff=tariff,
             unpriced=unpriced,
             regional_surcharge=to_pico(provider.regional_surcharge) if bills_as_host else 0,
-            is_regional=is_regional_url(provider, transport.url),
+            is_regional=is_regional_url(host or provider, url),
+            headroom=UPSTREAM_HEADROOM if provider.limit_rates else 1,
+            reasons_past_limit=bool(
+                provider.unlimited_reasoning and re.search(provider.unlimited_reasoning, model.lower())
+            ),
+            reported_cost=cost_reader(provider),
             via_gateway=transport.is_gateway,
             rules=replace(rules, **self._lessons[name]) if name in self._lessons else rules,
             server=f"{prefix} {urlsplit(transport.url).netloc.rpartition('@')[2]}",
@@ -147,15 +152,20 @@ class Routes:
             countable=provider.counts_tokens and (bills_as_host or api.has_own_count),
         )
 
-    def _tariff(self, provider: Provider, model: str, price: Price | None) -> tuple[Tariff, Refusal | None]:
-        if price:
-            return price.tariff(paid_writes=True), None
-        try:
-            return catalog.look_up(provider.price_list, model, date(1970, 1, 1) + timedelta(self._day)), None
-        except catalog.Unlisted as why:
-            name = f"{provider.prefix}:{model}"[:100]
-            message = f"{name} {why}; fix the name, or give its price (prices=, or --price)."
-            return Price(0, 0).tariff(paid_writes=True), Refusal("unknown_model_pricing", message)
+    def _own_price(self, provider: Provider, host: Provider | None, model: str) -> Price | None:
+        price = self._prices.get(f"{provider.prefix}:{model}") or provider.prices.get(model)
+        others = (self._prices.get(f"{prefix}:{model}") for prefix in (provider.same_host_as, host and host.prefix))
+        return price or next(filter(None, others), None)
+
+    def _throttle(self, provider: Provider, host: Provider | None, url: str) -> Throttle:
+        """That of the nearest prefix with a rate limit. Otherwise each server has its own, for its own 429s."""
+        prefixes = [
+            prefix for each in (host, provider) if each for prefix in (each.prefix, each.same_host_as) if prefix
+        ]
+        limited = next((prefix for prefix in prefixes if self._rate_limits.get(prefix)), None)
+        owner = host or provider
+        key = limited or (owner.same_host_as or owner.prefix, origin(url))
+        return self._throttles.setdefault(key, Throttle(self._rate_limits.get(limited or "") or RateLimit()))
 
     def enter(self) -> None:
         """Keep this event loop's connections open until the matching `leave`."""

@@ -7,15 +7,19 @@ from typing import Any
 import httpx2
 
 from earmark.agents.errors import SetupError
+from earmark.orchestrator.providers.access import base_url, is_own_url, key_for, no_key
+from earmark.orchestrator.providers.clouds import NO_KEY, cloud_client
 from earmark.orchestrator.providers.connection import CONNECT_TIMEOUT_S
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.pools import Pools
-from earmark.orchestrator.providers.provider import Provider, base_url, is_own_url, key_for
+from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.sdk_pools import ClientOnLoop
 from earmark.orchestrator.providers.streaming import CONNECTION_ERRORS
 from earmark.orchestrator.wire import APIS
 
-NO_KEY = "no-key-needed"
+_SECRETS = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token", "_azure_ad_token")
+_CLOUD_CLIENTS = ("AsyncAnthropicBedrock", "AsyncAnthropicBedrockMantle", "AsyncAnthropicVertex")
+"""These don't derive from their SDK's usual client."""
 _TIMEOUT = httpx2.Timeout(None, connect=CONNECT_TIMEOUT_S)
 
 
@@ -34,10 +38,10 @@ class SdkConnection:
 
     @property
     def keys(self) -> list[str]:
-        keys = (getattr(self._client, name, None) for name in ("api_key", "auth_token"))
+        keys = (getattr(self._client, name, None) for name in _SECRETS)
         return [key for key in keys if key and isinstance(key, str)]
 
-    async def open(self, path: str, headers: dict[str, str], body: bytes | None, *, stream: bool) -> "_Response":
+    async def open(self, path: str, headers: dict[str, str], body: bytes | None, *, stream: bool) -> "SdkResponse":
         if self._provider.client is not None and self._client.is_closed():
             message = f"The client for {self._provider.prefix} has been closed; keep it open while runs use it."
             raise CallFailed("provider_unreachable", message, billed=False, retryable=False)
@@ -45,12 +49,18 @@ class SdkConnection:
         options = {"headers": headers, "timeout": _TIMEOUT, "follow_redirects": False}
         try:
             if body is None:
-                return _Response(await client.get(path, cast_to=httpx2.Response, options=options))
-            return _Response(
-                await client.post(path, cast_to=httpx2.Response, content=body, stream=stream, options=options)
+                return self._response(await client.get(path, cast_to=httpx2.Response, options=options))
+            return self._response(
+                await client.post(path, cast_to=httpx2.Response, stream=stream, options=options, **self._body(body))
             )
         except self._sdk.APIStatusError as error:
-            return _Response(error.response)
+            return self._response(error.response)
+
+    def _body(self, body: bytes) -> dict[str, Any]:
+        return {"content": body}
+
+    def _response(self, response: httpx2.Response) -> "SdkResponse":
+        return SdkResponse(response)
 
     def _on_this_loop(self) -> ClientOnLoop:
         if self._provider.client is not None:
@@ -63,7 +73,7 @@ class SdkConnection:
 
     def _checked(self, client: object) -> Any:
         whose = f"The client for {self._provider.prefix}"
-        if not isinstance(client, self._client_class):
+        if not isinstance(client, (self._client_class, *(getattr(self._sdk, name, ()) for name in _CLOUD_CLIENTS))):
             raise SetupError(
                 f"{whose} must be an {self._client_class.__name__} or a base URL, not {type(client).__name__}."
             )
@@ -76,7 +86,9 @@ class SdkConnection:
 
     def _from_environment(self) -> Any:
         """Without a key, an SDK may find a token or a profile. A server other than the host's own may need neither."""
-        provider, url = self._provider, base_url(self._provider)
+        if (provider := self._provider).cloud:
+            return cloud_client(provider, http_client=self._sdk.DefaultAioHttpClient())
+        url = base_url(provider)
         options = {"default_headers": provider.headers or None, "http_client": self._sdk.DefaultAioHttpClient()}
         if key := key_for(provider, url):
             return self._client_class(api_key=key, base_url=url, **options)
@@ -90,12 +102,7 @@ class SdkConnection:
         return self._client_class(api_key=NO_KEY, base_url=url, **options)
 
 
-def no_key(provider: Provider) -> SetupError:
-    host = provider.same_host_as or provider.prefix
-    return SetupError(f"There is no API key for {host}; set {provider.key_variable}, or pass your own client.")
-
-
-class _Response:
+class SdkResponse:
     def __init__(self, response: httpx2.Response) -> None:
         self._response, self.status = response, response.status_code
         self.headers: Mapping[str, str] = response.headers

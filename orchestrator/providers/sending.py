@@ -3,19 +3,24 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import aiohttp
 import httpx2
 
 from earmark.agents.errors import Stopped
+from earmark.orchestrator.providers import limit_fields
+from earmark.orchestrator.providers.access import base_url, lacks_key, may_have_environment, no_key
+from earmark.orchestrator.providers.cloud_connection import AzureConnection, BedrockConnection, VertexConnection
 from earmark.orchestrator.providers.connection import Connection, Response, being_sent
 from earmark.orchestrator.providers.failures import CallFailed, error_in, rejected, reported, scrubbed
 from earmark.orchestrator.providers.gateway_headers import KEY_PREFIX
 from earmark.orchestrator.providers.http_connection import HttpConnection
 from earmark.orchestrator.providers.pools import Pools
-from earmark.orchestrator.providers.provider import Provider, base_url, lacks_key, may_have_environment
-from earmark.orchestrator.providers.sdk_connection import SdkConnection, no_key
+from earmark.orchestrator.providers.provider import Provider
+from earmark.orchestrator.providers.recognition import client_kind
+from earmark.orchestrator.providers.sdk_connection import SdkConnection
 from earmark.orchestrator.providers.streaming import read_stream
 from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse
 from earmark.orchestrator.wire.api import SHAPE_ERRORS, ErrorInReply
@@ -23,7 +28,12 @@ from earmark.orchestrator.wire.encoding import decode, encode
 from earmark.orchestrator.wire.request import Request
 
 _FREE_REQUEST_TIMEOUT_S = 30
-_NO_COUNT_ENDPOINT = (404, 405, 501)
+_NO_COUNT_ENDPOINT = (403, 404, 405, 501)
+_CLIENT_CONNECTIONS: dict[str | None, type[SdkConnection]] = {
+    "AsyncAnthropicBedrock": BedrockConnection,
+    "AsyncAnthropicVertex": VertexConnection,
+    "AsyncAzureOpenAI": AzureConnection,
+}
 _SHORTEST_KEY = 6
 """A shorter one is a placeholder like `none`, which an error may hold by chance."""
 _NOT_CONNECTED = (
@@ -33,15 +43,24 @@ _NOT_CONNECTED = (
 
 
 def connect(provider: Provider, pools: Pools) -> "HttpTransport":
-    """A runtime's transport to a provider. Raises `SetupError` if it lacks a key that it needs."""
+    """A runtime's transport to a provider."""
+    return HttpTransport(connection_to(provider, pools, with_sdk_environment=provider.uses_sdk_environment))
+
+
+def connection_to(provider: Provider, pools: Pools, *, with_sdk_environment: bool = False) -> Connection:
+    """Raises `SetupError` if the provider lacks a key, or anything else that it needs."""
     if provider.client is not None:
-        return HttpTransport(SdkConnection(provider, pools))
+        return _CLIENT_CONNECTIONS.get(client_kind(provider), SdkConnection)(provider, pools)
+    if (provider.api_key or "").startswith(KEY_PREFIX):  # a gateway speaks to the host, and is spoken to plainly
+        provider = replace(provider, cloud=None, url_path="", key_header="authorization")
+    if provider.cloud:
+        return (BedrockConnection if provider.cloud == "bedrock" else VertexConnection)(provider, pools)
     url = base_url(provider)
-    if provider.uses_sdk_environment and may_have_environment(provider, url):
-        return HttpTransport(SdkConnection(provider, pools))
+    if with_sdk_environment and may_have_environment(provider, url):
+        return SdkConnection(provider, pools)
     if lacks_key(provider, url):
         raise no_key(provider)
-    return HttpTransport(HttpConnection(provider, url, pools))
+    return HttpConnection(provider, url, pools)
 
 
 class HttpTransport:
@@ -51,6 +70,8 @@ class HttpTransport:
         self._connection, self.url = connection, connection.url
         self.host = urlsplit(self.url).hostname or ""
         self.can_count = True
+        self._limit_fields: dict[str, limit_fields.Fields] = {}
+        """For the models whose first guess the server refused."""
         self.is_gateway = any(key.startswith(KEY_PREFIX) for key in connection.keys)
 
     async def send(self, request: Request, limit: int, sink: ChunkSink | None) -> ModelResponse:
@@ -61,7 +82,26 @@ class HttpTransport:
     async def _exchange(
         self, path: str, request: Request, limit: int, sink: ChunkSink | None, *, stream: bool
     ) -> ModelResponse:
-        headers, body = request.prefix.headers | request.labels, request.body(limit, stream=stream)
+        if not request.prefix.dialect.guesses_limit_key:
+            return await self._post(path, request, request.body(limit, stream=stream), sink, stream=stream)
+        model = request.fields["model"]
+        sent = self._limit_fields.get(model) or limit_fields.first_guess(model)
+        try:
+            return await self._post(
+                path, request, request.body(limit, stream=stream, limit_keys=sent), sink, stream=stream
+            )
+        except CallFailed as failure:  # a refusal is not billed, so the same hold covers the second try
+            if failure.is_refusal or not (better := limit_fields.next_guess(sent, failure)):
+                raise
+        self._limit_fields[model] = better
+        return await self._post(
+            path, request, request.body(limit, stream=stream, limit_keys=better), sink, stream=stream
+        )
+
+    async def _post(
+        self, path: str, request: Request, body: bytes, sink: ChunkSink | None, *, stream: bool
+    ) -> ModelResponse:
+        headers = request.prefix.headers | request.labels
         request.is_unsent, token = True, being_sent.set(request)
         try:
             response = await self._connection.open(path, headers, body, stream=stream)

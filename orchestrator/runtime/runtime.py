@@ -26,7 +26,7 @@ from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.ledger import Account, CallReservation, CallSettlement
 from earmark.orchestrator.ledger.rows import check_name
 from earmark.orchestrator.policy import Policy
-from earmark.orchestrator.providers.provider import Provider
+from earmark.orchestrator.providers.provider import Provider, SdkClient
 from earmark.orchestrator.providers.routes import Routes
 from earmark.orchestrator.providers.throttle import RateLimit
 from earmark.orchestrator.runtime import lifecycle
@@ -50,8 +50,6 @@ from earmark.orchestrator.runtime.workflow.workflow import Workflow
 from earmark.orchestrator.store.store import Store
 
 if TYPE_CHECKING:
-    from anthropic import AsyncAnthropic
-    from openai import AsyncOpenAI
     from structlog.typing import BindableLogger
 
 T = TypeVar("T")
@@ -103,7 +101,7 @@ class Runtime:
         store: Store | str | Path | None = None,
         guards: Iterable[Guard] = (),
         providers: Iterable[Provider] = (),
-        clients: "Mapping[str, str | AsyncAnthropic | AsyncOpenAI] | None" = None,
+        clients: "Mapping[str, str | SdkClient] | None" = None,
         prices: Mapping[str, Price] | None = None,
         rate_limits: Mapping[str, RateLimit] | None = None,
         limits: Limits | None = None,

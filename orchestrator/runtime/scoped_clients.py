@@ -10,10 +10,10 @@ from earmark.agents.errors import SetupError, Stopped
 from earmark.agents.messages import Reply
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
+from earmark.orchestrator.providers.clouds import NO_KEY
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.registry import at_host
-from earmark.orchestrator.providers.sdk_connection import NO_KEY
 from earmark.orchestrator.providers.streaming import encode_event, final_events
 from earmark.orchestrator.providers.transport import StreamChunk
 from earmark.orchestrator.runtime.attempt.attempt import attempt

@@ -18,6 +18,8 @@ class Dialect:
     _: KW_ONLY
     standard_tier: str | None = None
     limit_key: str | None = None
+    guesses_limit_key: bool = False
+    """Whether the field for the output limit has to be found out from the server."""
     free_fields: frozenset[str] = frozenset()
     takes_cache_markers: bool = False
     """Whether a request to this model may say what to cache."""

@@ -227,10 +227,12 @@ class Request:
         self._prompt_text = self._prompt_text or PromptText(self.prefix.fields)
         return self._prompt_text.of(self.items)
 
-    def body(self, limit: int, *, stream: bool) -> bytes:
+    def body(self, limit: int, *, stream: bool, limit_keys: tuple[bytes, ...] = ()) -> bytes:
+        """The limit goes in each of `limit_keys`, if they are given in place of the prefix's."""
         prefix = self.prefix
         streaming = (prefix.api if prefix.dialect.takes_stream_options else Api).stream_fields if stream else b""
-        middle = b',%b"%b":%d,"%b":[' % (streaming, prefix.limit_key, limit, prefix.api.items_key.encode())
+        limit_key = (b'":%d,"' % limit).join(limit_keys) if limit_keys else prefix.limit_key
+        middle = b',%b"%b":%d,"%b":[' % (streaming, limit_key, limit, prefix.api.items_key.encode())
         key = self.cache_key and b',"prompt_cache_key":"%b"' % self.cache_key
         items = self.items
         if self._cache_points:

@@ -1,5 +1,6 @@
 """The one path that every request to a provider takes."""
 
+import time
 from urllib.parse import quote as percent_encoded
 
 from earmark.agents.messages import Reply, Usage
@@ -29,10 +30,10 @@ async def attempt(call: PendingCall) -> Reply:
         limit = hold.row.output_limit  # a gateway's store may have lowered it
         if route.via_gateway:
             request.labels = _labels(call, quote)
-        timeout_s, send = state.chain.limits.call_timeout_s, call.transport.send
+        timeout_s, send, sent_at = state.chain.limits.call_timeout_s, call.transport.send, time.time()
         call.answer = await hold.send(timeout_s, call.throttle, send, request, limit, call.sink)
         usage, is_plausible, reply = route.read(request, limit, call.answer.body)
-        _settle(call, hold, usage, is_plausible)
+        _settle(call, hold, usage, is_plausible, sent_at)
         if isinstance(reply, CallFailed):
             raise reply
         reply.usage, reply.cost = usage if is_plausible else None, to_usd(call.spent + hold.row.charge)
@@ -90,15 +91,18 @@ def _labels(call: PendingCall, quote: Quote) -> dict[str, str]:
     return {name: percent_encoded(value) for name, value in told.items() if value}
 
 
-def _settle(call: PendingCall, hold: Hold, usage: Usage | None, is_plausible: bool) -> None:
-    """At the usage, if it tells the whole cost. Otherwise at the hold, or at the part that is known if that is more."""
+def _settle(call: PendingCall, hold: Hold, usage: Usage | None, is_plausible: bool, sent_at: float) -> None:
+    """At the reported cost, or else at the usage if it tells the whole cost, or else at no less than the hold."""
     route, row = call.route, hold.row
     cost = 0
     if usage:
-        row.rates = route.rates(usage)
+        row.rates = route.rates(usage, sent_at)
         cost = row.rates.cost(usage)
     row.usage = usage if is_plausible or cost > row.hold else None
-    if usage and is_plausible and route.knows_tier(usage) and not call.request.billing.unmetered:
+    reported = route.reported_cost(call.answer.body) if route.reported_cost and call.answer else None
+    if reported or (reported == 0 and is_plausible):
+        hold.settle(reported, "measured")
+    elif usage and is_plausible and route.knows_tier(usage) and not call.request.billing.unmetered:
         hold.settle(cost, "measured")
     else:
         hold.settle(max(row.hold, cost), "assumed")

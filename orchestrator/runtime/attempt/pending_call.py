@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from earmark.agents.messages import Reply
+from earmark.guards import Refusal
 from earmark.guards.call import Kind
 from earmark.orchestrator.budget.money import Pico, scaled, shown, to_pico
 from earmark.orchestrator.ledger import Row
@@ -73,7 +74,9 @@ class PendingCall:
         """The worst case, at the usual output limit or as much of it as the context window leaves."""
         route, request, limit = self.route, self.request, self.max_tokens
         terms, window = request.billing, route.tariff.context_window
-        declared = self.ceiling is not None and bool(terms.unbounded or (request.is_opaque and not window))
+        declared = self.ceiling is not None and bool(
+            terms.unbounded or route.reasons_past_limit or (request.is_opaque and not window)
+        )
         bound = request.bound if declared else route.input_bound(request)
         if window and bound + limit > window:
             limit = min(limit, max(self.floor, window - request.likely))
@@ -84,9 +87,22 @@ class PendingCall:
         else:
             per_input, per_output = route.highest_rates(terms, bound)
         hold = bound * per_input + limit * per_output
+        refusal = route.refusal(request, declared=declared)
         if declared:
             hold = max(hold, self.ceiling or 0)
-        return Quote(hold, bound, limit, per_input, per_output, declared, route.refusal(request, declared=declared))
+        elif route.reasons_past_limit:
+            hold += (reasoning := (window or 0) * per_output)
+            refusal = refusal or self._too_much_reasoning(reasoning)
+        return Quote(hold, bound, limit, per_input, per_output, declared, refusal)
+
+    def _too_much_reasoning(self, most: Pico) -> Refusal | None:
+        if (cap := self.state.run_state.fixed_cap) is None or most < cap:
+            return None
+        return Refusal(
+            "unbounded_cost",
+            f"{self.route.name} reasons past its output limit, for up to {shown(most)} a call; "
+            "give the run more than that, or declare a ceiling.",
+        )
 
     async def quote(self) -> Quote:
         """What to hold. The guards refuse it if even the floor doesn't fit."""

@@ -217,19 +217,8 @@ def test_a_url_must_be_one_that_can_be_trusted(url):
         update_prices(url)
 
 
-OFF_PEAK = {"constraint": {"start_time": "23:00:00Z", "end_time": "06:00:00Z"}}
-
-
-@pytest.mark.parametrize(
-    "prices",
-    [
-        {"input_mtok": 3, "output_mtok": 15, "requests_kcount": 5},
-        [{"prices": {"input_mtok": 3, "output_mtok": 15}}, OFF_PEAK | {"prices": {"input_mtok": 1, "output_mtok": 5}}],
-    ],
-    ids=["fee-per-request", "off-peak"],
-)
-async def test_a_new_kind_of_price_is_refused_rather_than_left_out(site, serve, prices):
-    (change,) = update_prices(site(payload(prices=prices)))
+async def test_a_new_kind_of_price_is_refused_rather_than_left_out(site, serve):
+    (change,) = update_prices(site(payload(prices={"input_mtok": 3, "output_mtok": 15, "requests_kcount": 5})))
     assert (change.model, change.after) == (CLAUDE, None)
     _, runtime = await serve()
     async with runtime.envelope(1) as run:

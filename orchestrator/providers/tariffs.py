@@ -1,0 +1,64 @@
+"""What a model costs at the host that a request really goes to."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import date
+
+from earmark.guards import Refusal
+from earmark.orchestrator.budget import catalog
+from earmark.orchestrator.budget.money import Pico, to_pico
+from earmark.orchestrator.budget.pricelist import VENDORS
+from earmark.orchestrator.budget.prices import Price, Tariff
+from earmark.orchestrator.providers import clouds
+from earmark.orchestrator.providers.access import is_own_url
+from earmark.orchestrator.providers.provider import Provider, origin
+from earmark.orchestrator.wire.api import SHAPE_ERRORS
+from earmark.orchestrator.wire.encoding import Json
+
+UPSTREAM_HEADROOM = 2
+"""A host that picks among servers lists about the cheapest. One that costs up to this many times as much may serve."""
+FREE = replace(Price(0, 0).tariff(paid_writes=True), source="local server")
+_OLLAMA_CLOUD = re.compile("[:-]cloud$")
+
+
+def tariff_at(
+    provider: Provider, url: str, model: str, price: Price | None, day: date
+) -> tuple[Tariff, Refusal | None]:
+    """`price` is the user's own. A model that has none that can be relied on comes with its refusal."""
+    try:
+        tariff = price.tariff(paid_writes=True) if price else _listed(provider, url, model, day)
+    except catalog.Unlisted as why:
+        name = f"{provider.prefix}:{model}"[:100]
+        message = f"{name} {why}; fix the name, or give its price (prices=, or --price)."
+        return FREE, Refusal("unknown_model_pricing", message)
+    if provider.same_price_tiers:
+        tariff = replace(tariff, tiers={**tariff.tiers, **dict.fromkeys(provider.same_price_tiers, tariff.tiers[None])})
+    return tariff.surcharged(to_pico(provider.surcharge)), None
+
+
+def cost_reader(provider: Provider) -> Callable[[Json], Pico | None] | None:
+    """What reads the cost from a reply's body. One that is missing, negative or no number is None."""
+    if (read := provider.reported_cost) is None:
+        return None
+
+    def cost(body: Json) -> Pico | None:
+        try:
+            dollars = read(body["usage"])
+            return None if dollars is None else to_pico(dollars)
+        except (ArithmeticError, *SHAPE_ERRORS):
+            return None
+
+    return cost
+
+
+def _listed(provider: Provider, url: str, model: str, day: date) -> Tariff:
+    if provider.is_local:
+        if _OLLAMA_CLOUD.search(model) or origin(url)[1] == "ollama.com":
+            raise catalog.Unlisted("runs in Ollama's cloud, whose prices are not listed")
+        return FREE
+    name = re.sub(provider.name_extras, "", model) if provider.name_extras else model
+    if provider.price_list in VENDORS and catalog.OPEN_WEIGHTS.search(name) and not is_own_url(provider, url):
+        raise catalog.Unlisted("is an open model, and the price that this server charges for it is not known")
+    tariff = catalog.look_up(provider.price_list, name, day, served=provider.listed_models)
+    return tariff.surcharged(to_pico(clouds.regional_surcharge(provider, name))) if provider.cloud else tariff
