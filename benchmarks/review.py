@@ -24,8 +24,8 @@ from databases import new_postgres
 
 from earmark.orchestrator.dashboard.server import Dashboard
 from earmark.orchestrator.store import calls, schema
-from earmark.orchestrator.store.calls import DAY_S
 from earmark.orchestrator.store.database import Database
+from earmark.orchestrator.store.periods import DAY_S
 
 LIMIT_S, HELP_LIMIT_S = 1.0, 0.2
 TENANTS = [f"acct_{number}" for number in range(500)]
@@ -40,9 +40,10 @@ CALLS = f"""
 INSERT INTO calls ({calls.SETTLED})
 SELECT 'call_' || started || run || step, run, tenant, feature, agent, 'anthropic', 'claude-sonnet-4-6', 'text',
     {9 * CENT}, 0, 20000, 1200, 0, 'genai-prices', started + 5 * step, '[3000000,15000000,300000,3750000,6000000]',
+    NULL,
     CASE WHEN {LUCK} < 10 THEN {9 * CENT} WHEN {LUCK} = 10 THEN {11 * CENT} ELSE worker_spent / 2 END,
     CASE WHEN {LUCK} < 10 THEN 'assumed' ELSE 'measured' END, 'completed', NULL, '[18000,700,0,0,0,0,null,false]',
-    started + 5 * step + 4
+    started + 5 * step + 4, NULL, NULL
 FROM runs CROSS JOIN ({STEPS}) AS steps ORDER BY started, step
 """
 SUMS = """SUM(charge) AS spent, SUM(CASE WHEN basis = 'assumed' THEN charge ELSE 0 END) AS assumed,
@@ -50,6 +51,9 @@ SUMS = """SUM(charge) AS spent, SUM(CASE WHEN basis = 'assumed' THEN charge ELSE
 TOTALS = [
     f"""INSERT INTO spend (tenant, day, feature, spent, assumed, calls, breaches)
     SELECT tenant, CAST(floor(at / {DAY_S}) AS BIGINT), feature, {SUMS} FROM calls GROUP BY 1, 2, 3""",
+    f"""INSERT INTO model_spend (tenant, day, feature, provider, model, spent, assumed, calls, breaches)
+    SELECT tenant, CAST(floor(at / {DAY_S}) AS BIGINT), feature, provider, model, {SUMS}
+    FROM calls GROUP BY 1, 2, 3, 4, 5""",
     f"""INSERT INTO branches (run, tenant, path, role, share, reason, spent, assumed, calls, breaches)
     SELECT run, tenant, agent, rtrim(agent, '-1234'), {45 * CENT}, 'completed', {SUMS} FROM calls GROUP BY 1, 2, 3""",
     f"""UPDATE runs SET spent = sums.spent, assumed = sums.assumed, calls = sums.calls, breaches = sums.breaches

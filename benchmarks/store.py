@@ -1,4 +1,4 @@
-"""Measure held-and-settled calls a second through the Runtime, and storage against a transcript's length.
+"""Measure the store: calls a second, the CPU of many open runs, and the size of transcripts and attachments.
 
 python benchmarks/store.py [--postgres URL] [--quick] [--json]
 
@@ -13,13 +13,13 @@ import secrets
 import statistics
 import tempfile
 import time
-from contextlib import closing, contextmanager
+from contextlib import AsyncExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
 from databases import new_postgres
 
-from earmark.agents import Agent
+from earmark.agents import Agent, Attachment
 from earmark.guards import Limits
 from earmark.orchestrator import Runtime, Store
 from earmark.orchestrator.store import schema
@@ -106,6 +106,44 @@ def storage(steps):
     return {"steps": steps, "bytes": size}
 
 
+async def open_runs(location, count):
+    """The CPU seconds that it takes to start that many runs of one tenant, have them all open, and end them."""
+    async with Runtime(store=Store(location, timeout_s=600)) as runtime:
+        await runtime.store.set_tenant(TENANT, budget="100000")
+        start = time.process_time()
+        async with AsyncExitStack() as stack:
+            await asyncio.gather(
+                *(stack.enter_async_context(runtime.envelope("1", tenant=TENANT)) for _ in range(count))
+            )
+            assert (await runtime.store.tenant(TENANT)).held == count
+        took_s = time.process_time() - start
+        assert (await runtime.store.tenant(TENANT)).held == 0
+    return took_s
+
+
+def growth_with_open_runs(fewer):
+    """On SQLite, where the database's work is part of this process's CPU."""
+    seconds = []
+    for count in (fewer, 10 * fewer):
+        with new_sqlite() as path:
+            seconds.append(round(asyncio.run(open_runs(path, count)), 3))
+    return {"runs": [fewer, 10 * fewer], "cpu_s": seconds, "ratio": round(seconds[1] / seconds[0], 1)}
+
+
+def shared_attachment(size, workers):
+    """The size of a SQLite store after that many agents of one run have each been shown the same image."""
+    image, agent = Attachment.from_bytes(secrets.token_bytes(size), "image/png"), Agent(ScriptedModel())
+
+    async def show(path):
+        async with Runtime(store=path, limits=Limits(max_children=workers)).envelope("1000") as run:
+            ran = (run.run(agent, f"Look at part {part}.", attachments=[image]) for part in range(workers))
+            assert all(result.completed for result in await asyncio.gather(*ran))
+
+    with new_sqlite() as path:
+        asyncio.run(show(path))
+        return {"image_bytes": size, "workers": workers, "bytes": Path(path).stat().st_size}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--postgres", metavar="URL", default=os.environ.get("EARMARK_TEST_POSTGRES"))
@@ -117,6 +155,8 @@ def main():
     found = {
         "calls_a_second": {name: throughput(new_store, *sizes) for name, new_store in stores.items()},
         "storage": [storage(steps) for steps in lengths],
+        "open_runs": growth_with_open_runs(40 if given.quick else 800),
+        "attachment": shared_attachment(*(100_000, 4) if given.quick else (3_000_000, 40)),
     }
     if given.json:
         print(json.dumps(found))
@@ -125,6 +165,11 @@ def main():
         print(f"{name:9}{rate['empty']:,} calls/s empty, {rate['full']:,} with {rate['rows']:,} rows ({rate['ratio']})")
     for size in found["storage"]:
         print(f"{size['steps']:5} steps of {STEP_CHARS:,} characters: {size['bytes']:,} bytes")
+    runs, shared = found["open_runs"], found["attachment"]
+    print(f"{runs['runs'][1]:,} open runs take {runs['ratio']} times the CPU of {runs['runs'][0]:,}")
+    print(
+        f"An image of {shared['image_bytes']:,} bytes, shown to {shared['workers']} agents: {shared['bytes']:,} bytes"
+    )
 
 
 if __name__ == "__main__":

@@ -14,9 +14,11 @@ from earmark.orchestrator.runtime.observer import CallCostObserver, CallRefused,
 from earmark.orchestrator.runtime.result import Result
 from earmark.orchestrator.runtime.runtime import Runtime
 from earmark.orchestrator.runtime.workflow import Workflow
+from earmark.orchestrator.store.credits import Credit
 from earmark.orchestrator.store.database import StoreError, StoreUnavailable
+from earmark.orchestrator.store.periods import Period
 from earmark.orchestrator.store.store import Store, TenantSettings
-from earmark.orchestrator.store.tenants import Period, Tenant, TenantLimits
+from earmark.orchestrator.store.tenants import Tenant, TenantLimits
 
 __all__ = [
     "Amount",
@@ -26,6 +28,7 @@ __all__ = [
     "CallRefused",
     "CallReservation",
     "CallSettlement",
+    "Credit",
     "Envelope",
     "InProcessModel",
     "InvalidOutput",

@@ -10,8 +10,9 @@ from earmark.guards.amounts import EXACT
 from earmark.orchestrator.alerts.message import Alert
 from earmark.orchestrator.budget.money import optional_usd, to_usd
 from earmark.orchestrator.store import tenants
-from earmark.orchestrator.store.calls import DAY_S
 from earmark.orchestrator.store.database import Database
+from earmark.orchestrator.store.periods import DAY_S, first_day
+from earmark.orchestrator.store.tenants import TenantState
 
 KEPT_S = 32 * DAY_S
 """Longer than any period but a lifetime."""
@@ -33,15 +34,26 @@ def claim(
         key = _key(alert.kind, alert.tenant, alert.reason or alert.model)
         db.run("DELETE FROM alerts WHERE key = ? AND at < ? AND at <> ?", key, now - repeat_s, stamp)
         return _won(db, now, stamp, [Claimed(key, alert)])
-    tenant = tenants.load(db, alert.tenant or "", now)
-    alert = replace(alert, spent=to_usd(tenant.spent), budget=optional_usd(tenant.budget), period=tenant.period)
-    crossing = (tenant.period, tenants.first_day(tenant.period, now), tenant.name, tenant.budget)
+    chain = tenants.load_with_parents(db, alert.tenant or "", now)
     if alert.kind == "refusal":
-        return _won(db, now, stamp, [Claimed(_key(*crossing, "refused"), alert)])
-    if tenant.budget is None or not tenant.spent:
-        return []
-    reached = [fraction for fraction in fractions if tenant.spent >= EXACT.multiply(fraction, tenant.budget)]
-    return _won(db, now, stamp, [Claimed(_key(*crossing, f"{at:f}"), replace(alert, fraction=at)) for at in reached])
+        blocker = tenants.tightest(chain) or chain[0]
+        return _won(db, now, stamp, [Claimed(_crossing(blocker, now, "refused"), _about(blocker, alert))])
+    reached = [
+        Claimed(_crossing(each, now, f"{at:f}"), replace(_about(each, alert), tenant=each.name, fraction=at))
+        for each in chain
+        for at in fractions
+        if each.limit is not None and each.spent and each.spent >= EXACT.multiply(at, each.limit)
+    ]
+    return _won(db, now, stamp, reached)
+
+
+def _about(tenant: TenantState, alert: Alert) -> Alert:
+    spent, budget = to_usd(tenant.spent), optional_usd(tenant.limit)
+    return replace(alert, budget_of=tenant.name, spent=spent, budget=budget, period=tenant.period)
+
+
+def _crossing(tenant: TenantState, now: float, what: str) -> str:
+    return _key(tenant.period, first_day(tenant.period, now), tenant.name, tenant.limit, what)
 
 
 def release(db: Database, _now: float, *, stamp: float, key: str | None) -> None:

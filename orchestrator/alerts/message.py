@@ -6,7 +6,7 @@ from typing import Literal
 
 from earmark.guards.amounts import dollars
 from earmark.orchestrator.budget.figures import percentage
-from earmark.orchestrator.store.tenants import SPANS
+from earmark.orchestrator.store.periods import SPANS
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,10 +17,13 @@ class Alert:
 
     fraction: Decimal | None = None
     """The part of the budget that was reached."""
+    budget_of: str | None = None
+    """Whose budget it is. For a refusal that may be a parent of `tenant`."""
     spent: Decimal | None = None
     budget: Decimal | None = None
+    """With the credit of this period."""
     period: str | None = None
-    """These three are set when the alert is about the tenant's budget, as a refusal may be too."""
+    """These four are set when the alert is about a tenant's budget, as a refusal may be too."""
 
     run_id: str | None = None
     agent: str | None = None
@@ -42,7 +45,8 @@ class Alert:
         names = {"tenant": self.tenant, "feature": self.feature, "run": self.run_id, "agent": self.agent}
         where = ", ".join(f"{what} {name}" for what, name in names.items() if name)
         if self.kind == "refusal":
-            standing = "" if self.budget is None else f" The tenant has {self._spend}."
+            whose = "The tenant" if self.budget_of in (None, self.tenant) else f"It is inside {self.budget_of}, which"
+            standing = "" if self.budget is None else f" {whose} has {self._spend}."
             return f"Work was refused as {self.reason} ({where}).{standing}"
         return (
             f"A call to {self.model} cost {_usd(self.charge)}, above its hold of {_usd(self.hold)} ({where}). "

@@ -23,8 +23,7 @@ from earmark.orchestrator.cli.receipt import INTERRUPTED, as_json, print_result
 from earmark.orchestrator.cli.terminal import console, explained, plain, print_json
 from earmark.orchestrator.cli.watch import watch
 from earmark.orchestrator.review import report, runs, simulated
-from earmark.orchestrator.store.calls import DAY_S
-from earmark.orchestrator.store.tenants import Period
+from earmark.orchestrator.store.periods import DAY_S, Period
 from earmark.orchestrator.testing import Simulator
 
 BANNER = "SIMULATED: the real SDK talks to a scripted provider on this machine. No key is used and no money is spent."

@@ -1,14 +1,18 @@
 """`earmark key`"""
 
 import asyncio
+import time
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import click
 
 from earmark.agents.errors import SetupError
-from earmark.orchestrator.cli.options import gateway_store_option, json_option
+from earmark.orchestrator.cli.options import end_moment, gateway_store_option, json_option
+from earmark.orchestrator.cli.runs import print_rows
 from earmark.orchestrator.cli.stores import say_which
-from earmark.orchestrator.cli.terminal import explained, plain, print_json, print_table, when
+from earmark.orchestrator.cli.terminal import explained, plain, print_json, when
 from earmark.orchestrator.gateway import create_key
 from earmark.orchestrator.providers.gateway_headers import KEY_PREFIX
 from earmark.orchestrator.store import keys, tenants
@@ -24,15 +28,20 @@ def command() -> None:
 @click.argument("tenant")
 @click.option("--run", metavar="ID", help="Bind the key to one run.")
 @click.option("--feature", metavar="NAME", help="Bind the key to one feature, and so to its run cap.")
+@click.option("--label", metavar="TEXT", help="Whose key it is, or what it is for.")
+@click.option("--expires", metavar="WHEN", help="Like 90d, or 2027-06-30, which includes that day. By default never.")
+@click.option("--model", "models", metavar="NAME", multiple=True, help="Allow only these. `*` stands for anything.")
 @gateway_store_option
-def create(tenant: str, run: str | None, feature: str | None, store: str) -> None:
+def create(tenant: str, expires: str | None, models: Sequence[str], store: str, **given: Any) -> None:
     """Print a new key for TENANT. It is shown this once."""
     tenant = tenant.strip()
     with explained():
-        click.echo(asyncio.run(create_key(opened := Store(store), tenant, run=run, feature=feature)))
+        given["expires"] = None if expires is None else end_moment(expires, "--expires", ahead=True)
+        given["models"] = [name.strip() for each in models for name in each.split(",")] or None
+        click.echo(asyncio.run(create_key(opened := Store(store), tenant, **given)))
         say_which(opened)
-        state = asyncio.run(opened._backend.read(lambda db, now: tenants.load(db, tenant, now)))
-        if state.budget is None and not (run and state.run_cap is not None):
+        chain = asyncio.run(opened._backend.read(lambda db, now: tenants.load_with_parents(db, tenant, now)))
+        if all(each.budget is None and not (given["run"] and each.run_cap is not None) for each in chain):
             how = f"`{tenants.how_to_set(tenant)}` on this store"
             click.echo(plain(f"{tenant} has no budget yet; give it one with {how}."), err=True)
 
@@ -47,10 +56,25 @@ def list_(store: str, json_output: bool) -> None:
     if json_output:
         print_json([key._asdict() for key in found])
     elif found:
-        rows = [(k.id, k.tenant, k.run or "", k.feature or "", when(k.created), when(k.revoked)) for k in found]
-        print_table(("id", "tenant", "run", "feature", "created", "revoked"), rows)
+        print_rows([_columns(key) for key in found], spare=("created", "feature", "run"))
     else:
         click.echo("There are no keys yet; make one with `earmark key create TENANT`.")
+
+
+def _columns(key: keys.Key) -> dict[str, str | None]:
+    ended = "expired" if key.expiry_refusal(time.time()) else None
+    return {
+        "id": key.id,
+        "tenant": key.tenant,
+        "label": key.label,
+        "run": key.run,
+        "feature": key.feature,
+        "models": ", ".join(key.models or ()),
+        "created": when(key.created),
+        "last used": when(key.last_used) or "never",
+        "expires": ended or when(key.expires),
+        "revoked": when(key.revoked),
+    }
 
 
 @command.command()

@@ -18,6 +18,7 @@ from earmark.orchestrator.budget.prices import Price
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SPAN = re.compile(r"(\d{1,5}(?:\.\d+)?) ?(s|sec|second|min|minute|h|hour|d|day|w|week)s?")
+_DATE = re.compile(r"\d{4}-?\d\d-?\d\d")
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
@@ -87,11 +88,17 @@ def written_price(text: str, **more: Any) -> Price:
     return Price(rates[0], rates[1], **more)
 
 
-def moment(text: str, option: str) -> datetime:
-    """A span back from now, like 7d, or an ISO date. A time with no zone is UTC."""
+def end_moment(text: str, option: str, *, ahead: bool = False) -> datetime:
+    """As `moment`, for the end of a period: a date with no time includes that day."""
+    when = moment(text, option, ahead=ahead)
+    return when + timedelta(days=1) if _DATE.fullmatch(text.strip()) and when.year < 9999 else when
+
+
+def moment(text: str, option: str, *, ahead: bool = False) -> datetime:
+    """A span back from now or `ahead` of it, like 7d, or an ISO date. A time with no zone is UTC."""
     written = text.strip().lower()
     if span := _SPAN.fullmatch(written):
-        return datetime.now(UTC) - timedelta(**{_UNITS[span[2][0]]: float(span[1])})
+        return datetime.now(UTC) + (1 if ahead else -1) * timedelta(**{_UNITS[span[2][0]]: float(span[1])})
     try:
         when = datetime.fromisoformat(text.strip().upper())
     except ValueError:

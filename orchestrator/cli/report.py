@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import click
@@ -10,12 +11,14 @@ from earmark.agents.errors import SetupError
 from earmark.orchestrator import review
 from earmark.orchestrator.cli.options import json_option, store_option
 from earmark.orchestrator.cli.runs import (
+    end_of,
     label_simulated,
     print_heading,
     print_rows,
     print_runs,
     start_of,
     tenant_and_feature_options,
+    until_option,
 )
 from earmark.orchestrator.cli.terminal import console, explained, many, money, one_line, print_json, print_table, when
 from earmark.orchestrator.review import Cost, Report, RunSummary, formatting
@@ -27,18 +30,23 @@ _SPARE = ("per run", "succeeded", "under 1/4", "ran out")
 
 
 @click.command()
-@click.option("--since", default="7d", show_default=True, metavar="WHEN", help="Like 12h, 7d, 2027-01-31 or all.")
+@click.option("--since", metavar="WHEN", help="Like 12h, 7d, 2027-01-31 or all. By default the period is a week.")
+@until_option
 @tenant_and_feature_options
 @click.option("-n", "--limit", type=click.IntRange(1, 10**6), default=5, metavar="N", help="The length of each list.")
 @store_option
 @json_option
 @click.option("--csv", "csv_output", is_flag=True, help="Print one row for each tenant and feature.")
-def command(since: str, limit: int, store: str, json_output: bool, csv_output: bool, **names: Any) -> None:
+def command(
+    since: str | None, until: str | None, limit: int, store: str, json_output: bool, csv_output: bool, **names: Any
+) -> None:
     """Review a period: what it cost, which envelopes were too small or too large, and what to try instead."""
     with explained():
         if json_output and csv_output:
             raise SetupError("Choose --json or --csv, not both.")
-        report = asyncio.run(review.report(store, since=start_of(since), limit=limit, **names))
+        end, now = end_of(until), datetime.now(UTC)
+        start = min(end or now, now) - timedelta(days=7) if since is None else start_of(since)
+        report = asyncio.run(review.report(store, since=start, until=end, limit=limit, **names))
     if json_output:
         print_json(as_json(report))
     elif csv_output:
@@ -49,6 +57,8 @@ def command(since: str, limit: int, store: str, json_output: bool, csv_output: b
         label_simulated(report.simulated)
         _print_totals(report)
         _print_costs(report, limit * _LINES_PER_LISTED_RUN)
+        _print_models(report, limit * _LINES_PER_LISTED_RUN)
+        _print_budgets(report)
         _print_envelopes(report)
         _print_flagged_charges(report)
         _print_suggestions(report)
@@ -79,13 +89,31 @@ def _print_costs(report: Report, most: int) -> None:
     )
     if len(report.lines) > most:
         _say(f"and {len(report.lines) - most:,} more; --csv has them all.", "dim")
+
+
+def _print_models(report: Report, most: int) -> None:
+    if report.models:
+        print_heading("Spend by model")
+    print_rows(
+        [
+            {"model": f"{each.provider}:{each.model}", "spent": money(each.spent)}
+            | {"share": formatting.percent(each.spent, report.total.spent), "calls": f"{each.calls:,}"}
+            | {"assumed": money(each.assumed or None)}
+            for each in report.models[:most]
+        ]
+    )
+    if len(report.models) > most:
+        _say(f"and {len(report.models) - most:,} more; --json has them all.", "dim")
+
+
+def _print_budgets(report: Report) -> None:
     if report.budgets:
         print_heading("Tenants nearest their budgets")
     print_rows(
         [
-            {"tenant": tenant.name, "period": formatting.PERIODS[tenant.period]}
+            {"tenant": tenant.name, "inside": tenant.parent, "period": formatting.PERIODS[tenant.period]}
             | {name: money(getattr(tenant, name)) for name in ("spent", "held", "budget")}
-            | {"used": formatting.percent(tenant.spent, tenant.budget)}
+            | {"credit": money(tenant.credit or None), "used": formatting.percent(tenant.spent, tenant.limit)}
             for tenant in report.budgets
         ]
     )

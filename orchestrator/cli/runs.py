@@ -9,7 +9,7 @@ import click
 from rich.text import Text
 
 from earmark.orchestrator import review
-from earmark.orchestrator.cli.options import F, json_option, moment, store_option
+from earmark.orchestrator.cli.options import F, end_moment, json_option, moment, store_option
 from earmark.orchestrator.cli.terminal import console, explained, money, one_line, print_json, print_table, when
 from earmark.orchestrator.review import RunSummary, formatting
 from earmark.orchestrator.review.export import as_json
@@ -24,12 +24,22 @@ def tenant_and_feature_options(command: F) -> F:
     return click.option("--tenant", metavar="NAME", help="Only this tenant; '' is the work that has none.")(command)
 
 
+def until_option(command: F) -> F:
+    about = "Like 2d, or 2027-01-31, which includes that day. By default now."
+    return click.option("--until", metavar="WHEN", help=about)(command)
+
+
+def end_of(until: str | None) -> datetime | None:
+    return None if until is None else end_moment(until, "--until")
+
+
 def start_of(since: str) -> datetime | None:
     return None if since.strip().lower() == "all" else moment(since, "--since")
 
 
 @click.command()
 @click.option("--since", default="all", metavar="WHEN", help="Like 12h, 7d or 2027-01-31. By default all time.")
+@until_option
 @tenant_and_feature_options
 @click.option("--only", type=click.Choice([kind.replace("_", "-") for kind in KINDS], case_sensitive=False))
 @click.option("--dearest", is_flag=True, help="Order by spend, and not by time.")
@@ -37,11 +47,19 @@ def start_of(since: str) -> datetime | None:
 @store_option
 @json_option
 def command(
-    since: str, only: str | None, dearest: bool, limit: int, store: str, json_output: bool, **names: Any
+    since: str,
+    until: str | None,
+    only: str | None,
+    dearest: bool,
+    limit: int,
+    store: str,
+    json_output: bool,
+    **names: Any,
 ) -> None:
     """List the latest runs, each with its spend against its envelope. Times are UTC."""
     with explained():
-        filters: dict[str, Any] = {"since": start_of(since), "only": only and only.replace("-", "_"), **names}
+        filters: dict[str, Any] = {"since": start_of(since), "until": end_of(until), **names}
+        filters["only"] = only and only.replace("-", "_")
         found = asyncio.run(review.runs(store, order="dearest" if dearest else "newest", limit=limit + 1, **filters))
     if json_output:
         print_json(as_json(found[:limit]))

@@ -1,18 +1,22 @@
 """`earmark tenant`"""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import click
 
 from earmark.agents.errors import SetupError
-from earmark.orchestrator.cli.options import F, choose_store, either_store_option, json_option
+from earmark.orchestrator.cli.options import F, choose_store, either_store_option, end_moment, json_option
+from earmark.orchestrator.cli.runs import print_rows
 from earmark.orchestrator.cli.stores import say_which
-from earmark.orchestrator.cli.terminal import explained, money, print_json, print_table
+from earmark.orchestrator.cli.terminal import explained, money, print_json, print_table, when
+from earmark.orchestrator.review.export import as_json
+from earmark.orchestrator.store.credits import Credit
+from earmark.orchestrator.store.periods import PERIODS
 from earmark.orchestrator.store.store import Store, TenantSettings
-from earmark.orchestrator.store.tenants import PERIODS, Tenant, TenantLimits
+from earmark.orchestrator.store.tenants import Tenant, TenantLimits
 
 
 @click.group()
@@ -23,12 +27,13 @@ def command() -> None:
 _LIMIT_OPTIONS = (
     click.option("--budget", metavar="USD", help="For each period."),
     click.option("--period", type=click.Choice(PERIODS, case_sensitive=False), help="In UTC. At first it is a month."),
+    click.option("--parent", metavar="TENANT", help="Put it inside another tenant, whose limits then apply too."),
     click.option("--run-cap", metavar="USD", help="The largest envelope of one run."),
     click.option("--feature-cap", metavar="FEATURE=USD", multiple=True, help="The run cap of one feature."),
     click.option("--agent-cap", metavar="USD", help="At a gateway: the most that one agent of a run may spend."),
     click.option("--call-cap", metavar="USD", help="At a gateway: the largest hold of one call."),
 )
-_FIGURES = ("spent", "held", "remaining", "run_cap", "agent_cap", "call_cap")
+_CAPS = ("run_cap", "agent_cap", "call_cap")
 
 
 def _limit_options(command: F) -> F:
@@ -85,12 +90,9 @@ def list_(store: str | None, json_output: bool) -> None:
     with explained():
         tenants = asyncio.run(Store(choose_store(store, to_change=False)).tenants())
     if json_output:
-        print_json([asdict(tenant) for tenant in tenants])
+        print_json(as_json(tenants))
     elif tenants:
-        rows = [
-            (_label(t), t.period, *map(money, (t.budget, t.spent, t.held, t.remaining, t.run_cap))) for t in tenants
-        ]
-        print_table(("tenant", "period", "budget", "spent", "held", "remaining", "run cap"), rows)
+        print_rows([_columns(tenant, depth) for tenant, depth in _as_tree(tenants)], spare=("run cap", "held"))
     else:
         click.echo("There are no tenants yet; add one with `earmark tenant set NAME --budget 50`.")
 
@@ -106,6 +108,32 @@ def show(name: str, store: str | None, json_output: bool) -> None:
     _print_one(tenant, json_output)
 
 
+@command.command()
+@click.argument("name")
+@click.argument("amount", metavar="USD", required=False)
+@click.option("--expires", metavar="WHEN", help="Like 7d, or 2027-01-31 with that day. By default with the period.")
+@click.option("--label", metavar="TEXT", help="What it is for.")
+@click.option("--revoke", metavar="ID", help="Take back what is left of a credit, in place of giving one.")
+@either_store_option
+@json_option
+def credit(
+    name: str, amount: str | None, expires: str | None, label: str | None, revoke: str | None, **given: Any
+) -> None:
+    """Give a tenant money to spend once, on top of its budget."""
+    with explained():
+        if (amount is None) == (revoke is None):
+            raise SetupError("Give an amount, like `earmark tenant credit acme 20`, or else --revoke ID.")
+        name, opened = name.strip(), Store(choose_store(given["store"], to_change=True))
+        if amount is None:
+            asyncio.run(opened.revoke_credit(name, (revoke or "").strip()))
+        else:
+            end = None if expires is None else end_moment(expires, "--expires", ahead=True)
+            asyncio.run(opened.add_credit(name, amount, expires=end, label=label))
+        tenant = asyncio.run(opened.tenant(name))
+    _print_one(tenant, given["json_output"])
+    say_which(opened)
+
+
 def _settings(feature_cap: Sequence[str], **given: str | None) -> TenantSettings:
     settings: Any = {key: _limit(value) for key, value in given.items() if value is not None}
     pairs = [pair.rpartition("=") for pair in feature_cap]
@@ -117,7 +145,7 @@ def _settings(feature_cap: Sequence[str], **given: str | None) -> TenantSettings
 
 
 def _limit(text: str) -> str | None:
-    return None if text.strip().lower() == "none" else text
+    return None if text.strip().lower() == "none" else text.strip()
 
 
 def _label(limits: TenantLimits) -> str:
@@ -128,13 +156,55 @@ def _label(limits: TenantLimits) -> str:
 
 def _print_one(limits: TenantLimits, json_output: bool) -> None:
     if json_output:
-        print_json(asdict(limits))
+        print_json(as_json(limits))
         return
     span = {"day": " a day", "month": " a month", "lifetime": " in all"}[limits.period]
     rows = [
         ("Tenant", _label(limits)),
+        ("Inside", limits.parent or ""),
         ("Budget", "none" if limits.budget is None else money(limits.budget) + span),
-        *((label.replace("_", " ").capitalize(), money(getattr(limits, label, None))) for label in _FIGURES),
+        *(_standing(limits) if isinstance(limits, Tenant) else ()),
+        *((label.replace("_", " ").capitalize(), money(getattr(limits, label))) for label in _CAPS),
         *((f"Run cap for {feature}", money(cap)) for feature, cap in limits.feature_caps.items()),
     ]
     print_table(None, [row for row in rows if row[1]])
+
+
+def _standing(tenant: Tenant) -> list[tuple[str, str]]:
+    by_parent = f", which is what {tenant.limited_by} has left" * (tenant.limited_by not in (None, tenant.name))
+    return [
+        *(("Credit", _described(each)) for each in tenant.credits),
+        ("Spent", money(tenant.spent)),
+        ("Held", money(tenant.held)),
+        ("Remaining", money(tenant.remaining) + by_parent),
+    ]
+
+
+def _described(credit: Credit) -> str:
+    until = f", until {when(credit.expires.timestamp())} UTC" if credit.expires else ""
+    names = ", ".join(filter(None, (credit.label, credit.id)))
+    return f"{money(credit.left)} left of {money(credit.amount)}{until} ({names})"
+
+
+def _as_tree(tenants: Sequence[Tenant]) -> Iterator[tuple[Tenant, int]]:
+    """Each tenant with its depth, followed by those inside it."""
+    children = defaultdict[str | None, list[Tenant]](list)
+    for tenant in tenants:
+        children[tenant.parent].append(tenant)
+
+    def below(parent: str | None, depth: int) -> Iterator[tuple[Tenant, int]]:
+        for child in children[parent]:
+            yield child, depth
+            yield from below(child.name, depth + 1)
+
+    return below(None, 0)
+
+
+def _columns(tenant: Tenant, depth: int) -> dict[str, str]:
+    return {
+        "tenant": "· " * depth + _label(tenant),
+        "period": tenant.period,
+        "budget": money(tenant.budget),
+        "credit": money(tenant.credit or None),
+        **{name.replace("_", " "): money(getattr(tenant, name)) for name in ("spent", "held", "remaining", "run_cap")},
+    }

@@ -1,6 +1,9 @@
 """Who is calling: the key decides the tenant, and headers name the work."""
 
 import time
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -11,12 +14,16 @@ from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger.rows import check_name
 from earmark.orchestrator.providers import gateway_headers
 from earmark.orchestrator.store import keys, tenants
+from earmark.orchestrator.store.batch import Write
 from earmark.orchestrator.store.database import Database
+from earmark.orchestrator.store.periods import expiry
 from earmark.orchestrator.store.store import Store
 
 _TRUSTED_S = 1
 """How long a key is remembered. A call's hold checks it again, so a revoked key spends nothing even then."""
+_USE_NOTED_EVERY_S = 60
 _MAX_KEY_CHARS = 200
+_MAX_MODELS = 200
 
 
 class Caller(NamedTuple):
@@ -29,24 +36,39 @@ class Caller(NamedTuple):
     min_output: int | None
 
 
-async def create_key(store: Store, tenant: str, *, run: str | None = None, feature: str | None = None) -> str:
+async def create_key(
+    store: Store,
+    tenant: str,
+    *,
+    run: str | None = None,
+    feature: str | None = None,
+    label: str | None = None,
+    expires: datetime | timedelta | None = None,
+    models: Sequence[str] | None = None,
+) -> str:
     """The key, which can't be read back later. With `run` or `feature`, its calls can't name another.
+
+    `models` are the only ones that it may call, like `["gpt-5-mini", "anthropic:claude-haiku-*"]`.
 
     Raises `SetupError` for a tenant that would be refused, if its name looks like a mistyping of another's.
     """
-    for name, what in ((tenant, "A tenant's name"), (run, "A run's id"), (feature, "A feature")):
+    for name, what in ((tenant, "A tenant's name"), (run, "A run's id"), (feature, "A feature"), (label, "A label")):
         if name is not None:
             check_name(name, what)
+    if models is not None and (isinstance(models, str) or not 0 < len(models) <= _MAX_MODELS):
+        raise SetupError(f"models is a list of 1 to {_MAX_MODELS} names, like ['gpt-5-mini'], or None for any.")
+    allowed = None if models is None else tuple(check_name(model, "A model's name").strip() for model in models)
     key_id, secret = keys.generate(gateway_headers.KEY_PREFIX)
 
     def add(db: Database, now: float) -> None:
         if (unknown := tenants.unknown(db, tenants.load(db, tenant, now))) and tenants.close_match(db, tenant):
             raise SetupError(unknown.message)
-        keys.add(db, keys.Key(key_id, tenant, run, feature, now, None), secret)
+        end = None if expires is None else expiry(expires, now)
+        keys.add(db, keys.Key(key_id, tenant, run, feature, now, None, label, end, models=allowed), secret)
 
     async with store:
         await store._backend.serve("gateway")
-        await store._backend.apply(add)
+        await store._backend.apply(add, tenant)
     return secret
 
 
@@ -57,6 +79,8 @@ class Callers:
 
     async def identify(self, headers: CIMultiDictProxy[str]) -> Caller:
         key = await self._key(headers)
+        if key.expires and (expired := key.expiry_refusal(self._store._backend.now())):
+            raise Stopped(expired.code, expired.message)
         try:
             run, feature, agent = (
                 _name(headers, name) for name in (gateway_headers.RUN, gateway_headers.FEATURE, gateway_headers.AGENT)
@@ -90,10 +114,17 @@ class Callers:
             if (known := self._known.get(digest)) and now < known[0]:
                 return known[1]
             if key := await self._store._backend.apply(lambda db, _: keys.find(db, digest)):
+                if self._known.get(digest) is known:  # of the requests that looked it up together, the first
+                    self._note_use(key)
                 self._known[digest] = now + _TRUSTED_S, key
                 return key
             self._known.pop(digest, None)
         raise Stopped(keys.INVALID.code, keys.INVALID.message)
+
+    def _note_use(self, key: keys.Key) -> None:
+        backend = self._store._backend
+        if backend.now() - (key.last_used or 0) >= _USE_NOTED_EVERY_S and not key.expiry_refusal(backend.now()):
+            backend.put(Write(key.tenant, "", rule=partial(keys.note_use, key_id=key.id)))
 
 
 def _one(headers: CIMultiDictProxy[str], name: str) -> str | None:

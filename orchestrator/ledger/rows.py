@@ -81,6 +81,8 @@ class CallSettlement(CallReservation):
     outcome: Outcome
     error: str | None
     """The reason code, if it did not complete."""
+    request_id: str | None = None
+    """The provider's own id of the request, if its reply had begun."""
 
     @property
     def usage_known(self) -> bool:
@@ -117,7 +119,9 @@ class Row:
     key_id: str | None = None
     """The gateway key that it was made with."""
     request_id: str | None = None
-    """The provider's own id of the request, which its support asks for."""
+    """The provider's own id of the request."""
+    parents: tuple[str, ...] = ()
+    """The tenants that its own was inside when a store charged it."""
 
     def reservation(self) -> CallReservation:
         return CallReservation(**self._reserved())
@@ -130,6 +134,7 @@ class Row:
             usage=self.usage,
             outcome=self.outcome,
             error=self.error,
+            request_id=self.request_id,
         )
 
     def _reserved(self) -> dict[str, Any]:

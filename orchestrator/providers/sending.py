@@ -1,6 +1,7 @@
 """Sending a request to a host and having one counted, for runtimes and gateways alike."""
 
 import asyncio
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -34,6 +35,7 @@ _CLIENT_CONNECTIONS: dict[str | None, type[SdkConnection]] = {
     "AsyncAnthropicVertex": VertexConnection,
     "AsyncAzureOpenAI": AzureConnection,
 }
+_REQUEST_ID = re.compile(r"[\w.:/=+-]{1,200}", re.ASCII)
 _SHORTEST_KEY = 6
 """A shorter one is a placeholder like `none`, which an error may hold by chance."""
 _NOT_CONNECTED = (
@@ -105,7 +107,7 @@ class HttpTransport:
         request.is_unsent, token = True, being_sent.set(request)
         try:
             response = await self._connection.open(path, headers, body, stream=stream)
-            request.is_unsent = False
+            request.is_unsent, request.request_id = False, self._request_id(response.headers)
             try:
                 return await self._receive(response, request, sink)
             finally:
@@ -125,6 +127,10 @@ class HttpTransport:
         finally:
             being_sent.reset(token)
         raise failure  # outside the handler, so that it has no link to the SDK's error, whose request holds the key
+
+    def _request_id(self, headers: Mapping[str, str]) -> str | None:
+        given = headers.get("request-id") or headers.get("x-request-id") or ""
+        return given if _REQUEST_ID.fullmatch(given) and not any(key in given for key in self._keys) else None
 
     async def _receive(self, response: Response, request: Request, sink: ChunkSink | None) -> ModelResponse:
         is_stream = "text/event-stream" in response.headers.get("content-type", "")

@@ -6,13 +6,14 @@ from earmark.orchestrator.review.costs import Cost
 from earmark.orchestrator.review.period_report import Report, report
 from earmark.orchestrator.review.run_detail import RunDetail, show
 from earmark.orchestrator.review.run_list import RunSummary, runs
-from earmark.orchestrator.review.spending import Spend
+from earmark.orchestrator.review.spending import ModelSpend, Spend
 from earmark.orchestrator.review.splits import Suggestion
 
 __all__ = [
     "Attempt",
     "BranchSummary",
     "Cost",
+    "ModelSpend",
     "Report",
     "RunDetail",
     "RunSummary",

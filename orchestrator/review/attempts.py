@@ -35,6 +35,10 @@ class Attempt:
     usage: Usage | None
     started: datetime
     ended: datetime | None
+    request_id: str | None
+    """The provider's own id of the request, which its support asks for."""
+    key_id: str | None
+    """The gateway key that it was made with."""
 
 
 def attempt(row: Row, *, is_stale: bool = False) -> Attempt:
@@ -58,4 +62,6 @@ def attempt(row: Row, *, is_stale: bool = False) -> Attempt:
         usage=row.usage,
         started=moment(row.at),
         ended=moment(row.ended) if row.basis else None,
+        request_id=row.request_id,
+        key_id=row.key_id,
     )

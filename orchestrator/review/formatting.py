@@ -53,7 +53,8 @@ def duration(span: timedelta) -> str:
 def nothing_in(report: Report) -> str:
     if report.last_active is None:
         return "Nothing has been spent there yet." if report.total.tenant or report.total.feature else NO_RUNS
-    return f"Nothing happened in this period; the last call was on {report.last_active}, so look further back."
+    advice = "look further back" if report.since and report.last_active <= report.since.date() else "end it later"
+    return f"Nothing happened in this period; the last call was on {report.last_active}, so {advice}."
 
 
 def shortage(short: Shortage) -> str:

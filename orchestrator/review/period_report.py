@@ -9,9 +9,9 @@ from earmark.orchestrator.review.envelopes import RanOut, Underused
 from earmark.orchestrator.review.flagged_charges import FlaggedCharges
 from earmark.orchestrator.review.selection import Selection, Since, Source, check_count, moment, read
 from earmark.orchestrator.review.simulated import is_simulated
-from earmark.orchestrator.review.spending import Spend, spending
+from earmark.orchestrator.review.spending import ModelSpend, Spend, spending
 from earmark.orchestrator.review.splits import Suggestion
-from earmark.orchestrator.store.calls import DAY_S
+from earmark.orchestrator.store.periods import DAY_S
 from earmark.orchestrator.store.tenants import Tenant
 
 
@@ -22,15 +22,17 @@ class Report:
     simulated: bool
     """Whether `earmark demo --week` filled the store."""
     last_active: date | None
-    """The last UTC day with a call of this tenant and feature, in the period or before it."""
+    """The last UTC day with a call of this tenant and feature, in the period or outside it."""
     total: Cost
     days: dict[date, Spend]
-    """The UTC days with at least one call. The first counts only from `since`."""
+    """The UTC days with at least one call. The first and the last count only their part of the period."""
     tenants: list[Cost]
     """The dearest first, like `features` and `lines`."""
     features: list[Cost]
     lines: list[Cost]
     """One for each tenant and feature."""
+    models: list[ModelSpend]
+    """The dearest first."""
     budgets: list[Tenant]
     """The tenants that have spent the largest part of their budgets, each in its own current period."""
     ran_out: RanOut
@@ -53,28 +55,30 @@ async def report(
     store: Source,
     *,
     since: Since = timedelta(days=7),
+    until: Since = None,
     tenant: str | None = None,
     feature: str | None = None,
     limit: int = 10,
 ) -> Report:
-    """Review everything since a moment, or within a span back from now; `since=None` is all time.
+    """Review a period. Each of its ends is a moment, or a span back from now; `since=None` is all time.
 
     `limit` is the length of each `latest`, of `budgets` and of `suggestions`. No count or total depends on it.
     """
     check_count(limit, "limit")
-    return await read(store, lambda selection: _report(selection, limit), since, tenant, feature)
+    return await read(store, lambda selection: _report(selection, limit), since, tenant, feature, until)
 
 
 def _report(selection: Selection, limit: int) -> Report:
-    days, lines = spending(selection)
+    days, lines, models = spending(selection)
     cost = costs(selection, lines)
     ((last_day,),) = selection.ask("SELECT MAX(day) FROM spend", None)
     return Report(
         since=None if selection.since is None else moment(selection.since),
-        until=moment(selection.now),
+        until=moment(selection.now if selection.until is None else selection.until),
         simulated=is_simulated(selection.db),
         last_active=None if last_day is None else moment(last_day * DAY_S).date(),
         days=days,
+        models=models,
         **cost._asdict(),
         budgets=budgets.fullest(selection, limit),
         ran_out=envelopes.ran_out(selection, limit),

@@ -9,7 +9,7 @@ from earmark.agents.errors import SetupError
 from earmark.orchestrator.budget.money import optional_usd, to_usd
 from earmark.orchestrator.review.selection import Selection, Since, Source, check_count, moment, read
 from earmark.orchestrator.review.simulated import IS_SIMULATED_RUN
-from earmark.orchestrator.store.calls import DAY_S
+from earmark.orchestrator.store.periods import DAY_S
 
 Only: TypeAlias = Literal["live", "ran_out", "underused", "unanswered", "assumed", "breached"]
 Order: TypeAlias = Literal["newest", "dearest"]
@@ -56,6 +56,7 @@ async def runs(
     store: Source,
     *,
     since: Since = None,
+    until: Since = None,
     tenant: str | None = None,
     feature: str | None = None,
     only: Only | None = None,
@@ -63,14 +64,16 @@ async def runs(
     limit: int = 20,
     offset: int = 0,
 ) -> list[RunSummary]:
-    """The runs that started since a moment, or within a span back from now."""
+    """The runs that started in a period. Each of its ends is a moment, or a span back from now."""
     if only not in (None, *KINDS):
         raise SetupError(f"only is one of {', '.join(KINDS)}, not {only!r:.40}.")
     if order not in ORDERS:
         raise SetupError(f"order is {' or '.join(ORDERS)}, not {order!r:.40}.")
     check_count(limit, "limit")
     check_count(offset, "offset")
-    return await read(store, lambda selection: listed(selection, only, limit, order, offset), since, tenant, feature)
+    return await read(
+        store, lambda selection: listed(selection, only, limit, order, offset), since, tenant, feature, until
+    )
 
 
 def listed(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from earmark.agents.errors import SetupError
 from earmark.orchestrator.ledger.rows import check_name
 from earmark.orchestrator.store.database import Database
+from earmark.orchestrator.store.periods import seconds_of
 from earmark.orchestrator.store.store import Store
 
 T = TypeVar("T")
@@ -28,13 +29,16 @@ class Selection(NamedTuple):
     tenant: str | None = None
     """None is every tenant, and an empty name is the work that has none. The same goes for `feature`."""
     feature: str | None = None
+    until: float | None = None
+    """The first moment that is left out."""
 
     def where(self, time: str | None, *conditions: str, table: str = "") -> tuple[str, list[Any]]:
-        """A WHERE clause and its values. `time` is the column that `since` applies to."""
+        """A WHERE clause and its values. `time` is the column that `since` and `until` apply to."""
         given = {f"{table}tenant = ?": self.tenant, f"{table}feature = ?": self.feature}
         tests = {test: value for test, value in given.items() if value is not None}
-        since = [f"{time} >= {self.since!r}"] if time and self.since is not None else []
-        return "WHERE " + (" AND ".join([*conditions, *since, *tests]) or "1 = 1"), list(tests.values())
+        bounds = {">=": self.since, "<": self.until} if time else {}
+        period = [f"{time} {test} {bound!r}" for test, bound in bounds.items() if bound is not None]
+        return "WHERE " + (" AND ".join([*conditions, *period, *tests]) or "1 = 1"), list(tests.values())
 
     def ask(self, select: str, time: str | None, *conditions: str, then: str = "") -> list[Any]:
         where, values = self.where(time, *conditions)
@@ -52,10 +56,12 @@ async def read(
     since: Since = None,
     tenant: str | None = None,
     feature: str | None = None,
+    until: Since = None,
 ) -> T:
     """Answer from one moment of the store."""
-    if not isinstance(since, datetime | timedelta | None):
-        raise SetupError(f"since is a datetime or a timedelta, like timedelta(days=7), not {since!r:.40}.")
+    for what, bound in (("since", since), ("until", until)):
+        if not isinstance(bound, datetime | timedelta | None):
+            raise SetupError(f"{what} is a datetime or a timedelta, like timedelta(days=7), not {bound!r:.40}.")
     for name, what in ((tenant, "A tenant's name"), (feature, "A feature")):
         if name not in (None, ""):
             check_name(name, what)
@@ -63,7 +69,8 @@ async def read(
     def ask(db: Database, now: float) -> T:
         _check_known(db, "tenant", tenant, ("spend", "runs", "(SELECT name AS tenant FROM tenants) AS named"))
         _check_known(db, "feature", feature, ("spend", "runs"))
-        return question(Selection(db, float(now), _start(since, now), tenant, feature))
+        start, end = _period(since, until, now)
+        return question(Selection(db, float(now), start, tenant, feature, end))
 
     return await (store if isinstance(store, Store) else Store(store))._backend.read(ask)
 
@@ -77,16 +84,18 @@ def check_count(count: object, name: str) -> None:
         raise SetupError(f"{name} must be a whole number of zero or more, not {count!r:.40}.")
 
 
-def _start(since: Since, now: float) -> float | None:
-    if since is None:
-        return None
-    if isinstance(since, timedelta):
-        start = now - since.total_seconds()
-    else:
-        start = (since if since.tzinfo else since.replace(tzinfo=UTC)).timestamp()
-    if start > now:
+def _period(since: Since, until: Since, now: float) -> tuple[float | None, float | None]:
+    start, end = (
+        None
+        if bound is None
+        else max(0.0, now - bound.total_seconds() if isinstance(bound, timedelta) else seconds_of(bound))
+        for bound in (since, until)
+    )
+    if start is not None and start > now:
         raise SetupError(f"That period starts in the future; it is now {moment(now):%Y-%m-%d %H:%M} UTC.")
-    return max(0.0, start)
+    if start is not None and end is not None and end <= start:
+        raise SetupError(f"That period ends before it starts, at {moment(start):%Y-%m-%d %H:%M} UTC; start it earlier.")
+    return start, None if end is None or end > now else end
 
 
 def _check_known(db: Database, column: str, name: str | None, tables: tuple[str, ...]) -> None:

@@ -12,7 +12,7 @@ from earmark.agents.messages import Message, Reply, ToolResults
 from earmark.agents.saving import from_saved
 from earmark.orchestrator.ledger.rows import ROOT
 from earmark.orchestrator.review.selection import Selection
-from earmark.orchestrator.store.journal import END
+from earmark.orchestrator.store import journal
 
 _STEP = re.compile(r"(.*?)(\d+):(?:reply|write-up|result (\d+))")
 """The keys of an agent that has not had its last word, and of direct calls: thread, position, and what came then."""
@@ -41,8 +41,7 @@ class RunContent:
 
 def content(selection: Selection, run: str, tenant: str, paths: Sequence[str]) -> RunContent:
     entries = defaultdict[str, dict[str, Any]](dict)
-    sql = "SELECT path, key, data FROM journal WHERE run = ? AND tenant = ?"
-    for path, key, data in selection.db.run(sql, run, tenant):
+    for path, key, data in journal.read(selection.db, run, tenant):
         entries[path][key] = orjson.loads(data)
     result = entries[ROOT].get("result", {})
     transcripts = [_transcript(path, entries[path]) for path in paths]
@@ -54,7 +53,7 @@ def content(selection: Selection, run: str, tenant: str, paths: Sequence[str]) -
 
 
 def _transcript(path: str, entries: dict[str, Any]) -> Transcript:
-    end = entries.get(END, {})
+    end = entries.get(journal.END, {})
     lines = [line for saved in end.get("messages") or entries.get("opening", ()) for line in _lines(from_saved(saved))]
     steps = [step for key in entries if (step := _STEP.fullmatch(key))]
     for step in sorted(steps, key=lambda step: (step[1], int(step[2]), int(step[3] or -1))):

@@ -126,10 +126,16 @@ class Backend:
         return await self._wait(writer, write, answer, 0 if writer.trouble else _CHECK_EVERY_S, deadline)
 
     async def apply(
-        self, rule: Callable[[Database, float], T], tenant: str = "", run: str = "", deadline: float | None = None
+        self,
+        rule: Callable[[Database, float], T],
+        tenant: str = "",
+        run: str = "",
+        deadline: float | None = None,
+        *,
+        other_tenant: str = "",
     ) -> T:
         """Run a rule in a transaction, under the lock of its tenant or run. It must be safe to repeat."""
-        write, loop = Write(tenant, run, rule=rule), asyncio.get_running_loop()
+        write, loop = Write(tenant, run, rule=rule, other_tenant=other_tenant), asyncio.get_running_loop()
         async with self:
             writer = self._writer
             if not writer.purpose:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from earmark.orchestrator.ledger import Row
-from earmark.orchestrator.store import calls, ceilings, journal, runs
+from earmark.orchestrator.store import calls, ceilings, journal, nesting, runs
 from earmark.orchestrator.store.database import Database, lock_key
 from earmark.orchestrator.store.journal import BranchRecord, Entry
 from earmark.orchestrator.store.leases import Lease
@@ -28,6 +28,8 @@ class Write:
     branch: BranchRecord | None = None
     entries: Sequence[Entry] = ()
     rule: Rule | None = None
+    other_tenant: str = ""
+    """One more whose lock its rule needs."""
     ends_run: bool = False
     """Its rule releases a run, which would otherwise stay held for as long as this process lives."""
     on_rejected: Callable[[Exception], object] | None = None
@@ -43,7 +45,8 @@ class Write:
 
 def apply(db: Database, now: float, lease: Lease, writes: Sequence[Write], *, again: bool) -> None:
     """`again` says that an earlier try may have been committed without our hearing of it."""
-    db.lock({lock_key(write.tenant, write.run) for write in writes if write.tenant or write.run})
+    tenants = {name for write in writes for name in (write.tenant, write.other_tenant) if name}
+    nesting.lock(db, tenants, {lock_key("", write.run) for write in writes if write.run and not write.tenant})
     _hold(db, lease, [write for write in writes if write.hold])
     _record(db, [write for write in writes if write.branch or write.entries])
     if settlements := [write.settlement for write in writes if write.settlement]:

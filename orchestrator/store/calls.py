@@ -1,6 +1,5 @@
 """Holds and settlements. All of it may be repeated, as it is when a commit's outcome is unknown."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,37 +9,46 @@ from earmark.agents.messages import Usage
 from earmark.orchestrator.budget.prices import Rates
 from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.ledger.rows import Identity
+from earmark.orchestrator.store import held, nesting, totals
 from earmark.orchestrator.store.database import Database
 
-DAY_S = 86_400
 LEASE_EXPIRED = "lease_expired"
 """The error of a call that was charged its hold because its process was gone."""
 
 HELD = "id, run, tenant, feature, agent, provider, model, kind, hold, attempt, input_bound, output_limit, declared"
 HELD += ", prices, at, rates, key_id"
-SETTLED = f"{HELD}, charge, basis, outcome, error, usage, ended, request_id"
+SETTLED = f"{HELD}, charge, basis, outcome, error, usage, ended, request_id, parents"
 _CORRECT = ", ".join(f"{name} = excluded.{name}" for name in ["rates", *SETTLED.removeprefix(HELD).split(", ")[1:]])
-_TOTALS = ("spent", "assumed", "calls", "breaches")
 
 
 def place(db: Database, holds: Sequence[tuple[Row, str | None]], lease: str) -> None:
     """Each row comes with the claim that it is held under, or None if it is held straight against its tenant."""
     db.insert(f"holds ({HELD}, lease, claim)", [(*_held(row), lease, claim) for row, claim in holds])
+    held.add_to_parents(db, [(row.identity.tenant or "", row.hold) for row, claim in holds if claim is None])
+
+
+def withdraw(db: Database, ids: Sequence[str]) -> None:
+    """Remove the holds that are open under these ids."""
+    removed = db.run_for_keys("DELETE FROM holds WHERE id IN (*) RETURNING tenant, hold, claim", ids)
+    held.add_to_parents(db, [(tenant, -hold) for tenant, hold, claim in removed if claim is None])
 
 
 def settle(db: Database, rows: Sequence[Row]) -> None:
     """A call is settled once, except that the owner of a lapsed one may still correct it, once."""
     latest = {row.call_id: row for row in rows}
     ids = list(latest)
-    db.run_for_keys("DELETE FROM holds WHERE id IN (*)", ids)
+    withdraw(db, ids)
+    for row in rows:
+        row.parents = nesting.parents(db, row.identity.tenant or "")
     changes = []
     for earlier in map(settled_row, db.run_for_keys(f"SELECT {SETTLED} FROM calls WHERE id IN (*)", ids)):
         if earlier.error == LEASE_EXPIRED:
             changes.append((earlier, -1))
+            latest[earlier.call_id].parents = earlier.parents
         else:
             del latest[earlier.call_id]
     db.insert(f"calls ({SETTLED})", [_settled(row) for row in latest.values()], f"(id) DO UPDATE SET {_CORRECT}")
-    _add_up(db, changes + [(row, 1) for row in latest.values()])
+    totals.add(db, changes + [(row, 1) for row in latest.values()])
 
 
 def charge_expired(db: Database, now: float, where: str, *values: Any) -> None:
@@ -49,30 +57,6 @@ def charge_expired(db: Database, now: float, where: str, *values: Any) -> None:
     for row in rows:
         row.charge, row.basis, row.outcome, row.error, row.ended = row.hold, "assumed", "abandoned", LEASE_EXPIRED, now
     settle(db, rows)
-
-
-def _add_up(db: Database, changes: Sequence[tuple[Row, int]]) -> None:
-    """Keep the totals by day, run and branch, so that no question has to read every call."""
-    days, runs, branches = (defaultdict[tuple[Any, ...], list[int]](lambda: [0] * 4) for _ in range(3))
-    for row, sign in changes:
-        run, tenant, feature, agent = row.identity
-        totals = [days[tenant or "", int(row.at // DAY_S), feature or ""]]
-        if run:
-            totals += runs[run, tenant or ""], branches[run, tenant or "", agent]
-        charge = sign * row.charge
-        for total in totals:
-            total[0] += charge
-            total[1] += charge if row.basis == "assumed" else 0
-            total[2] += sign
-            total[3] += sign if row.charge > row.hold else 0
-    for table, key, sums in (
-        ("spend", "tenant, day, feature", days),
-        ("runs", "run, tenant", runs),
-        ("branches", "run, tenant, path", branches),
-    ):
-        adding = ", ".join(f"{name} = {table}.{name} + excluded.{name}" for name in _TOTALS)
-        rows = [(*names, *total) for names, total in sorted(sums.items())]
-        db.insert(f"{table} ({key}, {', '.join(_TOTALS)})", rows, f"({key}) DO UPDATE SET {adding}")
 
 
 def _held(row: Row) -> tuple[Any, ...]:
@@ -85,7 +69,8 @@ def _held(row: Row) -> tuple[Any, ...]:
 
 
 def _settled(row: Row) -> tuple[Any, ...]:
-    return (*_held(row), row.charge, row.basis, row.outcome, row.error, _json(row.usage), row.ended, row.request_id)
+    ending = (row.charge, row.basis, row.outcome, row.error, _json(row.usage), row.ended)
+    return (*_held(row), *ending, row.request_id, _json(row.parents or None))
 
 
 def _json(figures: tuple[Any, ...] | None) -> str | None:
@@ -102,6 +87,7 @@ def held_row(found: Sequence[Any]) -> Row:
 
 def settled_row(found: Sequence[Any]) -> Row:
     row = held_row(found)
-    row.charge, row.basis, row.outcome, row.error, usage, row.ended, row.request_id = found[17:]
+    row.charge, row.basis, row.outcome, row.error, usage, row.ended, row.request_id, parents = found[17:]
+    row.parents = tuple(orjson.loads(parents)) if parents else ()
     row.usage = usage and Usage(*orjson.loads(usage))
     return row

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, shown
 from earmark.orchestrator.ledger import Row
-from earmark.orchestrator.store import calls, keys, tenants
+from earmark.orchestrator.store import calls, keys, nesting, tenants
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.fair_share import output_share
 from earmark.orchestrator.store.leases import Lease
@@ -84,6 +84,7 @@ class Ceilings:
     def __init__(self, db: Database, now: float) -> None:
         self._db, self._now = db, now
         self._tenants: dict[str, tuple[tenants.TenantState, Ceiling]] = {}
+        self._chains: dict[str, list[tuple[tenants.TenantState, Ceiling]]] = {}
         self._runs: dict[tuple[str, str], Ceiling] = {}
         self._asked: dict[tuple[str, str], Pico | None] = {}
         self._agents: dict[tuple[str, str, str], Ceiling] = {}
@@ -100,9 +101,19 @@ class Ceilings:
     def tenant(self, name: str) -> tuple[tenants.TenantState, Ceiling]:
         if name not in self._tenants:
             state = tenants.load(self._db, name, self._now)
-            ceiling = Ceiling("tenant_budget_exceeded", f"the tenant {name}", state.budget, state.spent, state.held)
+            ceiling = Ceiling("tenant_budget_exceeded", f"the tenant {name}", state.limit, state.spent, state.held)
             self._tenants[name] = state, ceiling
         return self._tenants[name]
+
+    def with_parents(self, name: str) -> list[tuple[tenants.TenantState, Ceiling]]:
+        """The outermost first: when several budgets are spent, that is likely to be the last to start again."""
+        if name not in self._chains:
+            self._chains[name] = [self.tenant(each) for each in reversed((name, *nesting.parents(self._db, name)))]
+        return self._chains[name]
+
+    def run_cap(self, tenant: str, feature: str) -> Pico | None:
+        lowest = tenants.lowest_run_cap(self._db, [state for state, _ in self.with_parents(tenant)], feature)
+        return lowest[0] if lowest else None
 
     def unknown(self, tenant: str) -> Refusal | None:
         if tenant not in self._unknown:
@@ -114,7 +125,8 @@ class Ceilings:
 
         In a store with no limits at all, where a tenant is only a label, the client's own cap will do.
         """
-        if self.tenant(key.tenant)[0].budget is not None or (key.run, key.tenant) in self._capped:
+        has_budget = any(state.budget is not None for state, _ in self.with_parents(key.tenant))
+        if has_budget or (key.run, key.tenant) in self._capped:
             return True
         return run is not None and run.cap is not None and not tenants.has_limits(self._db)
 
@@ -124,7 +136,7 @@ class Ceilings:
         if key not in self._runs:
             found = db.one(_RUN, *key, *key)
             recorded, lowest, spent, feature, ran_out, held = found or (None, None, 0, feature, "", 0)
-            cap = _lowest(lowest, allowed := tenants.run_cap(db, self.tenant(tenant)[0], feature))
+            cap = _lowest(lowest, allowed := self.run_cap(tenant, feature))
             self._capped |= set() if allowed is None else {key}
             if create and not (found and cap == recorded):
                 into, row = "runs (run, tenant, feature, cap, started, updated)", (*key, feature, cap, *[self._now] * 2)
@@ -154,7 +166,7 @@ class Ceilings:
 
 def hold(db: Database, now: float, lease: Lease, requests: Sequence[HoldRequest], *, again: bool) -> list[HoldDecision]:
     if again:
-        db.run_for_keys("DELETE FROM holds WHERE id IN (*)", [request.row.call_id for request in requests])
+        calls.withdraw(db, [request.row.call_id for request in requests])
     ceilings = Ceilings(db, now)
     decisions = [_decide(ceilings, request) for request in requests]
     # A call that was given up on while it queued has its settlement on the way, and must not be held after it.
@@ -171,19 +183,24 @@ def _decide(ceilings: Ceilings, request: HoldRequest) -> HoldDecision:
     (run, _, feature, agent), tenant = request.row.identity, request.key.tenant
     if not ceilings.is_active(request.key.id):
         return HoldDecision(keys.INVALID)
-    if unknown := ceilings.unknown(tenant):
-        return HoldDecision(unknown)
-    state, of_tenant = ceilings.tenant(tenant)
+    if barred := ceilings.unknown(tenant) or request.key.model_refusal(request.row.provider, request.row.model):
+        return HoldDecision(barred)
+    request.row.key_id, budgets = request.key.id, []
+    call_cap: Pico | None = tenants.MAX_STORED
+    agent_cap = None
+    for state, budget in ceilings.with_parents(tenant):
+        call_cap, agent_cap = _lowest(call_cap, state.call_cap), _lowest(agent_cap, state.agent_cap)
+        budgets.append(budget)
     # Code that isn't trusted to name its run must not get a larger cap by naming a feature.
-    pinned = state.run_cap if request.key.run and feature != request.key.feature else None
+    pinned = ceilings.run_cap(tenant, "") if request.key.run and feature != request.key.feature else None
     of_run = ceilings.run(run, tenant, feature or "", _lowest(request.run_cap, pinned)) if run else None
     if not (pinned is not None or ceilings.is_bounded(request.key, of_run)):
         message = f"{tenant} has no budget yet; give it one with `{tenants.how_to_set(tenant)}`."
         return HoldDecision(Refusal("tenant_not_set_up", message))
-    limits = [Ceiling("call_budget_exceeded", "", _lowest(state.call_cap, tenants.MAX_STORED))]
-    if run and agent and state.agent_cap is not None:
-        limits.append(ceilings.agent(run, tenant, agent, state.agent_cap))
-    limits += [of_run, of_tenant] if of_run else [of_tenant]
+    limits = [Ceiling("call_budget_exceeded", "", call_cap)]
+    if run and agent and agent_cap is not None:
+        limits.append(ceilings.agent(run, tenant, agent, agent_cap))
+    limits += [of_run, *budgets] if of_run else budgets
     room = min([left for ceiling in limits if (left := ceiling.left) is not None])
     refusal, waits, lowered, is_final = None, False, None, False
     needs_count = request.is_rough and 2 * request.least > room
@@ -198,7 +215,8 @@ def _decide(ceilings: Ceilings, request: HoldRequest) -> HoldDecision:
         refusal, is_final = blocker.refusal(request.least), bool(for_good)
         if is_final:
             ceilings.note_refusal(run, tenant, blocker)
-    return HoldDecision(refusal, waits, needs_count, of_run.left if of_run else None, of_tenant.left, lowered, is_final)
+    tenant_left = min([left for budget in budgets if (left := budget.left) is not None], default=None)
+    return HoldDecision(refusal, waits, needs_count, of_run.left if of_run else None, tenant_left, lowered, is_final)
 
 
 def _lowered(request: HoldRequest, room: Pico, shared: Sequence[Ceiling]) -> Row | None:

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from earmark.agents.errors import SetupError
 
@@ -30,6 +31,11 @@ class Locked(StoreUnavailable):
     """Another connection keeps a lock that the transaction needs. Other tenants' transactions may work."""
 
 
+class TenantLink(NamedTuple):
+    parent: str | None
+    has_credits: bool
+
+
 class Database(ABC):
     """One connection. Statements take `?` for a parameter."""
 
@@ -41,6 +47,11 @@ class Database(ABC):
 
     session: object = None
     """What `end_session` needs to end this connection from another."""
+
+    @cached_property
+    def links(self) -> dict[str, TenantLink]:
+        """What `nesting` last read of each tenant on this connection."""
+        return {}
 
     @property
     def is_broken(self) -> bool:
@@ -76,6 +87,9 @@ class Database(ABC):
     def limit_waits(self, seconds: float) -> None:  # noqa: B027
         """On a server, raise `NoAnswer` for a statement that takes longer, and `Locked` after half as long."""
 
+    def lock_table(self, name: str) -> None:  # noqa: B027
+        """Wait for the transactions that have read a table, and keep others from reading it until this one ends."""
+
     def hurry(self) -> None:  # noqa: B027
         """For the rest of this transaction, raise `Locked` almost at once."""
 
@@ -99,10 +113,12 @@ class Database(ABC):
                 self.run(sql, *[value for row in part for value in row])
 
     def run_for_keys(self, sql: str, keys: Sequence[Any], *values: Any) -> list[Any]:
-        """Run a statement whose `IN (*)` stands for `keys`, which come before its other parameters."""
+        """Run a statement whose `IN (*)` or `VALUES *` stands for `keys`, which come before its other parameters."""
         rows = []
         for part in _parts(keys, _MAX_VALUES):
-            rows += self.run(sql.replace("IN (*)", f"IN ({_marks(len(part))})"), *part, *values)
+            marks = _marks(len(part))
+            listed = sql.replace("IN (*)", f"IN ({marks})").replace("VALUES *", f"VALUES {marks.replace('?', '(?)')}")
+            rows += self.run(listed, *part, *values)
         return rows
 
 

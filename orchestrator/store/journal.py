@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger import Row
-from earmark.orchestrator.store import calls
+from earmark.orchestrator.store import attachments, calls
 from earmark.orchestrator.store.database import Database
 
 END = "end"
 """The key of an agent's result."""
 _MAX_BYTES_AT_ONCE = 32 * 2**20
-_TRANSCRIPTS = ("journal", "events")
+_TRANSCRIPTS = ("journal", "attachments", "events")
 """The tables that pruning empties."""
 
 
@@ -62,10 +62,11 @@ def write_entries(db: Database, entries: Sequence[Entry]) -> None:
     latest = {entry[:4]: entry[:5] for entry in entries if entry.is_final or entry[:3] not in ended}
     parts: list[list[Sequence[object]]] = [[]]
     size = 0
-    for entry in latest.values():
-        if (size := size + len(entry[4])) > _MAX_BYTES_AT_ONCE:
-            parts, size = [*parts, []], len(entry[4])
-        parts[-1].append(entry)
+    for run, tenant, path, key, whole in latest.values():
+        data = attachments.set_aside(db, run, tenant, whole)
+        if (size := size + len(data)) > _MAX_BYTES_AT_ONCE:
+            parts, size = [*parts, []], len(data)
+        parts[-1].append((run, tenant, path, key, data))
     for part in parts:
         replace = "(run, tenant, path, key) DO UPDATE SET data = excluded.data"
         db.insert("journal (run, tenant, path, key, data)", part, replace)
@@ -82,8 +83,14 @@ def load(db: Database, run: str, tenant: str, branch: str = "") -> StoredRun:
     return StoredRun(
         [BranchRecord(*found) for found in select(_COLUMNS, "branches", "path", " ORDER BY opened, path")],
         [calls.settled_row(found) for found in select(calls.SETTLED, "calls", "agent", " ORDER BY at, id")],
-        select("path, key, data", "journal", "path"),
+        attachments.restored(db, run, tenant, select("path, key, data", "journal", "path")),
     )
+
+
+def read(db: Database, run: str, tenant: str, where: str = "1 = 1", *values: object) -> list[tuple[str, str, bytes]]:
+    """The path, key and data of some of a run's entries. A query of your own would miss their attachments."""
+    sql = f"SELECT path, key, data FROM journal WHERE run = ? AND tenant = ? AND {where}"
+    return attachments.restored(db, run, tenant, db.run(sql, run, tenant, *values))
 
 
 def prunable(db: Database, before: float, most: int) -> list[tuple[str, str]]:

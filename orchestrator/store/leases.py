@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from earmark.orchestrator.store import calls
+from earmark.orchestrator.store import calls, held, nesting
 from earmark.orchestrator.store.database import Database, lock_key
 
 
@@ -67,7 +67,7 @@ class Lease:
         }
         for key in sorted(owned):
             with db.unless_locked():
-                db.lock([lock_key(*key)])
+                nesting.lock(db, [key[0]] if key[0] else [], [lock_key(*key)])
                 self.reap_dead(db, now, *key)
                 owned.remove(key)
         for rows in () if owned else dead.values():
@@ -86,6 +86,7 @@ def release_run(db: Database, now: float, tenant: str, run: str) -> None:
     calls.charge_expired(db, now, "run = ? AND tenant = ?", run, tenant)
     db.run("UPDATE claims SET lease = NULL WHERE run = ? AND tenant = ?", run, tenant)
     db.run("UPDATE runs SET lease = NULL, queued = NULL, updated = ? WHERE run = ? AND tenant = ?", now, run, tenant)
+    held.recount(db, tenant)
 
 
 def _reap(db: Database, now: float, lease: str, whose: str, name: str) -> None:

@@ -125,6 +125,9 @@ class Postgres(Database):
             )
             self.run("SELECT count(pg_advisory_xact_lock(key)) FROM unnest(CAST(? AS BIGINT[])) AS key", numbers)
 
+    def lock_table(self, name: str) -> None:
+        self.run(f"LOCK TABLE {name}")
+
     def limit_waits(self, seconds: float) -> None:
         self._lock_wait_ms = int(seconds * 500)
         with self._translated():

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, shown
-from earmark.orchestrator.store import calls, leases, tenants
+from earmark.orchestrator.store import calls, held, leases, tenants
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.leases import Lease
 
@@ -89,11 +89,12 @@ def admit(
         cap = _lowered(db, now, request, max(cap, asked), spent, has_waited=has_waited)
     extra = 0 if cap is None or had is None or not found else max(0, cap - had)
     since = 0 if has_waited else queued or now
-    refusal, waits = _tenant_refusal(db, now, tenant, feature, cap, spent, since, is_new=is_new)
+    refusal, waits_for = _tenant_refusal(db, now, tenant, feature, cap, spent, since, is_new=is_new)
+    waits = bool(waits_for)
     if not found:
         db.insert("runs (run, tenant, feature, started, asked, cap)", [(run, tenant, feature, now, asked, cap)])
     elif known != fingerprint:  # other work had this id, and made no call
-        for table in ("journal", "branches"):
+        for table in ("journal", "attachments", "branches"):
             db.run(f"DELETE FROM {table} WHERE run = ? AND tenant = ?", run, tenant)
     if refusal and not waits:
         mark_refused(db, now, request.claim)
@@ -101,8 +102,11 @@ def admit(
     change = "lease = ?, queued = ?, status = ?, fingerprint = ?, updated = ?"
     status = ((queued or now), "queued") if waits else (None, "running")
     db.run(f"UPDATE runs SET {change} WHERE run = ? AND tenant = ?", holder, *status, fingerprint, now, run, tenant)
-    if not waits:
+    if waits_for:
+        _wait_for(db, request.claim, waits_for)
+    else:
         db.run("UPDATE runs SET asked = ?, cap = ? WHERE run = ? AND tenant = ?", asked, cap, run, tenant)
+        held.recount(db, tenant)
     if extra and not waits:
         _note_raise(db, request.claim, token, extra)
     _write_claim(db, request.claim, holder, 0)
@@ -140,6 +144,7 @@ def grow(db: Database, now: float, claim: Claim, amount: Pico, once: str) -> Ref
     refusal, _ = _tenant_refusal(db, now, tenant, feature, min(had + amount, 2**62), had, 0, is_new=False)
     if not refusal:
         db.run("UPDATE runs SET cap = ? WHERE run = ? AND tenant = ?", min(had + amount, 2**62), run, tenant)
+        held.recount(db, tenant)
         _note_raise(db, claim, once, amount)
     return refusal
 
@@ -191,41 +196,51 @@ def _write_claim(db: Database, claim: Claim, lease: str, epoch: int) -> None:
 
 def _lowered(db: Database, now: float, request: RunRequest, wanted: Pico, spent: Pico, *, has_waited: bool) -> Pico:
     """The cap to ask the tenant for: what is free, or else one that has to wait or is refused."""
-    tenant = tenants.load(db, request.claim.tenant, now)
-    if (most := tenants.run_cap(db, tenant, request.feature)) is not None and most > request.set_aside:
-        wanted = min(wanted, most)
-    if tenant.budget is None:
+    chain = tenants.load_with_parents(db, request.claim.tenant, now)
+    if (most := tenants.lowest_run_cap(db, chain, request.feature)) and most[0] > request.set_aside:
+        wanted = min(wanted, most[0])
+    budgets, least = [each for each in chain if each.budget is not None], max(1, request.set_aside + 1 - spent)
+    if (could_have := min([wanted - spent, *(each.unspent for each in budgets)])) < least:
         return wanted
-    least, left = max(1, request.set_aside + 1 - spent), tenant.budget - tenant.spent
-    if (could_have := min(wanted - spent, left)) < least:
-        return wanted
-    free = min(could_have, left - tenant.held)
+    free = min([could_have, *(each.free for each in budgets)])
     return spent + (free if free >= least and (has_waited or 2 * free >= could_have) else could_have)
 
 
 def _tenant_refusal(
     db: Database, now: float, name: str, feature: str, cap: Pico | None, covered: Pico, since: float, *, is_new: bool
-) -> tuple[Refusal | None, bool]:
-    """Why the tenant can't hold `cap` less what is `covered`, and whether waiting could change that."""
+) -> tuple[Refusal | None, str | None]:
+    """Why the tenant can't hold `cap` less what is `covered`. If waiting could help, whose budget to wait for."""
     if not name:
-        return None, False
-    tenant = tenants.load(db, name, now)
-    if is_new and (unknown := tenants.unknown(db, tenant)):  # a run that was once let in may always be finished
-        return unknown, False
-    most = tenants.run_cap(db, tenant, feature)
-    if most is not None and (cap is None or cap > most):
+        return None, None
+    chain = tenants.load_with_parents(db, name, now)
+    if is_new and (unknown := tenants.unknown(db, chain[0])):  # a run that was once let in may always be finished
+        return unknown, None
+    if (most := tenants.lowest_run_cap(db, chain, feature)) and (cap is None or cap > most[0]):
         asks = "has no cap" if cap is None else f"asks for {shown(cap)}"
-        message = f"The run {asks} and a run of {name} may have {shown(most)}; ask for less, or raise its run cap."
-        return Refusal("run_cap_exceeded", message), False
-    if tenant.budget is None:
-        return None, False
-    needed = None if cap is None else max(0, cap - covered)
-    if needed is None or (needed and tenant.spent + needed > tenant.budget):
-        return tenant.refusal(needed, "The run"), False
-    ahead = db.one("SELECT 1 FROM runs WHERE tenant = ? AND lease IS NOT NULL AND queued < ? LIMIT 1", name, since)
-    if needed and (ahead or tenant.spent + tenant.held + needed > tenant.budget):
-        return tenant.refusal(needed, "The run"), True
-    return None, False
+        message = (
+            f"The run {asks} and a run of {most[1]} may have {shown(most[0])}; ask for less, or raise its run cap."
+        )
+        return Refusal("run_cap_exceeded", message), None
+    budgets = [each for each in chain if each.budget is not None]
+    if (needed := None if cap is None else max(0, cap - covered)) == 0:
+        return None, None
+    if too_small := tenants.tightest([each for each in budgets if needed is None or needed > each.unspent]):
+        return too_small.refusal(needed, name), None
+    ahead = "SELECT 1 FROM runs WHERE waits_for = ? AND queued IS NOT NULL AND queued < ? LIMIT 1"
+    for each in budgets:  # the nearest first, so that a run that waits for its own tenant holds up no sibling
+        if (needed or 0) > each.free or db.one(ahead, each.name, since):
+            return each.refusal(needed, name), each.name
+    return None, None
+
+
+def _wait_for(db: Database, claim: Claim, budget: str) -> None:
+    """Only the first of a tenant's waiting runs keeps asking, so the others move to another queue with it."""
+    run, tenant = claim[:2]
+    (former,) = db.one("SELECT waits_for FROM runs WHERE run = ? AND tenant = ?", run, tenant)
+    if former != budget:
+        db.run("UPDATE runs SET waits_for = ? WHERE run = ? AND tenant = ?", budget, run, tenant)
+        move = "UPDATE runs SET waits_for = ? WHERE waits_for = ? AND queued IS NOT NULL AND tenant = ?"
+        db.run(move, budget, former, tenant)
 
 
 def _refused(code: str, message: str) -> Admission:

@@ -94,6 +94,46 @@ CREATE TABLE events (run TEXT, tenant TEXT, id BIGINT, data BYTEA NOT NULL, PRIM
 ALTER TABLE holds ADD COLUMN key_id TEXT;
 ALTER TABLE calls ADD COLUMN key_id TEXT;
 ALTER TABLE calls ADD COLUMN request_id TEXT;
+ALTER TABLE calls ADD COLUMN parents TEXT;
+CREATE INDEX calls_by_time ON calls (at);
+CREATE INDEX holds_by_run ON holds (tenant, run);
+CREATE INDEX holds_of_gateways ON holds (tenant, hold) WHERE claim IS NULL;
+
+CREATE TABLE model_spend (
+    tenant TEXT, day BIGINT, feature TEXT, provider TEXT, model TEXT,
+    spent BIGINT NOT NULL, assumed BIGINT NOT NULL, calls BIGINT NOT NULL, breaches BIGINT NOT NULL,
+    PRIMARY KEY (day, tenant, feature, provider, model)
+);
+INSERT INTO model_spend (tenant, day, feature, provider, model, spent, assumed, calls, breaches)
+SELECT tenant, CAST(at / 86400 AS BIGINT) - CAST(CAST(at / 86400 AS BIGINT) > at / 86400 AS INTEGER), feature, provider,
+    model, CAST(SUM(charge) AS BIGINT), CAST(SUM(CASE WHEN basis = 'assumed' THEN charge ELSE 0 END) AS BIGINT),
+    count(*), count(*) FILTER (WHERE charge > hold)
+FROM calls GROUP BY 1, 2, 3, 4, 5;
+
+ALTER TABLE runs ADD COLUMN held BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE runs ADD COLUMN waits_for TEXT;
+CREATE INDEX runs_to_recount ON runs (tenant)
+WHERE held <> CASE WHEN lease IS NOT NULL AND queued IS NULL AND cap > spent THEN cap - spent ELSE 0 END;
+CREATE INDEX runs_in_queue ON runs (waits_for, queued) WHERE queued IS NOT NULL;
+CREATE TABLE held (tenant TEXT PRIMARY KEY, by_runs BIGINT NOT NULL, inside BIGINT NOT NULL);
+
+ALTER TABLE tenants ADD COLUMN parent TEXT;
+CREATE INDEX tenants_by_parent ON tenants (parent) WHERE parent IS NOT NULL;
+CREATE TABLE spend_inside (tenant TEXT, day BIGINT, spent BIGINT NOT NULL, PRIMARY KEY (tenant, day));
+
+CREATE TABLE credits (
+    id TEXT PRIMARY KEY, tenant TEXT NOT NULL, amount BIGINT NOT NULL, granted DOUBLE PRECISION NOT NULL,
+    expires DOUBLE PRECISION, label TEXT
+);
+CREATE INDEX credits_by_tenant ON credits (tenant);
+CREATE TABLE credit_use (credit TEXT, day BIGINT, amount BIGINT NOT NULL, PRIMARY KEY (credit, day));
+
+ALTER TABLE keys ADD COLUMN label TEXT;
+ALTER TABLE keys ADD COLUMN expires DOUBLE PRECISION;
+ALTER TABLE keys ADD COLUMN last_used DOUBLE PRECISION;
+ALTER TABLE keys ADD COLUMN models TEXT;
+
+CREATE TABLE attachments (run TEXT, tenant TEXT, digest TEXT, data BYTEA NOT NULL, PRIMARY KEY (run, tenant, digest));
 """
 
 STEPS = [_FIRST, _SECOND]

@@ -1,9 +1,10 @@
 """A store, as applications and the runtime use it."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
@@ -12,10 +13,13 @@ from typing_extensions import TypedDict
 from earmark.agents.errors import SetupError
 from earmark.guards.amounts import Amount
 from earmark.orchestrator.ledger.rows import check_name
-from earmark.orchestrator.store import journal, schema, tenants
+from earmark.orchestrator.store import credits, journal, moving, schema, tenants
 from earmark.orchestrator.store.backend import Backend
+from earmark.orchestrator.store.credits import Credit
 from earmark.orchestrator.store.database import Database
-from earmark.orchestrator.store.tenants import PERIODS, Period, Tenant, TenantLimits
+from earmark.orchestrator.store.nesting import DEFAULT
+from earmark.orchestrator.store.periods import PERIODS, Period, expiry, period_end
+from earmark.orchestrator.store.tenants import Tenant, TenantLimits
 
 T = TypeVar("T")
 
@@ -32,6 +36,8 @@ class TenantSettings(TypedDict, total=False):
     agent_cap: Amount | None
     """For gateways, like `call_cap`. A runtime has shares and `Limits` instead."""
     call_cap: Amount | None
+    parent: str | None
+    """Another tenant, whose limits this one's work counts against too."""
 
 
 class Store:
@@ -77,7 +83,7 @@ class Store:
 
     async def set_default_tenant(self, **settings: Unpack[TenantSettings]) -> TenantLimits:
         """Let in tenants that were never set. Each has these limits for itself, and follows changes to them."""
-        limits = await self._set(tenants.DEFAULT, settings, tenants.describe_default)
+        limits = await self._set(DEFAULT, settings, tenants.describe_default)
         assert limits
         return limits
 
@@ -87,8 +93,14 @@ class Store:
 
     async def remove_default_tenant(self) -> None:
         """Go back to refusing tenants that were never set."""
+
+        def remove(db: Database, _now: float) -> None:
+            tenants.change(db, DEFAULT, {}, {})
+            moving.set_parent(db, DEFAULT, None)
+            tenants.remove_default(db)
+
         await self._backend.check_exists()
-        await self._backend.apply(tenants.remove_default)
+        await self._backend.apply(remove)
 
     async def _set(self, name: str, settings: TenantSettings, describe: Callable[[Database, float], T]) -> T:
         given: dict[str, Any] = dict(settings)
@@ -100,6 +112,8 @@ class Store:
             check_name(feature, "A feature"): None if cap is None else tenants.stored(cap, "run cap")
             for feature, cap in given.pop("feature_caps", {}).items()
         }
+        if (parent := given.pop("parent", None)) is not None:
+            check_name(parent, "A parent's name")
         columns = {
             key: value if key == "period" or value is None else tenants.stored(value, key.replace("_", " "))
             for key, value in given.items()
@@ -107,17 +121,47 @@ class Store:
 
         def change(db: Database, now: float) -> T:
             tenants.change(db, name, columns, caps)
+            if "parent" in settings:
+                moving.set_parent(db, name, parent)
             return describe(db, now)
 
-        return await self._backend.apply(change, name)
+        return await self._backend.apply(change, name, other_tenant=parent or "")
+
+    async def add_credit(
+        self, tenant: str, amount: Amount, *, expires: datetime | timedelta | None = None, label: str | None = None
+    ) -> Credit:
+        """Give a tenant money to spend once, on top of its budget. By default it expires with the current period."""
+        check_name(tenant, "A tenant's name")
+        credit_id, size = f"credit_{secrets.token_hex(5)}", tenants.stored(amount, "credit")
+        if label is not None:
+            check_name(label, "A label")
+        if not size:
+            raise SetupError("A credit must be more than $0.")
+
+        def add(db: Database, now: float) -> Credit:
+            if (state := tenants.load(db, tenant, now)).budget is None:
+                unknown, how = tenants.unknown(db, state), tenants.how_to_set(tenant)
+                raise SetupError(
+                    unknown.message if unknown else f"{tenant} has no budget to add to; set one with `{how}`."
+                )
+            end = period_end(state.period, now) if expires is None else expiry(expires, now)
+            credits.grant(db, now, credit_id, tenant, size, end, label)
+            return next(each for each in credits.live(db, now, tenant) if each.id == credit_id)
+
+        await self._backend.check_exists()
+        return await self._backend.apply(add, tenant)
+
+    async def revoke_credit(self, tenant: str, credit_id: str) -> None:
+        """Make a credit expire now."""
+        await self._backend.check_exists()
+        if not await self._backend.apply(lambda db, now: credits.revoke(db, now, credit_id, tenant), tenant):
+            raise SetupError(f"{tenant} has no credit {credit_id!r:.40}; `earmark tenant show` lists its credits.")
 
     async def tenants(self) -> list[Tenant]:
         """Those that were set and those that have spent anything, by name."""
         async with self:
             await self._sweep()
-            return await self._backend.read(
-                lambda db, now: [tenants.describe(db, name, now) for name in tenants.names(db)]
-            )
+            return await self._backend.read(tenants.describe_all)
 
     async def tenant(self, name: str) -> Tenant:
         """Raises `SetupError` if it has neither been set nor spent anything, and there is no default."""
@@ -125,7 +169,7 @@ class Store:
         def describe(db: Database, now: float) -> Tenant | SetupError:
             self._backend.lease.reap_dead(db, now, name, "")
             known = "SELECT 1 FROM tenants WHERE name IN (?, ?) UNION ALL SELECT 1 FROM spend WHERE tenant = ? LIMIT 1"
-            if db.one(known, name, tenants.DEFAULT, name):
+            if db.one(known, name, DEFAULT, name):
                 return tenants.describe(db, name, now)
             match = tenants.close_match(db, name)
             hint = f"did you mean {match!r}?" if match else "`earmark tenant list` shows those that are."

@@ -43,17 +43,13 @@ def others(db: Database, claim: Claim, paths: Sequence[str]) -> StoredRun:
     where = "WHERE path IN (*) AND run = ? AND tenant = ?"
     columns = ", ".join(journal.BranchRecord._fields)
     records = db.run_for_keys(f"SELECT {columns} FROM branches {where}", paths, claim.run, claim.tenant)
-    ends = db.run_for_keys(
-        f"SELECT path, key, data FROM journal {where} AND key = ?", paths, claim.run, claim.tenant, journal.END
-    )
+    ends = [end for path in paths for end in journal.read(db, *claim[:2], "path = ? AND key = ?", path, journal.END)]
     return StoredRun([journal.BranchRecord(*record) for record in records], (), ends)
 
 
 def recorded(db: Database, run: str, tenant: str, key: str) -> Any:
-    found = db.one(
-        "SELECT data FROM journal WHERE run = ? AND tenant = ? AND path = ? AND key = ?", run, tenant, ROOT, key
-    )
-    return found and decode(found[0])
+    found = journal.read(db, run, tenant, "path = ? AND key = ?", ROOT, key)
+    return decode(found[0][2]) if found else None
 
 
 def question(db: Database, claim: Claim) -> Any:
@@ -92,10 +88,7 @@ def needs(db: Database, run: str, tenant: str) -> dict[str, dict[str, Any]]:
 
 
 def _stored_needs(db: Database, run: str, tenant: str) -> list[dict[str, Any]]:
-    found = db.run(
-        "SELECT data FROM journal WHERE run = ? AND tenant = ? AND key = ? ORDER BY path", run, tenant, NEEDS
-    )
-    return [need for (data,) in found for need in decode(data)]
+    return [need for _, _, data in sorted(journal.read(db, run, tenant, "key = ?", NEEDS)) for need in decode(data)]
 
 
 def _decision_key(approval_id: str) -> str:

@@ -99,6 +99,7 @@ class Request:
         "items",
         "labels",
         "prefix",
+        "request_id",
     )
 
     def __init__(self, prefix: RequestPrefix) -> None:
@@ -108,6 +109,8 @@ class Request:
         """Headers that tell a gateway whose call this is."""
         self.is_unsent = False
         """Set while the attempt under way has provably sent nothing."""
+        self.request_id: str | None = None
+        """The provider's id of the latest attempt, once its reply has begun."""
         self.cache_key = b""
         """Hexadecimal. Requests with the same one are routed to the same cache."""
         self._cache_points: dict[int, bytes] = {}

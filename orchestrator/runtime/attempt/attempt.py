@@ -53,6 +53,7 @@ async def attempt(call: PendingCall) -> Reply:
             state.count_retries(bool(call.failures) - succeeded)
         if hold:
             call.spent += hold.row.charge
+            hold.row.request_id, call.request.request_id = call.request.request_id, None
             await hold.report()
 
 

@@ -129,3 +129,19 @@ def test_commands_that_change_a_store_say_which_and_show_no_password(earmark, sh
     said.append(earmark("key", "revoke", said[-1].stdout, "--store", given))
     for outcome in said:
         assert f"the store {shared_location}\n" in outcome.stderr and "hunter2" not in outcome.output
+
+
+def test_tenants_are_listed_inside_their_parents_with_their_credit(earmark):
+    earmark("tenant", "set", "team", "--budget", "8")
+    earmark(*SET, "--budget", "5", "--period", "day", "--parent", " team ")
+    shown = " ".join(
+        earmark("tenant", "credit", "acme", "$20", "--expires", "2099-01-31", "--label", "trial").stdout.split()
+    )
+    assert "Credit $20.0000 left of $20.0000, until 2099-02-01 00:00 UTC (trial, credit_" in shown
+    assert "Inside team" in shown and "Remaining $8.0000, which is what team has left" in shown
+    lines = [line.split() for line in earmark("tenant", "list").stdout.splitlines()]
+    assert (lines[1][0], lines[2][:5]) == ("team", ["·", "acme", "day", "$5.0000", "$20.0000"])
+    (credit,) = earmark("tenant", "show", "acme", "--json").json["credits"]
+    assert earmark("tenant", "credit", "acme", "--revoke", credit["id"], "--json").json["credits"] == []
+    assert earmark(*SET, "--parent", "none", "--json").json["parent"] is None
+    assert "Give an amount" in earmark("tenant", "credit", "acme").stderr

@@ -1,11 +1,13 @@
 import asyncio
 import json
 import re
+import time
 
 import pytest
 from click.testing import CliRunner
 
 from earmark.orchestrator.cli import main
+from earmark.orchestrator.review import show
 
 
 @pytest.fixture
@@ -95,3 +97,39 @@ async def test_tenant_cant_see_lower_or_spend_anothers_run_of_the_same_name(loca
 
     assert (seen["run"]["spent"], seen["run"]["cap"], seen["tenant"]["name"], spent) == ("0", "1", "rival", [200, 429])
     assert await acme.statuses(2, run="r") == [200, 429]
+
+
+async def test_key_calls_only_its_models(start, key_command, flat):
+    front = await start(model=flat)
+    for models, status in [("FLAT", 200), ("other, fl*", 200), (f"{flat.partition('-')[0]}*", 200), ("x:flat", 403)]:
+        front.key = (await key_command("create", "acme", "--model", models)).stdout.strip()
+        assert (answer := await front.call()).status == status
+    assert "may not call flat; it may call x:flat" in answer.message and len(front.sim.exchanges) == 3
+
+
+async def test_key_stops_working_when_it_expires(start, key_command, monkeypatch):
+    front = await start()
+    front.key = (await key_command("create", "acme", "--expires", "2d")).stdout.strip()
+    assert await front.statuses(1) == [200]
+    monkeypatch.setattr(front.store._backend, "_clock", lambda: time.time() + 3 * 86_400)
+    assert (answer := await front.call()).status == 401 and "The key expired at" in answer.message
+    assert "must be in the next" in (await key_command("create", "acme", "--expires", "2020-01-01")).stderr
+
+
+async def test_list_has_a_keys_label_and_last_use_and_each_call_has_its_key(start, key_command):
+    front = await start()
+    front.key = (await key_command("create", "acme", "--label", "CI runner")).stdout.strip()
+
+    async def listed():
+        await front.charges()
+        return json.loads((await key_command("list", "--json")).stdout)
+
+    assert [key["last_used"] for key in await listed()] == [None, None]
+    await front.call(run="r")
+    unused, used = await listed()
+    assert (unused["last_used"], used["label"]) == (None, "CI runner") and used["last_used"] >= used["created"]
+    front.gateway._callers._known.clear()
+    await front.call(run="r")
+    assert (await listed())[1] == used
+    assert "CI runner" in (await key_command("list")).stdout
+    assert [call.key_id for call in (await show(front.store, "r")).attempts] == [used["id"]] * 2

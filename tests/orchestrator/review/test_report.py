@@ -42,6 +42,21 @@ async def test_a_run_that_straddles_the_start_or_midnight_is_split_by_its_calls(
         assert (found.total.spent, found.total.runs) == (Decimal("0.23"), 0)
 
 
+@pytest.mark.parametrize(
+    ("start", "end", "expected"),
+    [(None, 9, "1.2"), (0, 24, "0.23"), (4, 30, "0.034"), (2, 4, "0.2"), (-40, 0, "1"), (24, 999, "0.0045")],
+)
+async def test_a_period_may_end_at_any_moment(store, spend, clock, start, end, expected):
+    for clock.hours, amount in ((-30, "1"), (3, "0.2"), (15, "0.03"), (27, "0.004"), (40, "0.0005")):
+        await spend(amount, tenant="a")
+    period = {"since": None if start is None else clock.at(start), "until": clock.at(end)}
+    found = await report(store, **period)
+    listed = [found.total], found.models, found.days.values(), await runs(store, **period)
+    assert [sum(each.spent for each in part) for part in listed] == [Decimal(expected)] * 4
+    with pytest.raises(SetupError, match="ends before it starts"):
+        await report(store, since=clock.at(9), until=clock.at(8))
+
+
 async def test_totals_past_what_64_bits_hold_are_exact_in_any_decimal_context(store, spend, clock):
     for number in range(11):
         await spend("999999.000000000001", budget="1000000", tenant=f"t{number}", feature="big")

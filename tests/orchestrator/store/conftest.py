@@ -1,10 +1,12 @@
 import asyncio
 import time
 from contextlib import closing, contextmanager, suppress
+from decimal import Decimal
 
 import pytest
 
-from earmark.orchestrator import Price, Store
+from earmark.agents import Agent
+from earmark.orchestrator import Price, Runtime, Store
 from earmark.orchestrator.store import schema
 from earmark.orchestrator.store.database import StoreUnavailable
 from earmark.orchestrator.testing import Say, ScriptedModel
@@ -127,3 +129,15 @@ def cents():
         return ScriptedModel(script, price=Price("0", "10000"))
 
     return make
+
+
+@pytest.fixture
+def spend(here, cents):
+    """Make a run that holds and costs exactly that many cents."""
+
+    async def run(tenant, amount, **options):
+        agent = Agent(cents(amount), max_tokens=amount)
+        result = await Runtime(store=here.store, **options).run(agent, "Go.", Decimal(amount) / 100, tenant=tenant)
+        assert result.status == "complete"
+
+    return run
