@@ -10,6 +10,7 @@ from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.throttle import RateLimit
 from earmark.orchestrator.providers.transport import InProcessModel, ModelRequest, ModelResponse, StreamChunk
 from earmark.orchestrator.runtime.branch import Branch
+from earmark.orchestrator.runtime.embedding import Embeddings
 from earmark.orchestrator.runtime.observer import CallCostObserver, CallRefused, ObserverError
 from earmark.orchestrator.runtime.result import Result
 from earmark.orchestrator.runtime.runtime import Runtime
@@ -29,6 +30,7 @@ __all__ = [
     "CallReservation",
     "CallSettlement",
     "Credit",
+    "Embeddings",
     "Envelope",
     "InProcessModel",
     "InvalidOutput",

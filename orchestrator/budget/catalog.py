@@ -21,7 +21,7 @@ _RESELLERS = {"azure": ("openai", "anthropic"), "google": ("anthropic",)}
 """They sell these vendors' closed models at the vendor's price, unless their own list has another."""
 _VERSION = re.compile(r"(?:[-@](?:\d{8}|\d{4}-\d\d-\d\d|[012]\d[0-3]\d|00\d|latest|default|v\d)|:\d)$")
 _OTHER_UNITS = re.compile(
-    "search|sonar|multi-agent|audio|realtime|transcribe|tts|voxtral|image|live|whisper|embedding|moderation|^ft:"
+    "search|sonar|multi-agent|audio|realtime|transcribe|tts|voxtral|image|live|whisper|moderation|^ft:"
 )
 """Models that also bill for something other than one pass over text tokens. `search` covers deep research too."""
 _KEYS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
@@ -120,7 +120,8 @@ def _tariff_at(model: "ModelInfo", when: datetime, source: str) -> Tariff:
         if not model.id.endswith(":free"):
             raise Unlisted("is listed without a price")
         return replace(Price(0, 0, context_window=model.context_window).tariff(paid_writes=False), source=source)
-    if not set(_KEYS[:2]) <= units[None] <= _UNDERSTOOD:
+    needed = _KEYS[:1] if "embed" in model.id else _KEYS[:2]  # an embedding has no output tokens
+    if not set(needed) <= units[None] <= _UNDERSTOOD:
         raise Unlisted("is billed for more than its text tokens")
     tiers = {tier: _bands(each) for tier, each in prices.items() if units[tier] <= _UNDERSTOOD}
     return Tariff(tiers, source, model.context_window)
@@ -161,8 +162,8 @@ def _above(price: Any, start: int) -> Any:
     return per_token(steps[-1] if steps else getattr(price, "base", price))
 
 
-def _rates(plain: int, output: int, read: int | None, write: int | None, long_write: int | None) -> Rates:
+def _rates(plain: int, output: int | None, read: int | None, write: int | None, long_write: int | None) -> Rates:
     # The list lacks OpenAI's 12-hour writes, which cost twice the input price, as Anthropic's 1-hour ones do.
     # A write that is listed below the input price is a fee for storage, on top of that price.
     written = plain + write if write and write < plain else write or plain
-    return Rates(plain, output, plain if read is None else read, written, long_write or 2 * plain)
+    return Rates(plain, output or 0, plain if read is None else read, written, long_write or 2 * plain)

@@ -4,8 +4,9 @@ import asyncio
 import gc
 import signal
 import sys
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import click
@@ -20,13 +21,33 @@ from earmark.orchestrator.cli.setup import key_in, load_providers, provider_opti
 from earmark.orchestrator.cli.stores import say_which
 from earmark.orchestrator.cli.terminal import explained
 from earmark.orchestrator.gateway import Gateway
+from earmark.orchestrator.gateway.config import BUDGET_STATUSES
+from earmark.orchestrator.gateway.request_log import JsonLines
 from earmark.orchestrator.planning.pricing import list_status
 from earmark.orchestrator.store import keys
 from earmark.orchestrator.store.store import Store
 
+_STANDARD_OUTPUT = 1
 
-@click.command(epilog="The vendors' keys come from ANTHROPIC_API_KEY and OPENAI_API_KEY, and go to no other server.")
+
+class _EachOptionOnce(click.Command):
+    """click would silently keep the last of two `--openai-url`s."""
+
+    def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
+        _, _, given = self.make_parser(context).parse_args(list(arguments))
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple:
+                advice = "; name more upstreams in --config FILE" if option.opts[0].endswith("-url") else ""
+                raise click.UsageError(f"{option.opts[0]} can be given only once{advice}.", context)
+        return super().parse_args(context, arguments)
+
+
+@click.command(
+    cls=_EachOptionOnce,
+    epilog="The vendors' keys come from ANTHROPIC_API_KEY and OPENAI_API_KEY, and go to no other server.",
+)
 @gateway_store_option
+@click.option("--config", metavar="FILE", help="TOML: upstreams, fields to allow, ceilings for hosted tools.")
 @click.option("--port", type=click.IntRange(0, 65535), default=4000, show_default=True, metavar="N")
 @click.option(
     "--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Put TLS in front of any other."
@@ -39,23 +60,26 @@ from earmark.orchestrator.store.store import Store
 @prices_option
 @click.option("--guard", "guards", metavar="MODULE:NAME", multiple=True, help="A guard of your own.")
 @click.option("--max-effort", type=click.Choice(EFFORTS[:-1], case_sensitive=False), default="max", metavar="LEVEL")
-@click.option("--wait", "wait_s", type=click.FloatRange(0), default=10, metavar="SECONDS", help="For others' holds.")
+@click.option("--budget-status", type=click.Choice(BUDGET_STATUSES), help="For a spent budget; 429 by default.")
+@click.option("--log/--no-log", default=True, help="A line of JSON for each request, on standard output.")
+@click.option("--wait", "wait_s", type=click.FloatRange(0), default=120, metavar="SECONDS", help="For others' holds.")
 @click.option("--drain", "drain_s", type=click.FloatRange(0), default=120, metavar="SECONDS", help="After SIGTERM.")
 @click.option(
     "--lease", "lease_s", type=click.FloatRange(1), default=30, metavar="SECONDS", help="Until it is taken for dead."
 )
 @alert_options
 def command(
-    store: str, prices: str | None, guards: Sequence[str], max_effort: Any, lease_s: float, **options: Any
+    store: str, prices: str | None, guards: Sequence[str], max_effort: Any, lease_s: float, log: bool, **options: Any
 ) -> None:
-    """Serve the Messages, Responses and Chat APIs to any SDK, and hold every call against its budgets."""
-    with explained():
+    """Serve the Messages, Responses, Chat and Embeddings APIs, and hold every call against its budgets."""
+    with explained(), JsonLines(_STANDARD_OUTPUT) if log else nullcontext(lambda request: None) as lines:
         opened = Store(store, lease_s=lease_s, timeout_s=10)
         alerts = alert_listeners(opened, options.pop("alert_webhook"), options.pop("alert_at"))
         variables = {prefix: options.pop(f"{prefix}_key_variable") for prefix in ("anthropic", "openai")}
         gateway = Gateway(
             opened,
             listeners=alerts,
+            log=lines,
             providers=load_providers(options.pop("providers")),
             provider_keys={prefix: key_in(variable) for prefix, variable in variables.items() if variable},
             prices=own_prices(prices),

@@ -1,5 +1,6 @@
 """One request's way through the gateway: the runtime's attempt path, with the store's ceilings for a share."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 
@@ -7,45 +8,63 @@ from aiohttp import web
 
 from earmark.agents.errors import Stopped
 from earmark.agents.messages import Reply
+from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.gateway import shared_usage
+from earmark.orchestrator.gateway.admission import Admission, Admitted
 from earmark.orchestrator.gateway.callers import Caller
 from earmark.orchestrator.gateway.holds import GatewayHolds, NeedsCount
 from earmark.orchestrator.gateway.relay import Relay
+from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.providers import gateway_headers
-from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.streaming import final_events
 from earmark.orchestrator.runtime.attempt.attempt import attempt
-from earmark.orchestrator.runtime.attempt.client_requests import error_frame, output_limits
-from earmark.orchestrator.runtime.attempt.pending_call import PendingCall
+from earmark.orchestrator.runtime.attempt.client_errors import error_frame
+from earmark.orchestrator.runtime.attempt.client_requests import ClientCall
 from earmark.orchestrator.runtime.attempt.quote import Quote
 from earmark.orchestrator.runtime.state.branch import BranchState
-from earmark.orchestrator.wire.client_requests import ClientRequest, UsageCache
+from earmark.orchestrator.store.journal import Entry
+
+_VERSION = re.compile(r"_(\d{8}|preview|options)\b.*")
+"""What a tool's type has after the name of its ceiling."""
 
 
-class GatewayCall(PendingCall):
-    """A limit that the client named is kept, unless it says how far it may be lowered."""
-
+class GatewayCall(ClientCall):
     def __init__(
-        self,
-        state: BranchState,
-        route: Route,
-        parsed: ClientRequest,
-        caller: Caller,
-        holds: GatewayHolds,
-        usage_cache: UsageCache,
+        self, state: BranchState, admitted: Admitted, caller: Caller, holds: GatewayHolds, admission: Admission
     ) -> None:
-        request, (limit, floor) = parsed.request, output_limits(parsed)
-        if parsed.limit is not None or caller.min_output:
-            floor = min(limit, caller.min_output or limit)
-        if parsed.limit is not None and limit < request.billing.least_output:  # whether to take it is for the provider
-            request.billing = replace(request.billing, least_output=max(1, limit))
-        super().__init__(state, route, request, limit, floor, None)
-        self._parsed, self._caller, self._holds = parsed, caller, holds
-        self._usage_cache = usage_cache
+        route, parsed, known, self._ceilings, self.unmetered_ceiling = admitted
+        request = parsed.request
+        if parsed.limit is not None and parsed.limit < request.billing.least_output:  # the provider may take it, or not
+            request.billing = replace(request.billing, least_output=max(1, parsed.limit))
+        super().__init__(state, route, parsed, known, min_output=caller.min_output)
+        self._caller, self._holds, self._admission = caller, holds, admission
         self._needs_count = False
         if not route.throttle.is_limited:
             self.throttle = None  # a provider's 429 is for the client to act on
+
+    def price(self) -> Quote:
+        quote = super().price()
+        if quote.unpriced:
+            return quote._replace(unpriced=self._with_advice(quote.unpriced))
+        return quote._replace(hold=quote.hold + self._ceilings) if self._ceilings else quote
+
+    def _with_advice(self, refusal: Refusal) -> Refusal:
+        """A runtime's advice names options that a gateway's client doesn't have."""
+        features, operator = self.request.billing.features, "have the gateway's operator"
+        if self.route.unpriced:
+            advice = f"fix the name, or {operator} give its price with --prices FILE"
+        elif refusal.code != "unbounded_cost":
+            return refusal
+        elif not features:
+            advice = f"{operator} give it a context_window with --prices FILE"
+        elif (name := features[0].name) is None:
+            advice = "drop it"
+        elif features[0].is_unknown:
+            advice = f"drop it, or {operator} add {name:.60} to --config FILE: under [allow] if free, else [ceilings]"
+        else:
+            advice = f"drop it, or {operator} add {_VERSION.sub('', name):.60} to [ceilings] in --config FILE"
+        return Refusal(refusal.code, f"{refusal.message.rsplit('; ', 1)[0]}; {advice}.")
 
     async def quote(self) -> Quote:
         """First at the cheap bound, which the store takes if there is plenty of room. Then as tight as it can be."""
@@ -54,16 +73,15 @@ class GatewayCall(PendingCall):
         is_tight = self._needs_count or holds.queue_ahead or (self._caller.input_bound or 2**62) < quote.input_bound
         if is_tight:
             quote = self.lowered(await self.counted(always=True))
-        holds.is_rough = not (is_tight or self.request.is_counted) and route.countable and route.transport.can_count
+        holds.is_rough = not (is_tight or self._counted) and route.countable and route.transport.can_count
         least = quote if self.min_tokens == self.max_tokens else quote.at(min(quote.limit, self.floor))
         holds.least, holds.per_output = least.hold, quote.per_output
-        return quote
+        return quote._replace(declared=True) if self._ceilings else quote
 
     async def forward(self, client: web.BaseRequest) -> web.StreamResponse:
         """Raises `Stopped` unless there is an answer of the provider's to pass on."""
-        self.sink = relay = Relay(client, self._parsed.stream, self.state.chain.limits.stream_idle_s, self.figures)
-        self.kind = "stream" if self._parsed.stream else "text"
-        ending = b""
+        self.sink = relay = Relay(client, self.parsed.stream, self.state.chain.limits.stream_idle_s, self.figures)
+        self.record, ending = self._entries, b""
         try:
             reply = await self._attempt()
         except Stopped as stop:
@@ -74,13 +92,13 @@ class GatewayCall(PendingCall):
             await self._remember(reply)
         finally:
             self._holds.leave_queue()
-            self.sink = None  # it refers back here, and a cycle would keep the bodies until the next collection
+            self.sink = self.record = None  # they refer back here, and a cycle keeps the bodies until a collection
         if relay.stream is None:
             assert relay.fetched
             status, headers, body = relay.fetched
             return web.Response(status=status, body=body, headers=headers | self.figures())
         if self.answer:
-            ending = b"".join(final_events(self.answer, wants_usage=self._parsed.wants_usage))
+            ending = b"".join(final_events(self.answer, wants_usage=self.parsed.wants_usage))
         with suppress(Stopped):
             await relay.write(ending)
         return relay.stream
@@ -92,25 +110,35 @@ class GatewayCall(PendingCall):
             self._needs_count = True
         return await attempt(self)
 
+    def _entries(self, reply: Reply) -> list[Entry]:
+        return self._admission.passed_through.learn(self._caller.key.tenant, self.route.provider, self.names_in(reply))
+
     async def _remember(self, reply: Reply) -> None:
         if reply.usage and self.answer:
-            seen = self._usage_cache.remember(self._parsed, reply.usage, self.answer.body)
+            seen = self._admission.usage_cache.remember(self.parsed, reply.usage, self.answer.body)
             if seen and self._caller.input_bound and self._caller.run:
-                await shared_usage.share(self._holds.store, self._caller, self._parsed.key, seen)
+                await shared_usage.share(self._holds.store, self._caller, self.parsed.key, seen)
+
+    @property
+    def held_row(self) -> Row | None:
+        """Its row, if the store has taken the hold."""
+        return self.row if self._holds.decision and self._holds.decision.is_held else None
 
     def figures(self) -> dict[str, str]:
         """What is known now. For a stream that is its hold, and what remains while that is held."""
-        row, decision, figures, returned = self.row, self._holds.decision, {}, 0
-        if not (row and decision):
+        decision, amounts, returned, headers = self._holds.decision, {}, 0, {}
+        if not decision:
             return {}
-        if decision.is_held:
-            figures[gateway_headers.HOLD] = row.hold
+        if row := self.held_row:
+            amounts[gateway_headers.HOLD], headers = row.hold, self.limit_header()
             if row.basis:
-                figures[gateway_headers.COST], returned = row.charge, row.hold - row.charge
+                amounts[gateway_headers.COST], returned = row.charge, row.hold - row.charge
+        elif decision.resets:
+            headers[gateway_headers.RESETS] = f"{decision.resets:%Y-%m-%dT%H:%M:%SZ}"
         for name, left in (
             (gateway_headers.RUN_REMAINING, decision.run_left),
             (gateway_headers.TENANT_REMAINING, decision.tenant_left),
         ):
             if left is not None:
-                figures[name] = max(0, left + returned)
-        return {name: f"{to_usd(amount):f}" for name, amount in figures.items()}
+                amounts[name] = max(0, left + returned)
+        return headers | {name: f"{to_usd(amount):f}" for name, amount in amounts.items()}

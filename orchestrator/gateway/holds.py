@@ -20,6 +20,9 @@ _ASK_AGAIN_S = 0.05
 _SCOPES = {"tenant_budget_exceeded": 1, "workflow_budget_exceeded": 2, "agent_budget_exceeded": 3}
 """How much of (tenant, run, agent) names the ceiling that is in the way."""
 
+HELD_BACK = "rate_limited_by_holds"
+"""A runtime retries a reason that starts with `rate_limited`, and takes a gateway's others as final."""
+
 QueueKey = tuple[str, ...]
 
 
@@ -82,6 +85,9 @@ class GatewayHolds:
         if lowered := decision.lowered:
             self.account.lower(row, lowered.hold)
             row.output_limit = lowered.output_limit
+        if decision.refusal and decision.refusal.code in _SCOPES and not decision.is_final:
+            figures = decision.refusal.message.partition(";")[0]
+            return Refusal(HELD_BACK, f"{figures}; try again, once the calls in flight have ended.")
         return decision.refusal
 
     async def _join(self, queue: QueueKey) -> None:
@@ -116,6 +122,6 @@ class GatewayHolds:
     def settle(self, row: Row, entries: Sequence[Entry]) -> None:
         if row is self._maybe_held:
             row.ended = self.store._backend.now()
-            self.store._backend.put(Write(self._caller.key.tenant, self._caller.run, settlement=row))
+            self.store._backend.put(Write(self._caller.key.tenant, self._caller.run, settlement=row, entries=entries))
             if settled := self._queues.settled.pop(self._caller.key.tenant, None):
                 settled.set()

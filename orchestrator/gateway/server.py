@@ -15,13 +15,18 @@ from earmark.agents.shield import to_completion
 from earmark.guards import Chain, Guard, Limits
 from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.gateway.callers import Caller, Callers
-from earmark.orchestrator.gateway.endpoints import CALLS, COUNTS, MAX_BODY_BYTES, MODELS, REMAINING, Endpoints, api_of
+from earmark.orchestrator.gateway.config import BUDGET_STATUSES, Config, load_config
+from earmark.orchestrator.gateway.endpoints import MAX_BODY_BYTES, Endpoints
 from earmark.orchestrator.gateway.holds import WaitQueues
 from earmark.orchestrator.gateway.metrics import Metrics
+from earmark.orchestrator.gateway.paths import CALLS, COUNTS, MODELS, REMAINING, api_of
 from earmark.orchestrator.gateway.refusals import refusal
+from earmark.orchestrator.gateway.request_log import GatewayRequest
 from earmark.orchestrator.gateway.upstream import connect, gateway_providers, is_served
 from earmark.orchestrator.providers.provider import Provider
+from earmark.orchestrator.providers.registry import by_prefix
 from earmark.orchestrator.providers.routes import Routes
+from earmark.orchestrator.runtime.log import find_log
 from earmark.orchestrator.runtime.state.settings import Listener
 from earmark.orchestrator.store.database import StoreUnavailable
 from earmark.orchestrator.store.store import Store
@@ -37,8 +42,11 @@ class Gateway:
     """It serves for as long as it is entered with `async with`. Leaving lets the calls under way finish.
 
     Args:
+        config: A TOML file of upstreams, further fields and headers to allow, and ceilings for hosted tools.
         providers: Hosts of your own. A client asks for one's model by its full name, like `acme:NAME`.
         provider_keys: By prefix. ANTHROPIC_API_KEY and OPENAI_API_KEY are the default, for their vendors alone.
+        budget_status: What a spent budget is refused with: 429, or 402 for clients that hide or retry a 429.
+        log: It is given a record of each request. By default that goes to structlog, or to the logger `earmark`.
         wait_s: How long a call waits if only other calls' open holds are in its way.
         drain_s: How long calls under way get to finish. After that they are cut off, and charged their holds.
     """
@@ -47,6 +55,7 @@ class Gateway:
         self,
         store: Store | str | Path,
         *,
+        config: str | Path | None = None,
         host: str = "127.0.0.1",
         port: int = 0,
         providers: Iterable[Provider] = (),
@@ -57,13 +66,25 @@ class Gateway:
         guards: Iterable[Guard] = (),
         limits: Limits | None = None,
         listeners: Iterable[Listener] = (),
-        wait_s: float = 10,
+        budget_status: int | None = None,
+        log: Callable[[GatewayRequest], object] | None = None,
+        wait_s: float = 120,
         drain_s: float = 120,
     ) -> None:
         self.store = store if isinstance(store, Store) else Store(store, timeout_s=10)
         self._host, self._port, self._drain_s = host, port, drain_s
         urls = {"anthropic": anthropic_url, "openai": openai_url}
-        providers = gateway_providers(providers, urls, provider_keys or {})
+        providers = list(providers) if isinstance(providers, Iterable) else providers
+        known, keys = by_prefix(providers), provider_keys or {}
+        settings = Config() if config is None else load_config(config, known)
+        if twice := next((each for each in settings.providers if urls.get(each) or each in keys), None):
+            raise SetupError(f"{twice} is set up both by an option and by [upstreams.{twice}] in {config}; keep one.")
+        self._budget_status = budget_status or settings.budget_status or BUDGET_STATUSES[0]
+        if self._budget_status not in BUDGET_STATUSES:
+            raise SetupError(f"budget_status must be 429 or 402, not {budget_status!r:.20}.")
+        self._log: Callable[[Any], object] | None = log or find_log(None)
+        kept = [each for each in providers if each.prefix not in settings.providers]
+        providers = gateway_providers([*kept, *settings.providers.values()], urls, keys)
         served = [each for each in providers if is_served(each)]
         self.served = list(dict.fromkeys(each.same_host_as or each.prefix for each in served))
         """The prefixes of the hosts that it can reach."""
@@ -74,7 +95,7 @@ class Gateway:
             routes.transport(each.prefix)
         self._callers, self._metrics, queues = Callers(self.store), Metrics(), WaitQueues(wait_s)
         chain = Chain(limits, guards)
-        self._endpoints = Endpoints(self.store, routes, chain, queues, self._metrics, list(listeners))
+        self._endpoints = Endpoints(self.store, routes, chain, queues, settings, list(listeners))
         self._handling: set[asyncio.Task[object] | None] = set()
         self._is_draining = False
         self._idle = asyncio.Event()
@@ -125,32 +146,45 @@ class Gateway:
             )
         if path == "/health":
             return await self._health()
-        api = api_of(request)
+        api, caller, call, reason = api_of(request), None, None, None
         self._handling.add(task)
         try:
             if self._is_draining:
                 raise Stopped("shutting_down", "This gateway is shutting down.")
             caller = await self._callers.identify(request.headers)
-            response = await self._endpoint(request.method, path)(api, request, caller)
-        except (MalformedRequest, SetupError) as error:
-            response = refusal(api, Stopped("malformed_request", str(error)), self._metrics)
-        except StoreUnavailable:
-            response = refusal(api, Stopped("store_unavailable", ""), self._metrics)
-        except Stopped as stop:
-            response = refusal(api, stop, self._metrics)
+            if request.method == "POST" and path in CALLS:
+                call = await self._endpoints.call(api, request, caller)
+                response = await call.forward(request)
+            else:
+                response = await self._free_endpoint(request)(api, request, caller)
+        except (Stopped, MalformedRequest, SetupError, StoreUnavailable) as error:
+            stop = _as_stop(error)
+            self._metrics.refusals.labels(reason := stop.reason).inc()
+            response = refusal(api, stop, self._budget_status)
+            response.headers.update(call.figures() if call else {})
         finally:
+            if call and call.row:
+                self._metrics.charged(call.row)
             self._handling.discard(task)
             if self._is_draining and not self._handling:
                 self._idle.set()
         self._metrics.requests.labels(response.status).inc()
-        self._metrics.seconds.observe(time.perf_counter() - started)
+        self._metrics.seconds.observe(seconds := time.perf_counter() - started)
+        if self._log:
+            served = path if path in CALLS or path in COUNTS or path in (REMAINING, "/v1/models") else None
+            line = GatewayRequest(time.time(), round(seconds, 6), request.method, served, response.status, reason)
+            line.client_left = request.transport is None
+            self._log(line.describe(caller, call))
         return response
 
-    def _endpoint(self, method: str, path: str) -> Endpoint:
-        if method == "POST" and (path in CALLS or path in COUNTS):
-            return self._endpoints.call if path in CALLS else self._endpoints.count
+    def _free_endpoint(self, request: web.BaseRequest) -> Endpoint:
+        method, path = request.method, request.path
+        if method == "POST" and path in COUNTS:
+            return self._endpoints.count
         if method == "GET" and (path == REMAINING or MODELS.fullmatch(path)):
             return self._endpoints.remaining if path == REMAINING else self._endpoints.models
+        if path in CALLS and request.headers.get("Upgrade", "").lower() == "websocket":
+            raise Stopped("websocket_not_served", f"This gateway takes no WebSockets; use POST {path}.")
         served = ", ".join(CALLS)
         raise Stopped("unpriced_endpoint", f"{method} {path!r:.80} has no price; this gateway takes POST {served}.")
 
@@ -162,6 +196,12 @@ class Gateway:
         except OSError:
             state = "store_unavailable"
         return web.json_response({"status": state}, status=200 if state == "ok" else 503)
+
+
+def _as_stop(error: Exception) -> Stopped:
+    if isinstance(error, Stopped):
+        return error
+    return Stopped("store_unavailable" if isinstance(error, StoreUnavailable) else "malformed_request", str(error))
 
 
 def _request(message: Any, payload: Any, protocol: Any, writer: Any, task: Any) -> web.BaseRequest:

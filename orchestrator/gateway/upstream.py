@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from earmark.agents.errors import SetupError, Stopped
@@ -16,6 +17,7 @@ from earmark.orchestrator.providers.registry import at_host, by_prefix
 from earmark.orchestrator.providers.sending import HttpTransport, connection_to
 from earmark.orchestrator.providers.streaming import encode_event
 from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse, StreamChunk
+from earmark.orchestrator.runtime.attempt.client_requests import ReadToEnd
 from earmark.orchestrator.runtime.attempt.hold import ABANDONED
 from earmark.orchestrator.wire.api import ErrorInReply
 from earmark.orchestrator.wire.encoding import repaired
@@ -23,7 +25,7 @@ from earmark.orchestrator.wire.request import Request
 
 _RETURNED = re.compile(
     r"content-type|(x-)?request-id|retry-after(-ms)?|x-should-retry|openai-(version|processing-ms|model)"
-    r"|(anthropic|x)-(ratelimit|priority)-.*",
+    r"|(anthropic|x)-(ratelimit|priority)-.*|x-codex-turn-state|x-reasoning-included",
     re.I,
 )
 """Others may name the provider account, or set its cookies."""
@@ -85,9 +87,10 @@ class Upstream(HttpTransport):
             return self._whole(*fetched)
         await sink.begin(self._returned(response), self._clean)
         try:
-            return await super()._receive(response, request, sink)
+            return await super()._receive(response, request, ReadToEnd(sink))
         except ErrorInReply as said:
-            await sink.write(self._clean_error(encode_event(StreamChunk("", *said.event))))
+            with suppress(Stopped):
+                await sink.write(self._clean_error(encode_event(StreamChunk("", *said.event))))
             sink.said_error = True
             raise
 

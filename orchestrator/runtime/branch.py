@@ -19,6 +19,7 @@ from earmark.orchestrator.runtime import direct_calls
 from earmark.orchestrator.runtime.agent_runner import open_for_agent, run_agent
 from earmark.orchestrator.runtime.attempt.priced_work import charge_for
 from earmark.orchestrator.runtime.direct_calls import CallOptions
+from earmark.orchestrator.runtime.embedding import EmbeddingInput, Embeddings, embed
 from earmark.orchestrator.runtime.opening import opening_messages
 from earmark.orchestrator.runtime.reply_stream import ReplyStream
 from earmark.orchestrator.runtime.state.branch import BranchState
@@ -118,6 +119,10 @@ class Branch:
     def stream(self, model: Model, prompt: str, **options: Unpack[CallOptions]) -> ReplyStream:
         """The same as `call`, read as it is written: `async with branch.stream(...) as stream`."""
         return direct_calls.stream(self._state, model, prompt, options)
+
+    async def embed(self, model: str, inputs: EmbeddingInput, *, dimensions: int | None = None) -> Embeddings:
+        """One guarded, metered request for the embeddings of texts or arrays of tokens, with its retries."""
+        return await embed(self._state, model, inputs, dimensions)
 
     async def run(
         self,

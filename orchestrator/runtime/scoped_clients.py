@@ -1,7 +1,7 @@
 """Stock SDK clients whose every request takes the attempt path of one branch."""
 
 import importlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 import httpx2
@@ -17,9 +17,15 @@ from earmark.orchestrator.providers.registry import at_host
 from earmark.orchestrator.providers.streaming import encode_event, final_events
 from earmark.orchestrator.providers.transport import StreamChunk
 from earmark.orchestrator.runtime.attempt.attempt import attempt
-from earmark.orchestrator.runtime.attempt.client_requests import BETA_HEADERS, as_error, error_frame, output_limits
+from earmark.orchestrator.runtime.attempt.client_errors import as_error, error_frame
+from earmark.orchestrator.runtime.attempt.client_requests import (
+    BETA_HEADERS,
+    FREE_HEADERS,
+    ClientCall,
+    ReadToEnd,
+    embedding_route,
+)
 from earmark.orchestrator.runtime.attempt.guarding import check_guards
-from earmark.orchestrator.runtime.attempt.pending_call import PendingCall
 from earmark.orchestrator.runtime.attempt.quote import Quote
 from earmark.orchestrator.runtime.attempt.streamed_call import StreamedCall
 from earmark.orchestrator.runtime.observer import ObserverError
@@ -27,7 +33,9 @@ from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.store.journal import Entry
 from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.api import Api
-from earmark.orchestrator.wire.client_requests import ClientRequest, MalformedRequest, model_of, parse_json
+from earmark.orchestrator.wire.client_requests import MalformedRequest, model_of, parse_embedding, parse_json
+from earmark.orchestrator.wire.earlier_replies import EarlierReply, allow_history, bound_by
+from earmark.orchestrator.wire.embeddings import EMBEDDINGS
 from earmark.orchestrator.wire.encoding import Json, encode
 
 _NOWHERE = "https://earmark.invalid"
@@ -49,6 +57,8 @@ class _Metered(httpx2.AsyncBaseTransport):
     def __init__(self, state: BranchState, providers: list[Provider], ceiling: Pico | None) -> None:
         self._state, self._ceiling = state, ceiling
         self._prefixes = {APIS[each.wire_format]: each.prefix for each in providers}
+        if APIS[providers[0].wire_format].sdk == EMBEDDINGS.api.sdk:
+            self._prefixes[EMBEDDINGS.api] = providers[0].prefix
         self._apis = list(self._prefixes)
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
@@ -69,58 +79,70 @@ class _Metered(httpx2.AsyncBaseTransport):
     async def _answer(self, api: Api, request: httpx2.Request, body: Json) -> httpx2.Response:
         state = self._state
         route = state.settings.routes[f"{self._prefixes[api]}:{model_of(body)}"]
-        headers = {name: request.headers[name] for name in BETA_HEADERS if name in request.headers}
-        parsed = state.run_state.usage_cache.parse(route.dialect, body, headers=headers)
+        cache = state.run_state.usage_cache
+        if api is EMBEDDINGS.api:
+            route, parsed = embedding_route(route), parse_embedding(body)
+        else:
+            parsed = cache.parse(route.dialect, body, headers=_among(request, BETA_HEADERS))
+            if bound_by(parsed.request, parsed.unsized, cache.earlier_replies):
+                allow_history(parsed.request)
+        parsed.request.labels = _among(request, FREE_HEADERS)
         if request.url.path == api.count_path:
             await check_guards(state, "count", route.name, Quote(), parsed.request)
             if (tokens := await route.transport.count(parsed.request)) is None:
                 raise CallFailed("provider_error", f"{route.name} did not count the request.", retryable=False)
             return httpx2.Response(200, json={"input_tokens": tokens})
-        call = PendingCall(state, route, parsed.request, *output_limits(parsed), self._ceiling)
+        call = ClientCall(state, route, parsed, cache.earlier_replies, ceiling=self._ceiling)
         retries = request.headers.get("x-stainless-retry-count", "0")
         call.failures = int(retries) if retries.isdecimal() else 0
-        return await _Exchange(call, parsed).respond()
+        return await _Exchange(call).respond()
 
 
 class _Exchange(httpx2.AsyncByteStream):
     """One attempt: retrying is the SDK's business, and each of its tries comes back through here."""
 
-    def __init__(self, call: PendingCall, parsed: ClientRequest) -> None:
-        self._call, self._parsed, self._state = call, parsed, call.state
+    def __init__(self, call: ClientCall) -> None:
+        self._call, self._parsed, self._state = call, call.parsed, call.state
+        self._cache = call.state.run_state.usage_cache
         self._frames: list[bytes] = []
 
     async def respond(self) -> httpx2.Response:
         call, state, stream = self._call, self._state, self._parsed.stream
         if journal := state.run_state.journal:
             asked = f"{self._parsed.key.hex()}{self._parsed.limit}{stream:d}{self._parsed.wants_usage:d}"
-            self._key = f"{journal.thread(state.path, asked)}reply"
-            if (recorded := journal.recall(state.path, self._key)) is not None:
-                state.count_step()
+            self._thread = journal.thread(state.path, asked)
+            if (recorded := journal.recall(state.path, f"{self._thread}reply")) is not None:
+                names = journal.recall(state.path, f"{self._thread}names") or {}
+                self._cache.earlier_replies |= {name: EarlierReply(*earlier) for name, earlier in names.items()}
+                if call.is_step:
+                    state.count_step()
                 return httpx2.Response(200, content=recorded.encode(), headers=_CONTENT_TYPES[stream])
             call.record = self._entries
         if stream:
             self._streamed = StreamedCall[Reply](state.chain.limits.stream_idle_s)
-            call.kind, call.sink = "stream", self._pass_on
+            self._reader, call.sink = ReadToEnd(self._streamed), self._pass_on
             await self._streamed.start(self._send())
-            return httpx2.Response(200, stream=self, headers=_CONTENT_TYPES[stream])
+            state.finish_before_closing(self._streamed.task, self._streamed.leave)
+            return httpx2.Response(200, stream=self, headers=_CONTENT_TYPES[stream] | call.limit_header())
         try:
             await self._send()
         except ObserverError as error:
             return _failure(call.route.api, error, 402, reply=call.answer and call.answer.body)
-        return httpx2.Response(200, content=self._rest(), headers=_CONTENT_TYPES[stream])
+        return httpx2.Response(200, content=self._rest(), headers=_CONTENT_TYPES[stream] | call.limit_header())
 
     async def _send(self) -> Reply:
-        call, state = self._call, self._state
+        call = self._call
         reply = await attempt(call)
+        self._cache.earlier_replies |= call.names_in(reply)
         if reply.usage and call.answer:
-            state.run_state.usage_cache.remember(self._parsed, reply.usage, call.answer.body)
-        await state.commit()
+            self._cache.remember(self._parsed, reply.usage, call.answer.body)
+        await self._state.commit()
         return reply
 
     async def _pass_on(self, chunk: StreamChunk) -> None:
         if self._call.record:
             self._frames.append(encode_event(chunk))
-        await self._streamed(chunk)
+        await self._reader(chunk)
 
     def _rest(self) -> bytes:
         """What is left to give the SDK once the call is settled."""
@@ -130,10 +152,13 @@ class _Exchange(httpx2.AsyncByteStream):
             return b"".join(final_events(answer, wants_usage=self._parsed.wants_usage))
         return encode(answer.body)
 
-    def _entries(self, _: Reply) -> list[Entry]:
-        journal = self._state.run_state.journal
+    def _entries(self, reply: Reply) -> list[Entry]:
+        journal, path = self._state.run_state.journal, self._state.path
         assert journal
-        return [journal.entry(self._state.path, self._key, b"".join([*self._frames, self._rest()]).decode())]
+        entries = [journal.entry(path, f"{self._thread}reply", b"".join([*self._frames, self._rest()]).decode())]
+        if names := {name: list(earlier) for name, earlier in self._call.names_in(reply).items()}:
+            entries.append(journal.entry(path, f"{self._thread}names", names))
+        return entries
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
@@ -142,10 +167,16 @@ class _Exchange(httpx2.AsyncByteStream):
         except Stopped as stop:
             yield error_frame(self._call.route.api, stop)
         else:
-            yield self._rest()
+            yield error_frame(self._call.route.api, self._reader.left) if self._reader.left else self._rest()
 
     async def aclose(self) -> None:
-        await self._streamed.close()
+        await self._streamed.leave()
+        if self._streamed.task.done():
+            await self._streamed.close()
+
+
+def _among(request: httpx2.Request, names: Iterable[str]) -> dict[str, str]:
+    return {name: request.headers[name] for name in names if name in request.headers}
 
 
 def _failure(api: Api, stop: Stopped, status: int, **attached: Json | None) -> httpx2.Response:

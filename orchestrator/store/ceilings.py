@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from earmark.guards import Refusal
@@ -11,6 +12,7 @@ from earmark.orchestrator.store import calls, keys, nesting, tenants
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.fair_share import output_share
 from earmark.orchestrator.store.leases import Lease
+from earmark.orchestrator.store.periods import period_end
 
 _RUN = """
 SELECT cap, asked, spent, feature, ran_out, (SELECT COALESCE(SUM(hold), 0) FROM holds WHERE run = ? AND tenant = ?)
@@ -52,6 +54,8 @@ class HoldDecision(NamedTuple):
     """What was held in place of the request's row, if its output limit was lowered."""
     is_final: bool = False
     """The call would be refused even with nothing else in flight."""
+    resets: datetime | None = None
+    """When the budget that refused it starts again."""
 
     @property
     def is_held(self) -> bool:
@@ -65,24 +69,26 @@ class Ceiling:
     cap: Pico | None
     spent: Pico = 0
     held: Pico = 0
+    period: str = "lifetime"
 
     @property
     def left(self) -> Pico | None:
         return None if self.cap is None else max(0, self.cap - self.spent - self.held)
 
-    def refusal(self, needed: Pico) -> Refusal:
+    def refusal(self, needed: Pico, resets: datetime | None) -> Refusal:
         held = f" and {shown(self.held)} held" if self.held else ""
         has = f"{self.name} has {shown(self.spent)} spent{held}, of {shown(self.cap or 0)}"
         if self.code == "call_budget_exceeded":
             has = f"one call may cost {shown(self.cap or 0)}"
-        return Refusal(self.code, f"The call needs up to {shown(needed)}, and {has}; ask for less, or raise that cap.")
+        message = f"The call needs up to {shown(needed)}, and {has}; ask for less, or raise that cap."
+        return Refusal(self.code, f"{message} It resets at {resets:%Y-%m-%d %H:%M} UTC." if resets else message)
 
 
 class Ceilings:
     """The ceilings as they stand, each read once in a transaction."""
 
     def __init__(self, db: Database, now: float) -> None:
-        self._db, self._now = db, now
+        self._db, self.now = db, now
         self._tenants: dict[str, tuple[tenants.TenantState, Ceiling]] = {}
         self._chains: dict[str, list[tuple[tenants.TenantState, Ceiling]]] = {}
         self._runs: dict[tuple[str, str], Ceiling] = {}
@@ -100,8 +106,10 @@ class Ceilings:
 
     def tenant(self, name: str) -> tuple[tenants.TenantState, Ceiling]:
         if name not in self._tenants:
-            state = tenants.load(self._db, name, self._now)
-            ceiling = Ceiling("tenant_budget_exceeded", f"the tenant {name}", state.limit, state.spent, state.held)
+            state = tenants.load(self._db, name, self.now)
+            ceiling = Ceiling(
+                "tenant_budget_exceeded", f"the tenant {name}", state.limit, state.spent, state.held, state.period
+            )
             self._tenants[name] = state, ceiling
         return self._tenants[name]
 
@@ -139,7 +147,7 @@ class Ceilings:
             cap = _lowest(lowest, allowed := self.run_cap(tenant, feature))
             self._capped |= set() if allowed is None else {key}
             if create and not (found and cap == recorded):
-                into, row = "runs (run, tenant, feature, cap, started, updated)", (*key, feature, cap, *[self._now] * 2)
+                into, row = "runs (run, tenant, feature, cap, started, updated)", (*key, feature, cap, *[self.now] * 2)
                 db.insert(into, [row], "(run, tenant) DO UPDATE SET cap = excluded.cap")
             self._runs[key] = Ceiling("workflow_budget_exceeded", f"the run {run}", cap, spent, held)
             self._asked[key] = lowest
@@ -202,7 +210,7 @@ def _decide(ceilings: Ceilings, request: HoldRequest) -> HoldDecision:
         limits.append(ceilings.agent(run, tenant, agent, agent_cap))
     limits += [of_run, *budgets] if of_run else budgets
     room = min([left for ceiling in limits if (left := ceiling.left) is not None])
-    refusal, waits, lowered, is_final = None, False, None, False
+    refusal, waits, lowered, is_final, resets = None, False, None, False, None
     needs_count = request.is_rough and 2 * request.least > room
     if request.least <= room and not needs_count:
         lowered = _lowered(request, room, limits[1:])
@@ -212,11 +220,15 @@ def _decide(ceilings: Ceilings, request: HoldRequest) -> HoldDecision:
         short = [ceiling for ceiling in limits if ceiling.left is not None and request.least > ceiling.left]
         for_good = [ceiling for ceiling in short if ceiling.spent + request.least > (ceiling.cap or 0)]
         blocker, waits = (for_good or short)[0], not (for_good or request.gives_up)
-        refusal, is_final = blocker.refusal(request.least), bool(for_good)
+        ends = [period_end(ceiling.period, ceilings.now) or 0 for ceiling in for_good]
+        resets = datetime.fromtimestamp(max(ends), UTC) if ends and all(ends) else None
+        refusal, is_final = blocker.refusal(request.least, resets), bool(for_good)
         if is_final:
             ceilings.note_refusal(run, tenant, blocker)
     tenant_left = min([left for budget in budgets if (left := budget.left) is not None], default=None)
-    return HoldDecision(refusal, waits, needs_count, of_run.left if of_run else None, tenant_left, lowered, is_final)
+    return HoldDecision(
+        refusal, waits, needs_count, of_run.left if of_run else None, tenant_left, lowered, is_final, resets
+    )
 
 
 def _lowered(request: HoldRequest, room: Pico, shared: Sequence[Ceiling]) -> Row | None:

@@ -12,6 +12,8 @@ from earmark.agents.messages import Usage
 from earmark.orchestrator.wire.api import SHAPE_ERRORS, Api
 from earmark.orchestrator.wire.billing_facts import BillingFacts
 from earmark.orchestrator.wire.dialect import Dialect
+from earmark.orchestrator.wire.earlier_replies import EarlierReply, Unsized, facts_of_reply, unsized_parts
+from earmark.orchestrator.wire.embeddings import EmbeddingRequest
 from earmark.orchestrator.wire.encoding import Json, encode, strings
 from earmark.orchestrator.wire.prompt_text import is_from_model
 from earmark.orchestrator.wire.request import FRAMING, TOOL_CHOICE, Request, RequestPrefix
@@ -21,11 +23,13 @@ _MARKER = re.compile(rb',?"cache_control":\{(?:"(?:type|ttl)":"\w{1,9}",?){1,2}\
 """Clients move their cache markers along at each turn, which changes no token."""
 _TOOLS_OFF = ("none", {"type": "none"})
 _SEALED = frozenset({"signature", "encrypted_content", "data"})
+_ALL_SIZED = Unsized()
 _TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
     name: (wanted, types)
     for wanted, types, names in (
         ("true or false", (bool,), "stream store parallel_tool_calls background"),
         ("a number", (int, float), "temperature top_p frequency_penalty presence_penalty"),
+        ("text", (str,), "previous_response_id"),
         ("a list", (list,), "messages tools functions stop_sequences include"),
         ("text or a list", (str, list), "input system instructions stop"),
         ("an object", (dict,), "stream_options metadata thinking reasoning text response_format output_config"),
@@ -46,6 +50,7 @@ class ClientRequest(NamedTuple):
     """Whether its stream is to end with usage, which on Chat has to be asked for."""
     key: bytes
     """Stands for the prefix and all the messages."""
+    unsized: Unsized = _ALL_SIZED
 
 
 class CachedUsage(NamedTuple):
@@ -73,12 +78,22 @@ def model_of(body: Any) -> str:
     return model
 
 
+def parse_embedding(body: Json) -> ClientRequest:
+    try:
+        request = EmbeddingRequest(body)
+    except ValueError as error:
+        raise MalformedRequest(str(error)) from None
+    return ClientRequest(request, 0, False, False, blake2b(request.body(0, stream=False), digest_size=16).digest())
+
+
 class UsageCache:
     """The usage of recent requests, so that one that extends another is bounded by what that one really took."""
 
     def __init__(self, size: int = 4_096) -> None:
         self._size = size
         self._seen: OrderedDict[bytes, CachedUsage] = OrderedDict()
+        self.earlier_replies: dict[str, EarlierReply] = {}
+        """By the names in them, for a run's scoped clients. A gateway keeps its own in the store."""
 
     def parse(
         self, dialect: Dialect, body: Json, *, headers: dict[str, str] | None = None, owner: str = ""
@@ -94,19 +109,21 @@ class UsageCache:
         if isinstance(items, str):
             items = [{"role": "user", "content": items}]
         try:
-            request, key = self._build(RequestPrefix(dialect, fields, headers), items, owner)
+            request, key, unsized = self._build(RequestPrefix(dialect, fields, headers), items, owner)
         except SetupError:
             raise
         except SHAPE_ERRORS as error:
             problem = f"lacks {error}" if isinstance(error, KeyError) else "has a value of the wrong type"
             raise MalformedRequest(f"{_unreadable_part(api, fields, items)} {problem}.") from None
         _check_tokens("thinking.budget_tokens", request.billing.least_output - 1)
-        return ClientRequest(request, min(limits, default=None), stream, wants_usage, key)
+        return ClientRequest(request, min(limits, default=None), stream, wants_usage, key, unsized)
 
     def remember(self, parsed: ClientRequest, usage: Usage, reply: Json) -> CachedUsage | None:
         billing = parsed.request.billing
-        if billing.unbounded or billing.server_edits_prompt:
+        if billing.unbounded or billing.server_edits_prompt or isinstance(parsed.request, EmbeddingRequest):
             return None
+        if parsed.request.fields.get("tools") and facts_of_reply(parsed.request, reply).earlier_items:
+            return None  # a hosted tool has run, so the usage is not that of one prompt
         output = reply.get("content") or reply.get("output") or reply.get("choices")
         said = tuple([_digest(key, text) for key, text in strings(output) if len(text) > 16][:_MAX_DIGESTS])
         self.learn(parsed.key, seen := CachedUsage(usage.input_tokens + usage.output_tokens + FRAMING, said))
@@ -117,11 +134,12 @@ class UsageCache:
         if len(self._seen) > self._size:
             self._seen.popitem(last=False)
 
-    def _build(self, prefix: RequestPrefix, items: list[Json], owner: str) -> tuple[Request, bytes]:
+    def _build(self, prefix: RequestPrefix, items: list[Json], owner: str) -> tuple[Request, bytes, Unsized]:
         # Turning tools off, as a write-up does, adds little to a prompt. Turning them on may add them all.
-        fields, mark = prefix.encoded, b""
-        if prefix.fields.get("tool_choice") in _TOOLS_OFF:
-            fields, mark = encode({k: v for k, v in prefix.fields.items() if k != "tool_choice"})[:-1], b"off"
+        fields, mark = prefix.encoded, b"off" if prefix.fields.get("tool_choice") in _TOOLS_OFF else b""
+        if mark or "client_metadata" in prefix.fields:  # Codex changes that at each turn, and no model is shown it
+            ignored = ("client_metadata", "tool_choice") if mark else ("client_metadata",)
+            fields = encode({name: value for name, value in prefix.fields.items() if name not in ignored})[:-1]
         digest = blake2b(encode([owner, prefix.api.name, prefix.headers]) + _MARKER.sub(b"", fields), digest_size=16)
         known, tokens, said = 0, 0, tuple[int, ...]()
         for position, item in enumerate(items[:-1], 1):
@@ -138,9 +156,11 @@ class UsageCache:
             request.anchor(tokens)
         echoes = [item for item in items[known:] if is_from_model(item)] if known else []
         paid_for = {text for key, text in strings(echoes) if _digest(key, text) in said}
+        unused = set(paid_for)
         for item in items[known:]:
-            request.add_inspected(item, paid_for if is_from_model(item) else None)
-        return request, digest.digest() + mark
+            request.add_inspected(item, unused if is_from_model(item) else None)
+        unsized = unsized_parts(request, items[known:], paid_for - unused) if request.is_opaque else _ALL_SIZED
+        return request, digest.digest() + mark, unsized
 
 
 def _digest(key: str, text: str) -> int:

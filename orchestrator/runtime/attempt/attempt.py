@@ -39,7 +39,8 @@ async def attempt(call: PendingCall) -> Reply:
         reply.usage, reply.cost = usage if is_plausible else None, to_usd(call.spent + hold.row.charge)
         hold.reply = reply
         hold.entries = call.record(hold.reply) if call.record else ()
-        state.count_step()
+        if call.is_step:
+            state.count_step()
         succeeded = True
         return hold.reply
     except BaseException as error:
@@ -104,7 +105,8 @@ def _settle(call: PendingCall, hold: Hold, usage: Usage | None, is_plausible: bo
     if reported or (reported == 0 and is_plausible):
         hold.settle(reported, "measured")
     elif usage and is_plausible and route.knows_tier(usage) and not call.request.billing.unmetered:
-        hold.settle(cost, "measured")
+        with_tools = min(cost + call.unmetered_ceiling, max(row.hold, cost))
+        hold.settle(with_tools, "assumed" if call.unmetered_ceiling else "measured")
     else:
         hold.settle(max(row.hold, cost), "assumed")
     call.state.run_state.learn_from(row)

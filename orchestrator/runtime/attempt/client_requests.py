@@ -1,38 +1,107 @@
-"""What scoped clients and the gateway share: the limits and the errors of a request that another program wrote."""
+"""What scoped clients and the gateway share: the call for a request that another program wrote."""
+
+from collections.abc import Mapping
+from dataclasses import replace
 
 from earmark.agents.agent import DEFAULT_TOKENS
-from earmark.agents.errors import Stopped
+from earmark.agents.errors import SetupError, Stopped
+from earmark.agents.messages import Reply
 from earmark.agents.prepared import USEFUL_TOKENS
+from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.providers import gateway_headers
-from earmark.orchestrator.providers.failures import CallFailed
-from earmark.orchestrator.providers.streaming import encode_event
-from earmark.orchestrator.providers.transport import StreamChunk
-from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.providers.route import Route
+from earmark.orchestrator.providers.transport import ChunkSink, StreamChunk
+from earmark.orchestrator.runtime.attempt.hold import ABANDONED
+from earmark.orchestrator.runtime.attempt.pending_call import PendingCall
+from earmark.orchestrator.runtime.attempt.quote import Quote
+from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.wire.client_requests import ClientRequest
-from earmark.orchestrator.wire.encoding import Json, encode
+from earmark.orchestrator.wire.earlier_replies import EarlierReply, names_in_reply
+from earmark.orchestrator.wire.embeddings import EMBEDDINGS, EmbeddingRequest
 
 BETA_HEADERS = ("anthropic-beta", "openai-beta")
-_NO_ANSWER = {"provider_timeout": 504, "provider_unreachable": 503}
+"""They may change how a prompt is rendered, so only requests with the same ones bound each other."""
+FREE_HEADERS = frozenset(
+    {"originator", "version", "session-id", "session_id", "thread-id", "x-client-request-id", "x-openai-subagent"}
+    | {"x-codex-beta-features", "x-codex-turn-metadata", "x-codex-turn-state", "x-codex-window-id"}
+    | {"x-openai-internal-codex-responses-lite", "http-referer", "x-title"}
+)
+"""Others that real clients send. Codex's `x-codex-exclude` is not passed on, since it can hide part of the usage."""
 
 
-def output_limits(parsed: ClientRequest) -> tuple[int, int]:
-    """The limit that it named, or the usual one, and the floor to which that may be lowered."""
-    limit = DEFAULT_TOKENS if parsed.limit is None else parsed.limit
-    return limit, min(limit, USEFUL_TOKENS)
+def embedding_route(route: Route) -> Route:
+    """The same model and price, at its host's embeddings endpoint."""
+    if route.api.sdk != EMBEDDINGS.api.sdk:
+        raise SetupError(f"{route.provider} has no embeddings; use a model like openai:text-embedding-3-small.")
+    return replace(route, dialect=EMBEDDINGS, countable=False, reasons_past_limit=False)
 
 
-def as_error(api: Api, stop: Stopped, status: int) -> tuple[int, dict[str, str], Json]:
-    """A provider's error keeps its status. A refusal has `status`, and tells the SDK not to try again."""
-    body = api.error(stop.reason, str(stop))
-    headers = {gateway_headers.REASON: stop.reason, "x-should-retry": "false"}
-    if isinstance(stop, CallFailed):
-        status = stop.status or _NO_ANSWER.get(stop.reason, 502)
-        body["error"] |= stop.error
-        headers["x-should-retry"] = str(stop.retryable).lower()
-        if stop.retry_after_s is not None:
-            headers["retry-after-ms"] = str(round(min(stop.retry_after_s, 86_400) * 1000))
-    return status, headers, body
+class ClientCall(PendingCall):
+    """The limit that the client named is an upper bound. With none named, it is the model's largest output."""
+
+    def __init__(
+        self,
+        state: BranchState,
+        route: Route,
+        parsed: ClientRequest,
+        known: Mapping[str, EarlierReply],
+        *,
+        ceiling: Pico | None = None,
+        min_output: int | None = None,
+    ) -> None:
+        limit = route.largest_output if parsed.limit is None else parsed.limit
+        thinking = parsed.request.billing.least_output - 1 if "thinking" in parsed.request.fields else 0
+        floor = min(limit, min_output or thinking + USEFUL_TOKENS)  # a thinking budget must leave room to answer
+        super().__init__(state, route, parsed.request, limit, floor, ceiling)
+        self.parsed, self._known = parsed, known
+        if isinstance(parsed.request, EmbeddingRequest):
+            self.kind, self.is_step = "embedding", False
+        elif parsed.stream:
+            self.kind = "stream"
+
+    @property
+    def expected_limit(self) -> int:
+        return DEFAULT_TOKENS if self.parsed.limit is None else self.max_tokens
+
+    def price(self) -> Quote:
+        """Under a declared ceiling, the limit is lowered here, since nothing later can change that hold."""
+        quote, ceiling = super().price(), self.ceiling or 0
+        if not quote.declared or quote.hold <= ceiling:
+            return quote
+        tokens, left = quote._replace(declared=False), self.spendable
+        limit = max(tokens.output_within(ceiling), min(self.expected_limit, tokens.output_within(left or quote.hold)))
+        tokens = tokens.at(min(quote.limit, max(limit, self.floor)))
+        return tokens._replace(hold=max(tokens.hold, ceiling), declared=True)
+
+    def lowered(self, quote: Quote) -> Quote:
+        return quote if quote.declared else super().lowered(quote)
+
+    def names_in(self, reply: Reply) -> dict[str, EarlierReply]:
+        """What a later request can refer to in the reply."""
+        assert self.answer
+        previous = self._known.get(self.request.fields.get("previous_response_id") or "")
+        return names_in_reply(self.request, self.answer.body, reply.usage, previous)
+
+    def limit_header(self) -> dict[str, str]:
+        """Says so if the limit that was sent is below the client's, or the model's."""
+        if self.row and self.row.output_limit < self.max_tokens:
+            return {gateway_headers.OUTPUT_LIMIT: str(self.row.output_limit)}
+        return {}
 
 
-def error_frame(api: Api, stop: Stopped) -> bytes:
-    return encode_event(StreamChunk("", "error", encode(api.error(stop.reason, str(stop))).decode()))
+class ReadToEnd:
+    """A sink that outlasts its reader. A stream's usage comes last, and without it the whole hold is charged."""
+
+    def __init__(self, reader: ChunkSink) -> None:
+        self._reader = reader
+        self.left: Stopped | None = None
+        """Why the reader is given no more."""
+
+    async def __call__(self, chunk: StreamChunk) -> None:
+        if self.left is None:
+            try:
+                await self._reader(chunk)
+            except Stopped as stop:
+                if stop.reason != ABANDONED:
+                    raise
+                self.left = stop.with_traceback(None)

@@ -32,7 +32,7 @@ async def check_guards(
         output_limit=quote.limit,
         worst_case=to_usd(quote.hold),
         unpriced=quote.unpriced,
-        step=state.steps - (kind == "tool" and state.steps > 0),  # a tool belongs to the step that asked for it
+        step=state.steps - (kind in ("tool", "embedding") and state.steps > 0),  # they are part of the last step
         attempt=attempt,
         retries=state.retries,
         run_retries=run.retries,

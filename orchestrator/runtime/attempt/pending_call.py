@@ -36,6 +36,10 @@ class PendingCall:
     sparing = True
     """Whether to leave money for a second attempt."""
 
+    unmetered_ceiling: Pico = 0
+    """The part of its hold that is for hosted tools whose cost the usage doesn't show."""
+
+    is_step = True
     row: Row | None = None
     """The latest attempt."""
     answer: ModelResponse | None = None

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -41,12 +42,14 @@ class StreamedCall(Generic[T]):
 
     async def __call__(self, chunk: StreamChunk) -> None:
         try:
-            self._outlet.send_nowait(chunk)
-        except anyio.WouldBlock:
+            with suppress(anyio.WouldBlock):
+                return self._outlet.send_nowait(chunk)
             with anyio.move_on_after(self._idle_s):
                 return await self._outlet.send(chunk)
-            message = f"The stream was left unread for {self._idle_s:g} seconds; read it, or raise stream_idle_s."
-            raise Stopped(ABANDONED, message) from None
+        except anyio.BrokenResourceError:
+            raise Stopped(ABANDONED, "The stream's reader has left.") from None
+        message = f"The stream was left unread for {self._idle_s:g} seconds; read it, or raise stream_idle_s."
+        raise Stopped(ABANDONED, message)
 
     async def read(self) -> StreamChunk | None:
         """None at the end. Raises what the call raised."""
@@ -57,8 +60,20 @@ class StreamedCall(Generic[T]):
             return await self._inlet.receive()
         except anyio.EndOfStream:
             self._was_read = True
+        except anyio.ClosedResourceError:
+            raise Stopped(ABANDONED, "The stream was closed, or its branch was, before it had been read.") from None
         self.task.result()
         return None
+
+    async def leave(self) -> None:
+        """Let the call run on without its reader, and wait for it as long as it would wait for the reader.
+
+        A reader that is being cancelled doesn't wait. The call then ends by itself, or with its branch.
+        """
+        self._inlet.close()
+        reader = asyncio.current_task()
+        if not (self.task.done() or (reader and reader.cancelling())):
+            await asyncio.wait([self.task], timeout=self._idle_s)
 
     async def close(self, *, abandoned: bool = True) -> None:
         task = self.task

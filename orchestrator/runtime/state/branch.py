@@ -1,6 +1,7 @@
 """A branch's place in the tree of a run: its money, its limits and its lifetime."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
 from decimal import Decimal
 from typing import Any, Protocol, Self
 
@@ -70,6 +71,7 @@ class BranchState(Lifetime):
         self._depth: int = parent._depth + 1 if parent else 0
         self._children: dict[BranchState, None] = {}
         self._opened = 0.0
+        self._open_streams: set[Callable[[], Awaitable[None]]] = set()
 
     @classmethod
     def root(cls, run: RunState) -> Self:
@@ -283,6 +285,18 @@ class BranchState(Lifetime):
 
     async def close(self, reason: str = "closed") -> None:
         """End the calls in flight, wait until they are settled, and return the rest of the share."""
+        try:
+            while self._open_streams:
+                await self._open_streams.pop()()
+        finally:
+            await self._close_now(reason)
+
+    def finish_before_closing(self, task: "asyncio.Task[Any]", leave: Callable[[], Awaitable[None]]) -> None:
+        """If the stream that `task` reads is still open, `leave` it first, so that it is charged what it cost."""
+        self._open_streams.add(leave)
+        task.add_done_callback(lambda _: self._open_streams.discard(leave))
+
+    async def _close_now(self, reason: str) -> None:
         self.interrupt(
             Refusal("branch_closed", f"{self.path} is closed; make its calls inside its `async with` block.")
         )

@@ -11,9 +11,9 @@ from earmark.orchestrator.testing.simulator.api import Api, Json, Request
 from earmark.orchestrator.testing.simulator.chat import Chat
 from earmark.orchestrator.testing.simulator.messages import Messages
 from earmark.orchestrator.testing.simulator.reply import Reply, deltas, new_id
-from earmark.orchestrator.testing.simulator.responses import Responses
 from earmark.orchestrator.testing.simulator.rules import Rejection
 from earmark.orchestrator.testing.simulator.seal import seal, unseal
+from earmark.orchestrator.testing.simulator.stored_responses import StoredResponses
 
 Host = Literal["anthropic", "openai", "gemini", "deepseek", "mistral", "openrouter", "groq", "vllm"]
 _THOUGHT = "Simulated thinking."
@@ -86,7 +86,7 @@ def _check_openai(body: Json, effort: str | None) -> None:
         _refuse("$ref" in part and len(part) > 1, "Invalid schema: $ref cannot have other keywords.")
 
 
-class _OpenAIResponses(Responses):
+class _OpenAIResponses(StoredResponses):
     def read(self, body: Json, *, counting: bool) -> Request:
         _check_openai(body, (body.get("reasoning") or {}).get("effort"))
         return super().read(body, counting=counting)
@@ -256,4 +256,4 @@ def apis_of(host: Host | None) -> tuple[Api, Api, Api]:
     if host not in _CHATS:
         raise ValueError(f"The simulator can act as {', '.join(filter(None, _CHATS))}, and not as {host!r}.")
     messages = _Anthropic() if host == "anthropic" else Messages()
-    return messages, _OpenAIResponses() if host == "openai" else Responses(), _CHATS[host]()
+    return messages, _OpenAIResponses() if host == "openai" else StoredResponses(), _CHATS[host]()

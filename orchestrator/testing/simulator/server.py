@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import jiter
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from earmark.orchestrator.testing.script import Fault, Prompt, Script, player, spelled_out
 from earmark.orchestrator.testing.simulator.api import Answer, Api, Json, Request
@@ -18,6 +19,7 @@ from earmark.orchestrator.testing.simulator.billing import Exchange, Rates
 from earmark.orchestrator.testing.simulator.cache import Cache, CacheUse
 from earmark.orchestrator.testing.simulator.clients import Clients
 from earmark.orchestrator.testing.simulator.delivery import deliver, json_response, status_of
+from earmark.orchestrator.testing.simulator.embeddings import embed
 from earmark.orchestrator.testing.simulator.hosts import Host, apis_of
 from earmark.orchestrator.testing.simulator.listener import listen
 from earmark.orchestrator.testing.simulator.meter import is_billed, measure
@@ -34,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 class Simulator:
-    """Serves Anthropic Messages, OpenAI Responses and Chat Completions on loopback, inside `async with`.
+    """Serves Anthropic Messages, OpenAI Responses, Chat Completions and Embeddings on loopback, inside `async with`.
 
     Args:
         script: What the model answers. If it raises, the client gets a 500 and the error is raised again on exit.
@@ -101,12 +103,13 @@ class Simulator:
 
     async def __aenter__(self) -> Self:
         messages, responses, chat = self._apis
-        routes = {
+        routes: dict[str, Handler] = {
             "/v1/messages": partial(self._serve, messages),
             "/v1/messages/count_tokens": partial(self._count, messages, {}),
             "/v1/responses": partial(self._serve, responses),
             "/v1/responses/input_tokens": partial(self._count, responses, {"object": "response.input_tokens"}),
             "/v1/chat/completions": partial(self._serve, chat),
+            "/v1/embeddings": self._embed,
         }
         self._resources.push_async_callback(self._clients.close)
         self._resources.push_async_callback(self._stop_plays)
@@ -128,6 +131,23 @@ class Simulator:
         except Rejection as rejection:
             return self._reject(api, rejection)
         return json_response(extra_fields | {"input_tokens": request.transcript.tokens})
+
+    async def _embed(self, http: web.Request) -> web.StreamResponse:
+        """The script takes no part."""
+        body = await _body(http)
+        model = str(body.get("model", ""))
+        self.exchanges.append(
+            exchange := Exchange("openai", body, http.headers, Prompt(model, 0, (), None, None, list))
+        )
+        try:
+            rates, (reply, usage) = self._rates_for(model), embed(body)
+        except Rejection as rejection:
+            exchange.status = rejection.status
+            return self._reject(self._apis[2], rejection)
+        exchange.status = 200
+        exchange.charge(usage, rates)
+        self.bill += exchange.cost
+        return json_response(reply)
 
     async def _serve(self, api: Api, http: web.Request) -> web.StreamResponse:
         body = await _body(http)

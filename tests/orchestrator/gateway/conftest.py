@@ -33,6 +33,7 @@ PRICES = {
     **{f"{vendor}:flat": Price("0", "30") for vendor in PROVIDER_KEYS},
 }
 RATES = {"flat": Rates("0", "30"), "simulated": Rates(), "claude-sonnet-4-6": Rates()}
+RATES |= {"gpt-5.5": Rates("5", "30", cache_write="5"), "text-embedding-3-small": Rates("0.02", "0")}
 
 
 class Answered(NamedTuple):
@@ -47,7 +48,7 @@ class Answered(NamedTuple):
     @property
     def reason(self):
         """The exact reason, from the body."""
-        return self.json["error"]["type"]
+        return self.json["error"]["code"]
 
     @property
     def message(self):
@@ -209,6 +210,17 @@ def start(stack, session, tmp_path):
 
 
 @pytest.fixture
+def config(tmp_path):
+    """Write a gateway's TOML file, and give its path."""
+
+    def write(text):
+        (path := tmp_path / "gateway.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path
+
+    return write
+
+
+@pytest.fixture
 def spawn(stack, session, tmp_path):
     """Real `earmark gateway` processes on one store, in front of one simulator, and a client of each."""
     (prices := tmp_path / "prices.toml").write_text('["anthropic:flat"]\ninput = "0"\noutput = "30"\n')
@@ -221,6 +233,7 @@ def spawn(stack, session, tmp_path):
     async def one(*arguments):
         process = await asyncio.create_subprocess_exec(
             *(Path(sysconfig.get_path("scripts"), "earmark"), "gateway", "--port", "0", "--prices", prices, *arguments),
+            stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
             env=os.environ | {"ANTHROPIC_API_KEY": PROVIDER_KEYS["anthropic"]},
         )

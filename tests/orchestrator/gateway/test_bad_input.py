@@ -85,7 +85,6 @@ async def test_unbounded_feature_is_refused_by_name(start):
         ("anthropic", {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
         ("anthropic", {"mcp_servers": [{}]}, "mcp_servers"),
         ("anthropic", {"MAX_TOKENS": 99_999}, "MAX_TOKENS"),
-        ("openai", {"previous_response_id": "resp_1"}, "previous_response_id"),
         ("openai", {"background": True}, "background"),
         ("openai", {"reasoning": {"effort": "ultra"}}, "ultra"),
         ("openai", {"input": [{"type": "additional_tools", "tools": [{"type": "file_search"}]}]}, "file_search"),
@@ -121,7 +120,7 @@ async def test_other_paths_and_methods_are_refused(start):
     front = await start()
 
     for method, path in [
-        ("POST", "/v1/embeddings"),
+        ("POST", "/v1/files"),
         ("POST", "/v1/messages/batches"),
         ("POST", "/v1/models"),
         ("GET", "/v1/messages"),

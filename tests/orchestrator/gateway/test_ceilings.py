@@ -26,9 +26,10 @@ async def test_call_past_its_run_trips_the_breaker_in_the_providers_own_shape(st
         Decimal("0.01"),
     )
     said = "The call needs up to $0.0300, and the run r has $0.0900 spent, of $0.1000; ask for less, or raise that cap."
-    error = {"type": "workflow_budget_exceeded", "message": said}
-    openai = {"error": error | {"param": None, "code": error["type"]}}
-    assert answer.json == ({"type": "error", "error": error} if front.api == "anthropic" else openai)
+    error = {"code": "workflow_budget_exceeded", "message": said}
+    anthropic = {"type": "error", "error": error | {"type": "rate_limit_error"}}
+    openai = {"error": error | {"param": None, "type": "insufficient_quota"}}
+    assert answer.json == (anthropic if front.api == "anthropic" else openai)
     assert front.sim.bill == Decimal("0.09")
 
 
@@ -222,18 +223,6 @@ async def test_calls_blocked_only_by_open_holds_go_in_order_of_arrival(location,
         "last",
     ]
     assert await front.metric("waiting") == 0
-
-
-async def test_wait_is_brief_and_its_refusal_names_the_holds(start, gate, until):
-    front = await start(gate, caps={"budget": "0.05"}, wait_s=0.1)
-    first = asyncio.create_task(front.call())
-    await until(lambda: front.sim.exchanges)
-
-    answers = await asyncio.gather(front.call(), front.call())
-    gate.open.set()
-    await first
-
-    assert all(answer.status == 429 and "$0.0000 spent and $0.0300 held" in answer.message for answer in answers)
 
 
 async def test_client_that_leaves_while_it_waits_is_not_sent(start, gate, until):

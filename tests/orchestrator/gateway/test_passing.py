@@ -226,14 +226,35 @@ async def test_call_with_no_usage_is_charged_its_hold(start, fault, status):
     assert [charge[:2] for charge in await front.charges()] == [(HOLD, "assumed")]
 
 
-async def test_client_that_leaves_a_stream_is_charged_the_hold_once(start, flat):
-    front = await start("word " * 700, model=flat, sim={"chunk_delay_s": 0.2})
+async def test_cancelled_turn_of_a_long_cached_conversation_is_charged_what_the_finished_one_is(start, model):
+    front = await start("word " * 40, model=model, sim={"caching": True, "chunk_delay_s": 0.005})
+    cached = {"cache_control": {"type": "ephemeral"}} if front.api == "anthropic" else {}
+    body = front.body("four" * 150_000, limit=64_000, stream=True, **cached)
+    for _ in range(2):
+        await front.call(body)
 
+    async with front.open(body) as response:
+        await response.content.readany()
+        response.close()
+
+    _, finished, cancelled = await front.charges()
+    assert cancelled == finished == (front.sim.exchanges[2].cost, "measured", "completed")
+    assert cancelled[0] < Decimal("0.05") and Decimal(response.headers["x-earmark-hold"]) > 3
+
+
+async def test_stream_that_its_client_left_is_read_only_until_the_calls_timeout(start, mock, gate):
+    async def provider(request):
+        response = await begin_stream(request)
+        await gate.open.wait()
+        return response
+
+    front = await start(upstream=await mock(provider), limits=Limits(call_timeout_s=0.3))
     async with front.open(front.body(stream=True)) as response:
         await response.content.readany()
         response.close()
 
-    assert await front.charges() == [(HOLD, "assumed", "abandoned")]
+    assert await front.charges() == [(HOLD, "assumed", "failed")]
+    gate.open.set()
 
 
 async def test_client_that_leaves_a_plain_call_is_charged_what_it_cost_once(start, gate, until):
@@ -249,17 +270,18 @@ async def test_client_that_leaves_a_plain_call_is_charged_what_it_cost_once(star
     assert await front.charges() == [(front.sim.bill, "measured", "completed")]
 
 
-async def test_client_that_stops_reading_is_dropped_and_charged_the_hold(start, mock):
+async def test_client_that_stops_reading_is_dropped_and_charged_what_it_cost(start, mock):
     async def provider(request):
         response = await begin_stream(request)
-        for _ in range(500):
+        for _ in range(200):
             await response.write(b'data: {"type":"ping","padding":"%b"}\n\n' % (b"x" * 2**18))
+        await response.write(ENDING)
         return response
 
     front = await start(upstream=await mock(provider), limits=Limits(stream_idle_s=0.2))
 
     async with front.open(front.body(stream=True)):
-        assert await front.charges() == [(HOLD, "assumed", "abandoned")]
+        assert await front.charges() == [(Decimal("0.00045"), "measured", "completed")]
 
 
 async def test_breach_is_charged_in_full_and_widens_the_runs_next_hold(start, claude):

@@ -157,7 +157,7 @@ async def test_sdk_asks_an_exhausted_gateway_once(start, connect, flat):
     with pytest.raises((anthropic.RateLimitError, openai.RateLimitError), match="the tenant acme") as raised:
         await sdk.create()
 
-    assert raised.value.type == "tenant_budget_exceeded"
+    assert raised.value.response.json()["error"]["code"] == "tenant_budget_exceeded"
     assert await front.metric('requests_total{status="429"}') == 1
     assert not front.sim.exchanges
 

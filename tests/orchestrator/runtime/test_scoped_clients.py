@@ -169,7 +169,7 @@ async def test_what_has_no_price_is_refused_with_nothing_sent(scoped, model):
     search = {"type": "web_search_20250305", "name": "web_search"} if "claude" in model else {"type": "web_search"}
 
     assert await refusal(sdk.client.models.list()) == (402, "unpriced_endpoint")
-    assert await refusal(sdk.client.post("/embeddings", cast_to=object, body={})) == (402, "unpriced_endpoint")
+    assert await refusal(sdk.client.post("/files", cast_to=object, body={})) == (402, "unpriced_endpoint")
     assert await refusal(sdk.create(model="no-such-model")) == (402, "unknown_model_pricing")
     assert await refusal(sdk.create(tools=[search])) == (402, "unbounded_cost")
     assert (sim.exchanges, sim.counts, run.calls) == ([], 0, [])
@@ -199,17 +199,52 @@ async def test_a_missing_key_or_an_unknown_provider_is_named_at_once(model):
             run.client("opnai")
 
 
-@pytest.mark.parametrize(("usd", "lowest", "highest"), [("1", 8192, 8192), ("0.06", 2560, 4000)])
+@pytest.mark.parametrize(("usd", "lowest", "highest"), [("10", 8192, 128_000), ("0.06", 2560, 4000)])
 async def test_a_missing_output_limit_is_supplied_and_fitted(scoped, usd, lowest, highest):
     sim, run, sdk = await scoped(usd=usd)
     await sdk.post(body={name: value for name, value in sdk.body().items() if name != sdk.limit_key})
     assert lowest <= sim.exchanges[0].prompt.max_tokens == run.calls[0].output_limit <= highest
 
 
+async def test_with_no_limit_named_a_long_reply_comes_whole(serve):
+    sim, runtime = await serve([Say("Long.", output_tokens=12_000)])
+    async with runtime.envelope("1") as run:
+        reply = await run.client("openai").responses.create(model="gpt-5.5", input="Write.")
+    assert (reply.status, sim.exchanges[0].output_tokens) == ("completed", 12_000)
+
+
+@pytest.mark.parametrize("hosted", [False, True])
+async def test_a_limit_that_does_not_fit_is_lowered_and_a_header_says_so(serve, claude, hosted):
+    sim, runtime = await serve()
+    tools = [{"type": "web_search_20250305", "name": "web_search"}] * hosted
+    async with runtime.envelope("1") as run:
+        sdk = Sdk(run, claude, ceiling="0.50")
+        lowered, kept = [await sdk.post(body=sdk.body(limit=limit, tools=tools)) for limit in (128_000, 1000)]
+    assert int(lowered.headers["x-earmark-output-limit"]) == sim.exchanges[0].prompt.max_tokens > 20_000
+    assert "x-earmark-output-limit" not in kept.headers
+    assert run.spent == sim.bill
+
+
+async def test_history_that_the_server_holds_is_bounded_by_what_the_run_has_seen(serve, tmp_path):
+    sim, runtime = await serve(lambda prompt: Say("Noted.", thinking_tokens=300), store=tmp_path / "store.db")
+    for turns in (1, 2):  # the second time, the first reply is replayed from the store
+        async with runtime.envelope("1", run_id="run_1") as run:
+            sdk = Sdk(run, "openai:simulated")
+            first = await sdk.create(LONG)
+            if turns == 2:
+                await sdk.create(previous_response_id=first.id)
+                await sdk.create("Hello", *({"type": "item_reference", "id": item.id} for item in first.output))
+                assert await refusal(sdk.create(previous_response_id="resp_other")) == (402, "unbounded_cost")
+
+    assert [each.input_tokens > 300 for each in sim.exchanges] == [True] * 3
+    assert all(0 < call.input_bound - call.usage.input_tokens < 1500 for call in run.calls[1:])
+    assert (run.spent, sim.counts) == (sim.bill, 0)
+
+
 @pytest.mark.parametrize("ending", ["closed", "idle", "run ends", "cancelled"])
-async def test_a_stream_that_is_not_finished_settles_once_at_its_hold(serve, model, books, until, ending):
+async def test_a_stream_that_its_reader_leaves_is_charged_what_it_cost_once(serve, model, books, until, ending):
     limits = {"stream_idle_s": 0.05} if ending == "idle" else {}
-    sim, runtime = await serve(LONG, sim={"chunk_delay_s": 0.005}, limits=limits, observer=books)
+    sim, runtime = await serve("word " * 100, sim={"chunk_delay_s": 0.002}, limits=limits, observer=books)
     read = []
 
     async def reading(stream):
@@ -225,15 +260,21 @@ async def test_a_stream_that_is_not_finished_settles_once_at_its_hold(serve, mod
             reader = asyncio.create_task(reading(stream))
             await until(lambda: read)
             reader.cancel()
-        if ending != "run ends":
+        elif ending == "idle":
             await until(lambda: books.settlements)
-            await Sdk(run, model).create()
+            with pytest.raises((anthropic.APIError, openai.APIError), match="left unread"):
+                await reading(stream)
     await stream.close()
 
-    first, *later = books.settlements
-    assert (first.basis, first.charge) == ("assumed", first.worst_case)
-    assert [call.basis for call in later] == ([] if ending == "run ends" else ["measured"])
-    assert sim.bill <= run.spent and run.held == 0
+    assert [(call.basis, call.charge) for call in books.settlements] == [("measured", sim.bill)]
+    assert run.held == 0
+
+
+async def test_a_closing_branch_waits_only_so_long_for_a_stream_that_was_left(serve, model):
+    _, runtime = await serve(LONG, sim={"chunk_delay_s": 30}, limits={"stream_idle_s": 0.05})
+    async with asyncio.timeout(10), runtime.envelope("1") as run:
+        await (await Sdk(run, model).create(stream=True)).close()
+    assert [(call.basis, call.charge) for call in run.calls] == [("assumed", run.calls[0].worst_case)]
 
 
 async def test_a_stream_that_breaks_off_raises_rather_than_looking_complete(scoped):

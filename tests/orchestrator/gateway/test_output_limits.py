@@ -1,0 +1,118 @@
+"""A client's output limit is an upper bound, and a call that only waits for others is never refused for good."""
+
+import asyncio
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import pytest
+from anthropic import AsyncAnthropic
+
+from earmark.agents import Agent
+from earmark.guards import Limits
+from earmark.orchestrator import Runtime, Store
+from earmark.orchestrator.testing import Say
+
+
+async def test_hi_with_the_largest_limit_is_served_under_two_dollars_and_told_its_limit(start, claude):
+    front = await start("Hello.", model=claude, caps={"budget": "2"})
+
+    lowered, kept = await front.call(front.body("hi", 128_000)), await front.call(front.body("hi", 16_000))
+
+    assert (lowered.status, kept.status) == (200, 200)
+    assert 50_000 < int(lowered.headers["x-earmark-output-limit"]) == front.sim.exchanges[0].body["max_tokens"]
+    assert "x-earmark-output-limit" not in kept.headers and front.sim.exchanges[1].body["max_tokens"] == 16_000
+
+
+async def test_twenty_streams_with_the_largest_limit_run_at_once_under_ten_dollars(
+    location, start, claude, gate, until
+):
+    front = await start(gate, store=location, model=claude, caps={"budget": "10"})
+    calls = asyncio.gather(*(front.call(front.body("hi", 128_000, stream=True)) for _ in range(20)))
+    await until(lambda: len(front.sim.exchanges) == 20)
+
+    gate.open.set()  # each then uses its whole limit
+
+    assert [answer.status for answer in await calls] == [200] * 20
+    assert min(each.body["max_tokens"] for each in front.sim.exchanges) >= 2560
+    assert sum(charge for charge, *_ in await front.charges()) == front.sim.bill <= 10
+
+
+@pytest.mark.parametrize("budget", ["1000", "0.40"])
+@pytest.mark.parametrize("api", ["openai", "openai-chat"])
+async def test_with_no_limit_named_a_long_reply_comes_whole(start, api, budget):
+    front = await start([Say("Long.", output_tokens=12_000)], model=f"{api}:gpt-5.5", caps={"budget": budget})
+
+    answer = await front.call(front.body(limit=None))
+
+    assert (front.sim.exchanges[0].output_tokens, answer.usd("cost")) == (12_000, front.sim.bill)
+    assert ("x-earmark-output-limit" in answer.headers) == (budget == "0.40")
+
+
+async def test_long_input_does_not_cramp_the_output(start, claude):
+    front = await start("Read.", model=claude, caps={"budget": "2"})
+
+    await front.call(front.body("dig " * 50_000, 16_000))
+
+    assert front.sim.exchanges[0].body["max_tokens"] == 16_000
+
+
+async def test_limit_is_never_lowered_into_a_thinking_budget(start):
+    front = await start(caps={"budget": "0.33"})
+    thinking = {"type": "enabled", "budget_tokens": 10_000}
+
+    answer = await front.call(front.body(limit=32_000, thinking=thinking))
+
+    assert answer.status == 429 and "needs up to $0.3768" in answer.message
+
+
+@pytest.mark.parametrize(("budget_status", "status"), [(429, 429), (402, 503)])
+async def test_call_that_has_waited_for_other_holds_is_told_to_try_again(start, gate, until, budget_status, status):
+    front, gate.output_tokens = await start(gate, caps={"budget": "0.05"}, wait_s=0.05, budget_status=budget_status), 1
+    first = asyncio.create_task(front.call())
+    await until(lambda: front.sim.exchanges)
+
+    answer = await front.call()
+    gate.open.set()
+    await first
+
+    assert (answer.status, answer.headers["x-should-retry"], answer.headers["retry-after"]) == (status, "true", "1")
+    assert answer.headers["x-earmark-reason"] == answer.reason == "rate_limited_by_holds"
+    assert "$0.0000 spent and $0.0300 held" in answer.message and "x-earmark-resets" not in answer.headers
+    assert await front.statuses(1) == [200]
+
+
+async def test_runtime_tries_again_when_only_other_holds_were_in_its_way(start, gate, until, prices):
+    front, gate.output_tokens = await start(gate, caps={"budget": "0.05"}, wait_s=0), 2
+    first = asyncio.create_task(front.call())
+    await until(lambda: front.sim.exchanges)
+
+    async with AsyncAnthropic(base_url=front.url, api_key=front.key) as client:
+        runtime = Runtime(clients={"anthropic": client}, prices=prices, limits=Limits(backoff_s=0))
+        running = asyncio.create_task(runtime.run(Agent("anthropic:flat", max_tokens=1000), "Hello", "1"))
+        await front.reaches('refusals_total{reason="rate_limited_by_holds"}', 1)
+        gate.open.set()
+        await first
+
+        assert (await running).status == "complete"
+
+
+@pytest.mark.parametrize(("period", "resets"), [("day", "2027-12-16"), ("month", "2028-01-01"), ("lifetime", None)])
+async def test_spent_budget_says_when_it_resets(start, tmp_path, period, resets):
+    store = Store(tmp_path / "g.db", clock=datetime(2027, 12, 15, 13, 30, tzinfo=UTC).timestamp)
+    front = await start(store=store, caps={"budget": "0.03", "period": period})
+
+    _, answer = await front.call(), await front.call()
+
+    assert (answer.status, answer.usd("tenant-remaining")) == (429, Decimal(0))
+    assert answer.headers.get("x-earmark-resets") == (resets and f"{resets}T00:00:00Z")
+    assert answer.message.endswith(f"It resets at {resets} 00:00 UTC.") == bool(resets)
+
+
+async def test_operator_can_have_a_spent_budget_refused_with_402(start, flat, config):
+    front = await start(model=flat, caps={"budget": "0.01"}, config=config("budget_status = 402"))
+
+    answer = await front.call()
+
+    assert (answer.status, answer.reason) == (402, "tenant_budget_exceeded")
+    assert answer.headers["x-earmark-reason"] == "circuit_breaker_triggered"
+    assert answer.json["error"]["type"] == ("billing_error" if front.api == "anthropic" else "insufficient_quota")
