@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from earmark.agents import findings
 from earmark.agents.callbacks import resolved
 from earmark.agents.context import Context
+from earmark.agents.continuation import CONTINUE, can_be_continued
 from earmark.agents.delegation import delegate
 from earmark.agents.errors import InvalidOutput, SetupError, Stopped
 from earmark.agents.host import Model
@@ -24,6 +25,9 @@ from earmark.guards import Effort, Limits
 from earmark.guards.amounts import Amount
 
 DEFAULT_TOKENS = 8_192
+"""The output limit that a call is given unless there is money to spare, or too little."""
+USEFUL_TOKENS = 2_560
+"""The floor until an agent's replies are known. Thinking counts as output, so less often buys no answer at all."""
 
 _CUT_OFF = "Your reply was cut off by the output limit. Think less, and answer again more briefly."
 
@@ -36,12 +40,14 @@ class AgentOptions(TypedDict, total=False):
     instructions: str
     tools: Sequence[Tool | Callable[..., object]]
     handoffs: Sequence["Agent[Any]"]
-    max_tokens: int
+    max_tokens: int | None
     min_tokens: int | None
     max_steps: int | None
     effort: Effort | None
     repairs: int
     cache: bool | None
+    compact: bool
+    clip: bool
     fallbacks: Sequence[Model]
     hosted_tools: Sequence[Mapping[str, Any]]
     extra_body: Mapping[str, Any] | None
@@ -62,16 +68,20 @@ class Agent(Generic[OutputT]):
     handoffs: Sequence["Agent[Any]"] = ()
     """Agents that it may hand the conversation over to, with what is left of its share."""
     output_type: type[OutputT] = str  # type: ignore[assignment]
-    max_tokens = DEFAULT_TOKENS
-    """The output limit of each call, thinking included."""
+    max_tokens: int | None = None
+    """The output limit of each call, thinking included. By default it follows from the money and the model."""
     min_tokens: int | None = None
-    """How far the limit may be lowered to fit the money; by default to 2,560."""
+    """How far the limit may be lowered to fit the money; by default to 2,560, or less once its replies prove short."""
     max_steps: int | None = None
     effort: Effort | None = None
     repairs = 2
     """How many times an invalid, empty or cut-off answer goes back to the model."""
     cache: bool | None = None
     """Whether to ask for prompt caching; by default if it has tools, and so takes several turns."""
+    compact = True
+    """Whether it may replace its earlier turns by notes, when that saves scarce money or the window requires it."""
+    clip = True
+    """Whether tool results may be shortened to fit the money or the context window."""
     fallbacks: Sequence[Model] = ()
     """Models to move to, in order, when the provider keeps failing."""
     hosted_tools: Sequence[Mapping[str, Any]] = ()
@@ -133,20 +143,22 @@ class Agent(Generic[OutputT]):
             if reply.tool_calls:
                 conversation.add(ToolResults(not_run(reply.tool_calls, "This call was not run.")))
             try:
-                return await agent._accept(reply, context)
+                return await agent._accept(reply, messages, context)
             except ValueError as error:
                 problem = explain(error)
-            if repairs == agent.repairs and not conversation.is_over:
+            if repairs == agent.repairs and not (conversation.is_over or conversation.has_more_room):
                 raise _unusable(context.agent, reply, problem)
-            repairs += 1
-            conversation.add(User(f"{problem}\n{agent._prepared.output.request or 'Give your answer.'}"))
+            repairs += not conversation.has_more_room
+            conversation.enforce_schema(not can_be_continued(reply))
+            again = User(f"{problem}\n{agent._prepared.output.request or 'Give your answer.'}")
+            conversation.add(CONTINUE if can_be_continued(reply) else again)
 
-    async def _accept(self, reply: Reply, context: Context[Any]) -> OutputT:
+    async def _accept(self, reply: Reply, messages: Sequence[Message], context: Context[Any]) -> OutputT:
         if reply.finish == "declined":
             raise Stopped("model_declined", f"The model declined to answer {context.agent}.", reply=reply)
         if reply.finish == "cut_off":
             raise ValueError(_CUT_OFF)
-        output = self._prepared.output.parse(reply.text)
+        output = self._prepared.parse_answer(reply, messages)
         await resolved(self.check(output, context))
         return output
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from earmark.agents.continuation import joined, marked_as_cut_off
 from earmark.agents.messages import Message, Reply, ToolCall, ToolResults
 from earmark.agents.text import clip, clip_evenly
 
 MAX_EVIDENCE_CHARS = 16_000
-CUT_OFF = "[… cut off by the output limit]"
 
 
 def gather(messages: Sequence[Message]) -> str:
@@ -14,11 +14,11 @@ def gather(messages: Sequence[Message]) -> str:
     notes: dict[str, str] = {}
     calls: dict[str, ToolCall] = {}
     last_words = ""
-    for message in messages:
+    for message in joined(messages):
         if isinstance(message, Reply):
             calls = {call.id: call for call in message.tool_calls}
             if message.finish != "declined" and (text := message.text.strip()):
-                text = f"{text} {CUT_OFF}" if message.finish == "cut_off" else text
+                text = marked_as_cut_off(text) if message.finish == "cut_off" else text
                 notes[text] = text
                 last_words = "" if calls else text
         elif isinstance(message, ToolResults):

@@ -14,6 +14,7 @@ from earmark.guards.amounts import Amount
 
 if TYPE_CHECKING:
     from earmark.agents.agent import Agent
+    from earmark.agents.tools import Tool
 
 
 class ModelObject(Protocol):
@@ -43,8 +44,8 @@ class Settings:
     instructions: str = ""
     tools: Sequence[ToolSpec] = ()
     schema: Mapping[str, Any] | None = None
-    max_tokens: int
-    min_tokens: int
+    max_tokens: int | None = None
+    min_tokens: int | None = None
     schema_in_words: str = ""
     """What to add to the instructions of a model that can't be given `schema`."""
     effort: str | None = None
@@ -52,7 +53,9 @@ class Settings:
     tool_choice: str | None = None
     """`required` or a tool's name; None leaves the choice to the model."""
     stop: Sequence[str] = ()
-    cache: bool = False
+    cache: bool | None = None
+    compact: bool = True
+    clip: bool = True
     fallbacks: Sequence[Model] = ()
     hosted_tools: Sequence[Mapping[str, Any]] = ()
     extra_body: Mapping[str, Any] = field(default_factory=dict)
@@ -85,6 +88,20 @@ class Conversation(Protocol):
     @property
     def position(self) -> int:
         """How many messages it has."""
+
+    @property
+    def tools_deadline(self) -> float | None:
+        """When tools must end, by the event loop's clock, to leave time for a write-up."""
+
+    @property
+    def has_more_room(self) -> bool:
+        """Whether the last reply was cut off before the run was resumed, at a lower limit than there may be now."""
+
+    def built_in_tool(self, name: str) -> "Tool | None":
+        """A tool that the runtime has offered the model."""
+
+    def enforce_schema(self, enforced: bool) -> None:
+        """The rest of a cut-off answer is not itself valid JSON, so it is asked for without the schema."""
 
     def add(self, message: Message) -> None: ...
 

@@ -80,6 +80,8 @@ class ToolResult:
     call_id: str
     text: str
     failed: bool = False
+    whole: str | None = field(default=None, repr=False)
+    """All of a result that its tool's `max_chars` clipped."""
 
 
 @dataclass(slots=True)

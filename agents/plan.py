@@ -1,6 +1,7 @@
 """A plan: tasks, and the order in which they may be funded."""
 
 import heapq
+from collections.abc import Callable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, Self
 
@@ -42,17 +43,22 @@ class Plan(BaseModel):
         for index, needed in graph.items():
             if unknown := [other + 1 for other in needed if other not in graph]:
                 raise ValueError(f"Task {index + 1} comes after task {unknown[0]}, which does not exist.")
-        sorter = TopologicalSorter(graph)
-        try:
-            sorter.prepare()
-        except CycleError as error:
-            cycle = " → ".join(str(index + 1) for index in error.args[1])
-            raise ValueError(f"The tasks wait for each other in a cycle: {cycle}.") from None
-        order: list[int] = []
-        ready: list[tuple[bool, int]] = []
-        while sorter.is_active():
-            for index in sorter.get_ready():
-                heapq.heappush(ready, (self.tasks[index].optional, index))
-            order.append(heapq.heappop(ready)[1])
-            sorter.done(order[-1])
-        return order
+        return in_dependency_order(graph, lambda index: self.tasks[index].optional)
+
+
+def in_dependency_order(graph: Mapping[int, Sequence[int]], rank: Callable[[int], int]) -> list[int]:
+    """The tasks of `graph`, each after those that it needs, and otherwise by their rank and then their index."""
+    sorter = TopologicalSorter(graph)
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        cycle = " → ".join(str(index + 1) for index in error.args[1])
+        raise ValueError(f"The tasks wait for each other in a cycle: {cycle}.") from None
+    order: list[int] = []
+    ready: list[tuple[int, int]] = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, (rank(index), index))
+        order.append(heapq.heappop(ready)[1])
+        sorter.done(order[-1])
+    return order

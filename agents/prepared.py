@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from pydantic import TypeAdapter
 
 from earmark.agents.context import Context
+from earmark.agents.continuation import CONTINUE, last_reply
 from earmark.agents.delegation import handover
 from earmark.agents.errors import SetupError
 from earmark.agents.host import Settings
@@ -23,9 +24,6 @@ from earmark.guards.limits import EFFORTS, named
 
 if TYPE_CHECKING:
     from earmark.agents.agent import Agent
-
-USEFUL_TOKENS = 2_560
-"""The default floor. Thinking counts as output, so less than this often buys no answer at all."""
 
 
 class PreparedAgent(Generic[OutputT]):
@@ -67,20 +65,27 @@ class PreparedAgent(Generic[OutputT]):
         agent, tools = self._agent, [(tool.name, tool.parameters) for tool in self.toolbox.tools.values()]
         return getattr(agent.model, "name", agent.model), agent.instructions, tools, self.output.request
 
+    def parse_answer(self, reply: Reply, messages: Sequence[Message]) -> OutputT:
+        """Read the last reply, with the cut-off ones that it continues. Raises ValueError if it is not an answer."""
+        if len(messages) > 2 and messages[-2] == CONTINUE and (whole := last_reply(messages)):
+            with suppress(ValueError):  # otherwise the model may have begun again
+                return self.output.parse(whole.text)
+        return self.output.parse(reply.text)
+
     def stored_answer(self, messages: Sequence[Message], accepted: str | None) -> OutputT | None:
         """The answer that a stored transcript ends with. `accepted` is that answer as `check` left it, in JSON."""
         last = next((message for message in reversed(messages) if isinstance(message, Reply)), Reply(""))
         output = None
         with suppress(ValueError):
-            output = self.output.parse(last.text)
+            output = self.parse_answer(last, messages)
             if accepted is not None and as_text(output) != accepted:
                 output = TypeAdapter(self._agent.output_type).validate_json(accepted)
         return output
 
 
 def _settings(agent: "Agent[Any]", toolbox: Toolbox, output: Output[Any]) -> Settings:
-    floor = min(agent.max_tokens, USEFUL_TOKENS) if agent.min_tokens is None else agent.min_tokens
-    if type(agent.max_tokens) is not int or not 0 < floor <= agent.max_tokens or agent.repairs < 0:
+    given = [tokens for tokens in (agent.min_tokens, agent.max_tokens) if tokens is not None]
+    if not all(type(tokens) is int and tokens > 0 for tokens in given) or given != sorted(given) or agent.repairs < 0:
         raise SetupError(f"{agent.name} needs whole numbers with 0 < min_tokens <= max_tokens and repairs >= 0.")
     if agent.effort is not None and agent.effort not in EFFORTS:
         raise SetupError(f"{agent.effort!r} is not an effort; use one of {', '.join(EFFORTS)}.")
@@ -93,9 +98,11 @@ def _settings(agent: "Agent[Any]", toolbox: Toolbox, output: Output[Any]) -> Set
         schema=output.schema,
         schema_in_words=output.request,
         max_tokens=agent.max_tokens,
-        min_tokens=floor,
+        min_tokens=agent.min_tokens,
         effort=agent.effort,
-        cache=bool(toolbox.tools) if agent.cache is None else agent.cache,
+        cache=agent.cache,
+        compact=agent.compact,
+        clip=agent.clip,
         fallbacks=(agent.fallbacks,) if isinstance(agent.fallbacks, str) else tuple(agent.fallbacks),
         hosted_tools=agent.hosted_tools,
         extra_body=agent.extra_body or {},

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from earmark.agents.agent import Agent, AgentOptions
 from earmark.agents.context import Context
 from earmark.agents.host import Model
-from earmark.agents.messages import Reply
+from earmark.agents.messages import Message, Reply
 from earmark.agents.output import Output
 from earmark.agents.plan import Plan
 from earmark.agents.prepared import PreparedAgent
@@ -54,8 +54,8 @@ class Planner(Agent[Plan]):
             f"{self.brief(task, affordable)}\n\nFound so far:\n\n{done}\n\nPlan only what is missing, if anything is."
         )
 
-    async def _accept(self, reply: Reply, context: Context[Any]) -> Plan:
-        plan = await super()._accept(reply, context)
+    async def _accept(self, reply: Reply, messages: Sequence[Message], context: Context[Any]) -> Plan:
+        plan = await super()._accept(reply, messages, context)
         for number, task in enumerate(plan.tasks, 1):
             if self.roles and task.role is not None and task.role not in self.roles:
                 raise ValueError(f"Task {number} has the unknown role {task.role!r}; use {' or '.join(self.roles)}.")

@@ -1,7 +1,8 @@
 """Running the tool calls of one reply."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from earmark.agents.tools import Tool, as_tool
 from earmark.guards import Action, Progress
 
 _MAX_ERROR_CHARS = 4_000
+_NO_LIMIT = nullcontext()
 
 
 class _Failed(Exception):
@@ -43,7 +45,10 @@ class _ToolUse(NamedTuple):
 
     def record(self) -> None:
         if (records := self.conversation.records) is not None:
-            records.record(f"result {self.place}", (self.result.text, self.result.failed, self.state.progress.value))
+            result = self.result
+            records.record(
+                f"result {self.place}", (result.text, result.failed, self.state.progress.value, result.whole)
+            )
 
 
 class Toolbox:
@@ -67,22 +72,24 @@ class Toolbox:
         try:
             if conversation.records is not None and (refusal := await branch.commit()):
                 raise RunNotPermitted(refusal)  # after a crash, another reply would ask for other side effects
-            if len(calls) == 1:
-                await self._answer(use(0, None), actions)
-            else:
-                funds = branch.available
-                async with anyio.create_task_group() as group:
-                    for place in range(len(calls)):
-                        group.start_soon(self._answer, use(place, funds), actions)
+            with _NO_LIMIT if (due := conversation.tools_deadline) is None else _until(due):
+                if len(calls) == 1:
+                    await self._answer(use(0, None), actions)
+                else:
+                    funds = branch.available
+                    async with anyio.create_task_group() as group:
+                        for place in range(len(calls)):
+                            group.start_soon(self._answer, use(place, funds), actions)
         finally:
             conversation.add(ToolResults(results))
         branch.history.record(actions)
 
     async def _answer(self, use: _ToolUse, actions: list[Action]) -> None:
         call, place, result, state, _, conversation = use
-        tool, records = self.tools.get(call.name), conversation.records
+        tool, records = self.tools.get(call.name) or conversation.built_in_tool(call.name), conversation.records
         if records is not None and (recorded := records.recall(f"result {place}")):
             result.text, result.failed, state.progress = recorded[0], recorded[1], Progress(recorded[2])
+            result.whole = recorded[3] if len(recorded) > 3 else None
         else:
             await self._run(tool, use)
         if result.failed or not (tool and tool.polling):
@@ -113,6 +120,13 @@ class Toolbox:
             use.record()
 
 
+@contextmanager
+def _until(due: float) -> Iterator[None]:
+    with suppress(TimeoutError), Timeout() as timeout:
+        timeout.at(due)
+        yield
+
+
 def not_run(calls: Sequence[ToolCall], why: str) -> tuple[ToolResult, ...]:
     return tuple([ToolResult(call.id, why, True) for call in calls])
 
@@ -127,7 +141,9 @@ async def _call(tool: Tool, use: _ToolUse) -> None:
 
     async def run() -> None:
         text = note + await _timed(tool, arguments, use.context)
-        use.result.text, use.result.failed = clip(text, tool.max_chars), False
+        use.result.text, use.result.failed = text, False
+        if tool.max_chars is not None and len(text) > tool.max_chars:
+            use.result.text, use.result.whole = clip(text, tool.max_chars), text
         use.record()  # before a priced tool is settled, so that no crash keeps the charge and loses the result
 
     await (run() if tool.usd is None else use.host.charge_for(tool.name, tool.usd, run))

@@ -45,8 +45,8 @@ class Tool:
     parse: Callable[[str], dict[str, Any]] = _any_object
     """Reads the model's JSON, or raises ValueError."""
     timeout_s: float | None = 120
-    max_chars: int = 32_000
-    """A longer result is clipped in the middle."""
+    max_chars: int | None = None
+    """A longer result is clipped in the middle. By default only the money and the context window limit it."""
     polling: bool = False
     """It waits for something, so the loop guards ignore its repeats."""
     usd: Amount | None = None
@@ -57,7 +57,9 @@ class Tool:
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
             raise SetupError(f"{self.name!r} can't name a tool; use tool(name=...) with letters, digits, _ and -.")
-        if self.max_chars < 1 or (self.timeout_s is not None and not self.timeout_s > 0):
+        if (self.max_chars is not None and self.max_chars < 1) or (
+            self.timeout_s is not None and not self.timeout_s > 0
+        ):
             raise SetupError(f"The tool {self.name} needs max_chars and timeout_s above zero.")
         if self.usd is not None:
             parse_usd(self.usd, f"price of {self.name}")
@@ -69,7 +71,7 @@ class ToolOptions(TypedDict, total=False):
     name: str
     description: str
     timeout_s: float | None
-    max_chars: int
+    max_chars: int | None
     polling: bool
     usd: Amount | None
     approval: bool | Callable[[Mapping[str, Any]], bool]

@@ -73,3 +73,5 @@ class Call(NamedTuple):
     """How many steps have passed since anything moved."""
     progress: Progress = Progress.NONE
     """What moved in the newest turn."""
+    is_write_up: bool = False
+    """It is an agent's last call, in which it may only report. The step limit and the loop guards let it pass."""

@@ -12,7 +12,7 @@ class MaxSteps:
     limit: int
 
     def __call__(self, call: Call) -> Refusal | None:
-        return None if call.step < self.limit else self.refusal(call.agent)
+        return None if call.step < self.limit or call.is_write_up else self.refusal(call.agent)
 
     def refusal(self, agent: str) -> Refusal:
         return Refusal(

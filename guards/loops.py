@@ -18,7 +18,7 @@ class PromptLoop:
     repeats: int
 
     def __call__(self, call: Call) -> Refusal | None:
-        if not self._looping(call.turns, early=0):
+        if call.is_write_up or not self._looping(call.turns, early=0):
             return None
         return Refusal(
             "prompt_loop",
@@ -56,7 +56,7 @@ class NoProgress:
     limit: int
 
     def __call__(self, call: Call) -> Refusal | None:
-        if call.idle_steps < self.limit:
+        if call.idle_steps < self.limit or call.is_write_up:
             return None
         return Refusal(
             "no_progress",

@@ -3,41 +3,16 @@
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 from earmark.agents.errors import SetupError
 from earmark.guards.amounts import EXACT, Amount, parse_usd
 from earmark.orchestrator.budget.money import Pico, shown, to_pico
 
-PLANNER_PERCENT = 16
-RESERVE_PERCENT = 12
-WORKERS = 4
-
-
-class Needs(NamedTuple):
-    """What each role must have to be of use, at its model's prices."""
-
-    planner: Pico = 0
-    worker: Pico = 0
-    synthesis: Pico = 0
-    """One attempt."""
-
-
-class Split(NamedTuple):
-    planner: Pico
-    reserve: Pico
-    workers: int
-    share: Pico
-    """One worker's."""
-
-
-def affordable(money: Pico, each: Pico, most: int) -> int:
-    return max(0, min(most, money // each)) if each else most
-
 
 @dataclass(frozen=True, init=False)
 class Envelope:
-    """The most that a run may cost. Parts that are given are kept exactly; the others adapt to the models' prices."""
+    """The most that a run may cost. Parts that are given are kept exactly; the others follow from need."""
 
     total: Decimal | None
     """None only from `Envelope.uncapped()`."""
@@ -46,8 +21,8 @@ class Envelope:
     """Set aside for synthesis before anything is spent."""
     workers: int | None
     """How many equal shares the rest is cut into, and so how many workers run at once."""
-    rebalance: bool
-    """Whether returned money tops up workers that are making progress."""
+    rebalance: bool | None
+    """Whether returned money tops up workers that make progress. By default it does, unless `workers` is given."""
     up_to: bool
     """If the run's tenant has less than `total` left, the run takes what there is instead of being refused."""
 
@@ -58,7 +33,7 @@ class Envelope:
         planner: Amount | None = None,
         reserve: Amount | None = None,
         workers: int | None = None,
-        rebalance: bool = False,
+        rebalance: bool | None = None,
         up_to: bool = False,
     ) -> None:
         if total is None:
@@ -105,21 +80,6 @@ class Envelope:
     def cap(self) -> Pico | None:
         return None if self.total is None else to_pico(self.total)
 
-    def split(self, needs: Needs) -> Split:
-        """Synthesis is served first, then one worker, then the planner, then more workers."""
-        total = self.cap or 0
-        given = to_pico(self.planner or 0)
-        if self.reserve is None:
-            twice = min(2 * needs.synthesis, total // 2, total - given - needs.worker)
-            reserve = min(total - given, max(total * RESERVE_PERCENT // 100, twice, needs.synthesis))
-        else:
-            reserve = to_pico(self.reserve)
-        rest, planner = total - reserve, given
-        if self.planner is None:
-            planner = max(total * PLANNER_PERCENT // 100, needs.planner)
-            if rest - planner < 2 * needs.worker:
-                planner = needs.planner
-            if rest - planner < (2 * needs.worker if self.workers is None else 1):
-                planner = 0  # a plan for a single worker is not worth paying for
-        workers = self.workers or affordable(rest - planner, needs.worker, WORKERS) or 1
-        return Split(planner, reserve, workers, (rest - planner) // workers)
+    @property
+    def rebalances(self) -> bool:
+        return self.workers is None if self.rebalance is None else self.rebalance

@@ -29,7 +29,10 @@ from earmark.orchestrator.runtime.blocking import run_blocking
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="How many equal shares the workers get.")
 @click.option("--planner", metavar="USD", help="The planner's share.")
 @click.option("--reserve", metavar="USD", help="What is kept for synthesis.")
-@click.option("--rebalance", is_flag=True, help="Top up workers that make progress with what others return.")
+@click.option(
+    "--rebalance/--no-rebalance", default=None, help="Top up workers with what others return. On without --workers."
+)
+@click.option("--patient", is_flag=True, help="Use the provider's half-price, slower tier where it has one.")
 @click.option("--deadline", type=float, metavar="SECONDS", help="Finish within this time.")
 @click.option("--tenant", metavar="NAME", help="Who the run is for.")
 @click.option("--feature", metavar="NAME", help="What the run is for.")
@@ -44,7 +47,7 @@ def command(task: str, budget: str, json_output: bool, **given: Any) -> None:
             raise SetupError("The task on stdin is not UTF-8 text; save it as UTF-8.")
         parts = {name: given[name] for name in ("planner", "reserve", "workers", "rebalance", "up_to")}
         envelope = Envelope(budget, **parts)
-        options = {name: given[name] for name in ("tenant", "feature", "run_id")} | {
+        options = {name: given[name] for name in ("tenant", "feature", "run_id", "patient")} | {
             "deadline_s": given["deadline"],
             "attachments": [Attachment.from_path(path) for path in given["attach"]],
         }

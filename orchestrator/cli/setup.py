@@ -71,7 +71,9 @@ def make_work(given: dict[str, Any]) -> Workflow[Any] | Agent[Any]:
         agent: Agent[Any] = adjusted(work)
         return agent
     planner, *workers, synthesizer = map(adjusted, work.agents)
-    return Workflow(planner, workers, synthesizer, rounds=work.rounds, synthesis_s=work.synthesis_s)
+    return Workflow(
+        planner, workers, synthesizer, rounds=work.rounds, synthesis_s=work.synthesis_s, funding=work.funding
+    )
 
 
 def make_runtime(given: dict[str, Any], store: Store, **options: Any) -> Runtime:

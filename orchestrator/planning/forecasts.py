@@ -6,13 +6,13 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from earmark.agents import Planner, Synthesizer, Worker
-from earmark.agents.agent import Agent
+from earmark.agents.agent import USEFUL_TOKENS, Agent
 from earmark.agents.errors import RunNotPermitted, SetupError
 from earmark.agents.messages import Usage, User
 from earmark.guards import Limits
 from earmark.guards.amounts import Amount
-from earmark.orchestrator.budget.envelope import Envelope, Needs
-from earmark.orchestrator.budget.money import Pico, shown, to_usd
+from earmark.orchestrator.budget.envelope import Envelope
+from earmark.orchestrator.budget.money import Pico, shown, to_pico, to_usd
 from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.planning.pricing import offline_routes, priced
@@ -23,7 +23,10 @@ from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.runtime.state.run import RunState
 from earmark.orchestrator.runtime.state.settings import RunSettings
 from earmark.orchestrator.runtime.workflow import Workflow
-from earmark.orchestrator.runtime.workflow.team import Question, check_funding
+from earmark.orchestrator.runtime.workflow.estimates import check_affordable, estimate
+from earmark.orchestrator.runtime.workflow.funder import Funder, Workers
+from earmark.orchestrator.runtime.workflow.question import Question
+from earmark.orchestrator.runtime.workflow.tasks import TaskState
 from earmark.orchestrator.wire.api import PrefixVariant
 from earmark.orchestrator.wire.request import Request
 
@@ -118,18 +121,13 @@ async def forecast(
         raise SetupError("context, reply, max_tokens and min_calls must be whole numbers above zero.")
     if max_tokens < reply:
         raise SetupError(f"A reply of {reply:,} tokens would be cut off at the output limit of {max_tokens:,}.")
-    root, route = _unstarted(model, prices or {})
+    root, route = _unstarted(model, prices or {}, cap)
     workflow = _workflow(route.name, max_tokens)
-    needs, problems = await _needs(workflow, root, envelope)
-    split, calls = envelope.split(needs), _calls(root, route, workflow.synthesizer, context, reply)
-    is_planned = bool(split.planner or not needs.planner)
-    workers, share = (split.workers, split.share) if is_planned else (1, cap - split.reserve)
+    split, problems = await _split(workflow, root, envelope)
+    calls = _calls(root, route, workflow.synthesizer, context, reply)
+    is_planned, workers, share = split.planner is not None, len(split.shares), split.shares[0]
     plain, synthesis_fits = calls.plain, split.reserve >= calls.plain.hold
     if not problems:
-        if 0 < split.planner < needs.planner:
-            problems.append(
-                f"Planning needs up to {shown(needs.planner)} and has {shown(split.planner)}; give it a larger share."
-            )
         if share < (enough := plain.hold + (min_calls - 1) * plain.cost):
             wanted = "one call" if min_calls == 1 else f"{min_calls:,} calls"
             remedy = "use fewer workers, or raise the budget" if workers > 1 else "raise the budget"
@@ -150,7 +148,7 @@ async def forecast(
         cost=to_usd(plain.cost),
         cached_cost=to_usd(calls.reading.cost),
         hold=to_usd(plain.hold),
-        planner=calls.bought_by(split.planner) if is_planned else None,
+        planner=calls.bought_by(split.planner or 0) if is_planned else None,
         workers=workers,
         worker=calls.bought_by(share),
         reserve=calls.bought_by(split.reserve),
@@ -159,12 +157,12 @@ async def forecast(
     )
 
 
-def _unstarted(model: str | Price, prices: Mapping[str, Price]) -> tuple[BranchState, Route]:
+def _unstarted(model: str | Price, prices: Mapping[str, Price], cap: Pico) -> tuple[BranchState, Route]:
     if isinstance(model, Price):
         routes, model = offline_routes({_UNNAMED: model}, at_vendor=False), _UNNAMED
     else:
         routes = offline_routes(prices)
-    run = RunState(RunSettings(id="plan", limits=Limits(), routes=routes), Account(None))
+    run = RunState(RunSettings(id="plan", limits=Limits(), routes=routes), Account(cap))
     return BranchState.root(run), priced(routes[model])
 
 
@@ -177,21 +175,39 @@ def _workflow(model: str, max_tokens: int) -> Workflow[str]:
     return Workflow(Planner(model, max_tokens=max_tokens), worker, Synthesizer[str](model, max_tokens=max_tokens))
 
 
-async def _needs(workflow: Workflow[Any], root: BranchState, envelope: Envelope) -> tuple[Needs, list[str]]:
+class _Split(NamedTuple):
+    planner: Pico | None
+    reserve: Pico
+    shares: list[Pico]
+    """Of the workers that start together."""
+
+
+async def _split(workflow: Workflow[Any], root: BranchState, envelope: Envelope) -> tuple[_Split, list[str]]:
+    """For a plan with as many tasks as the planner is told that the money buys."""
+    estimates, problems = await estimate(workflow, _TASK, envelope, root), []
+    funder = Funder(workflow.funding, envelope, estimates, root.run_state)
     try:
-        return (await check_funding(workflow, _TASK, root, envelope)).needs, []
+        check_affordable(funder, root)
     except RunNotPermitted as refused:
-        funding = await check_funding(workflow, _TASK, root, Envelope.uncapped())
-        return funding.needs, [f"The run would be refused. {refused.refusal}"]
+        problems.append(f"The run would be refused. {refused.refusal}")
+    reserve, planner = funder.first_split()
+    root.open("reserve", reserve)
+    shares = []
+    if planner is not None:
+        funder.planned(tasks := [TaskState(number + 1) for number in range(funder.tasks_affordable())])
+        shares = funder.shares([planned for _, planned in funder.order(tasks)], funder.width(Workers()), Workers())
+        if planner < (least := to_pico(estimates.least_plan)):
+            problems.append(f"Planning needs up to {shown(least)} and has {shown(planner)}; give it a larger share.")
+    return _Split(planner, reserve, shares or [root.account.available or 0]), problems
 
 
 def _calls(root: BranchState, route: Route, agent: Agent[str], context: int, reply: int) -> _Calls:
-    settings = settings_of(root, agent)
+    settings, limit = settings_of(root, agent), agent.max_tokens or reply
 
     def call(*, cache: bool, read: int = 0) -> _Call:
         request = Request(route.request_prefix(settings, PrefixVariant("all" if cache else "default")))
         request.anchor(with_margin(context), context)
-        call = PendingCall(root, route, request, settings.max_tokens, settings.min_tokens, None)
+        call = PendingCall(root, route, request, limit, min(limit, USEFUL_TOKENS), None)
         usage = Usage(
             context, reply, read, context - read if request.billing.cache and (cache or route.name != _UNNAMED) else 0
         )

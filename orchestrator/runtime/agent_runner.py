@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 from earmark.agents.agent import Agent, prepared
 from earmark.agents.callbacks import FAULTS
 from earmark.agents.context import Context
+from earmark.agents.continuation import can_be_continued, last_reply, marked_as_cut_off
 from earmark.agents.errors import GuardRefused, RunNotPermitted, Stopped
 from earmark.agents.findings import gather
 from earmark.agents.host import Settings
@@ -35,21 +36,24 @@ _COMPLETED = Refusal(COMPLETED)
 class BranchHost:
     """The `AgentHost` of one branch."""
 
-    __slots__ = ("branch",)
+    __slots__ = ("_task", "branch")
 
     def __init__(self, branch: BranchState) -> None:
         self.branch = branch
+        self._task: int | None = None
 
     def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
         if self.branch.role:
             self.branch.adopt_limits(settings.limits)
-        return Conversation(self.branch, settings, messages)
+        self._task = len(messages) - 1 if self._task is None else self._task  # it stays the task after a handoff
+        return Conversation(self.branch, settings, messages, task=self._task)
 
     async def spawn(
         self, agent: Agent[OutputT], task: str, usd: Amount | None, cut_short: list[str]
     ) -> AgentResult[OutputT]:
         state, messages = self.branch, opening_messages(task)
         child = open_for_agent(state, agent, messages, usd)
+        child.end_by(state.tools_deadline)
         try:
             result = await run_agent(child, agent, messages, task)
         except asyncio.CancelledError:
@@ -162,6 +166,8 @@ def _result(
         if isinstance(error, GuardRefused):  # the guards last passed the prompt that led to the newest reply
             newest = max((index for index, each in enumerate(work) if isinstance(each, Reply)), default=0)
             text = _findings(agent, work[:newest])
+        elif agent.output_type is str and (draft := last_reply(work)) and can_be_continued(draft):
+            output = marked_as_cut_off(draft.text)
     return AgentResult(
         path=state.path,
         role=state.role,

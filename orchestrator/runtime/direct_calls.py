@@ -7,7 +7,7 @@ from typing import Any
 
 from typing_extensions import TypedDict
 
-from earmark.agents.agent import Agent, prepared
+from earmark.agents.agent import DEFAULT_TOKENS, Agent, prepared
 from earmark.agents.context import Context
 from earmark.agents.errors import Stopped
 from earmark.agents.host import Model
@@ -69,7 +69,9 @@ def _as_agent(
     agent = Agent(model, output_type=output_type, name="call", **settings)
     if journal := state.run_state.journal:
         parts = prepared(agent).fingerprint_parts
-        asked = fingerprint.digest(parts, fingerprint.of_messages(messages), agent.max_tokens, agent.effort)
+        asked = fingerprint.digest(
+            parts, fingerprint.of_messages(messages), agent.max_tokens or DEFAULT_TOKENS, agent.effort
+        )
         messages = RecordedMessages(journal, state.path, messages, journal.thread(state.path, asked))
     return agent, messages
 

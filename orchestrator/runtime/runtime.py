@@ -66,6 +66,8 @@ class EnvelopeOptions(TypedDict, total=False):
     deps: object
     """Whatever the tools need. They get it as `context.deps`."""
     deadline_s: float | None
+    patient: bool
+    """Whether to use a provider's cheaper, slower tier where it has one."""
     limits: Limits | None
     observer: CallCostObserver | None
     policy: Policy | None
@@ -246,6 +248,7 @@ class Runtime:
             asked_cap=cap,
             deadline=None if deadline_s is None else now() + deadline_s,
             streams_text=streams_text,
+            patient=bool(options.get("patient")),
             limits=narrow(self._limits, options.get("limits")),
             routes=self._routes,
             guards=self._guards,

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
@@ -28,8 +29,12 @@ from earmark.orchestrator.runtime.state.lifetime import CANCELLED, now
 from earmark.orchestrator.runtime.state.run import RunState
 from earmark.orchestrator.runtime.state.settings import RunSettings
 from earmark.orchestrator.runtime.workflow import Workflow
+from earmark.orchestrator.runtime.workflow.estimates import check_affordable, estimate
+from earmark.orchestrator.runtime.workflow.funder import Funder
 from earmark.orchestrator.runtime.workflow.local_executor import LocalExecutor
-from earmark.orchestrator.runtime.workflow.team import Question, check_funding
+from earmark.orchestrator.runtime.workflow.progress import WorkSoFar
+from earmark.orchestrator.runtime.workflow.question import Question
+from earmark.orchestrator.runtime.workflow.tasks import RoleOutcome
 from earmark.orchestrator.store import journal as stored
 from earmark.orchestrator.store import runs
 from earmark.orchestrator.store.database import Database, StoreUnavailable
@@ -83,9 +88,18 @@ class Activities:
     async def _prepare(self, order: Order) -> Start:
         async def fund(root: BranchState, journal: Journal, question: Question) -> Start:
             self._check_unchanged(order, question)
-            funding = await check_funding(self._workflow, question, root, order.as_envelope())
+            workflow, estimates = self._workflow, await estimate(self._workflow, question, order.as_envelope(), root)
+            check_affordable(Funder(workflow.funding, order.as_envelope(), estimates, root.run_state), root)
             earlier = [each for path, each in journal.branches.items() if parent_of(path) == ROOT]
-            return Start(funding, None, root.chain.limits.max_children, root.account.spent, earlier)
+            return Start(
+                estimates,
+                None,
+                root.chain.limits.max_children,
+                root.account.spent,
+                earlier,
+                workflow.rounds,
+                workflow.synthesis_s,
+            )
 
         return await self._on_whole_run(order, fund)
 
@@ -121,7 +135,7 @@ class Activities:
         beating = asyncio.create_task(_beat(assignment.order.heartbeat_s / 4))
         try:
             if (journal := await self._take(assignment)) is None:
-                return Report(runs.LOST.code)
+                return Report(RoleOutcome(runs.LOST.code))
             try:
                 return await self._act(assignment, journal)
             finally:
@@ -134,7 +148,7 @@ class Activities:
         plans = self._plans(order.application.claim.token)
         paths = [
             *(path for path in task_list.plans if path not in plans),
-            *(job.path for job in task_list.jobs if job.path),
+            *(task.path for task in task_list.tasks if task.path),
         ]
         saved, past = await self._apply(
             order, lambda db, _: (rules.question(db, claim), rules.others(db, claim, paths))
@@ -143,27 +157,26 @@ class Activities:
         try:
             self._check_unchanged(order, question)
         except RunNotPermitted as changed:
-            return Report(changed.reason, sum(row.charge for row in journal.rows))
+            return Report(RoleOutcome(changed.reason), sum(row.charge for row in journal.rows))
         results = plans | self._results(Journal(self._store, claim, past))
         plans.update({path: results[path] for path in task_list.plans})
         requests = CoordinatorRequests(self._settings(order), journal, assignment)
         run = RunState.stored(requests.settings, journal, assignment.share, assignment.extra, assignment.cap)
         async with lifecycle.running(run) as root:
             branch = _branch(root, journal, assignment, requests)
-            role = _run_role(LocalExecutor(self._workflow, question, results), branch, assignment)
-            report = await _until_stopped(branch, role)
-        if report.reason in (runs.LOST.code, "store_unavailable") and activity.info().attempt < _TRIES_WITHOUT_STORE:
+            executor = LocalExecutor(self._workflow, question, WorkSoFar(self._workflow, question, results))
+            outcome = await _until_stopped(branch, _run_role(executor, branch, assignment))
+        if outcome.reason in (runs.LOST.code, "store_unavailable") and activity.info().attempt < _TRIES_WITHOUT_STORE:
             raise TryElsewhere
         ask = requests.close(run.waiting)
-        report.spent, report.ask = branch.account.spent, ask if report.reason == WAITING else None
-        return report
+        return Report(outcome, branch.account.spent, ask if outcome.reason == WAITING else None, list(run.notes))
 
     async def _evict(self, assignment: Assignment) -> Report:
         """Take a branch from an activity that never reported, and say what it has cost."""
         if (journal := await self._take(assignment)) is None:
-            return Report(runs.LOST.code, assignment.share)
+            return Report(RoleOutcome(runs.LOST.code), assignment.share)
         await self._let_go(assignment.order, journal)
-        return Report("evicted", sum(row.charge for row in journal.rows))
+        return Report(RoleOutcome("evicted"), sum(row.charge for row in journal.rows))
 
     async def _conclude(self, ending: Ending) -> Start:
         async def conclude(root: BranchState, journal: Journal, question: Question) -> Start:
@@ -173,8 +186,11 @@ class Activities:
             run.note_ran_out(ending.ran_out)
             if ending.why or not run.results.get(SYNTHESIZER):
                 root.stop(Refusal(*ending.why) if ending.why else _NO_SYNTHESIS)
-            executor = LocalExecutor(self._workflow, question, run.results)
-            lifecycle.record_result(run, executor.result(root, ending.task_list))
+            for note in ending.notes:
+                run.note(note)
+            lifecycle.record_result(
+                run, WorkSoFar(self._workflow, question, run.results).result(root, ending.task_list)
+            )
             summary = lifecycle.summary_of(run)
             await self._apply(ending.order, partial(runs.release, claim=journal.claim, summary=summary))
             return Start()
@@ -200,7 +216,12 @@ class Activities:
 
     def _settings(self, order: Order) -> RunSettings:
         claim, feature = order.application[:2]
-        names: Any = {"run_id": claim.run, "tenant": claim.tenant or None, "feature": feature or None}
+        names: Any = {
+            "run_id": claim.run,
+            "tenant": claim.tenant or None,
+            "feature": feature or None,
+            "patient": order.patient,
+        }
         return self._runtime._settings(
             order.application.cap, names | {"deps": self._deps, "limits": Limits(**order.limits)}
         )
@@ -243,16 +264,16 @@ def _branch(root: BranchState, journal: Journal, assignment: Assignment, request
     return branch
 
 
-async def _run_role(executor: LocalExecutor, branch: BranchState, assignment: Assignment) -> Report:
+async def _run_role(executor: LocalExecutor, branch: BranchState, assignment: Assignment) -> RoleOutcome:
     if assignment.role == PLANNER:
-        planned = await executor.plan(branch, assignment.task_list, assignment.number)
-        return Report(planned.reason, jobs=planned.jobs if len(planned.jobs) <= _MAX_TASKS else [])
+        outcome = await executor.plan(branch, assignment.task_list, assignment.number)
+        return outcome if len(outcome.tasks) <= _MAX_TASKS else replace(outcome, tasks=[])
     if assignment.role == WORKER:
-        return Report(await executor.work(branch, assignment.number, assignment.task_list))
-    return Report(await executor.synthesize(branch, assignment.task_list))
+        return await executor.work(branch, assignment.number, assignment.task_list)
+    return await executor.synthesize(branch, assignment.task_list)
 
 
-async def _until_stopped(branch: BranchState, role: Coroutine[Any, Any, Report]) -> Report:
+async def _until_stopped(branch: BranchState, role: Coroutine[Any, Any, RoleOutcome]) -> RoleOutcome:
     """A cancelled role still reports. One whose process is shutting down finishes its call, and moves to another."""
     work, shutdown = asyncio.create_task(role), asyncio.create_task(activity.wait_for_worker_shutdown())
     try:

@@ -43,6 +43,7 @@ class SubmitOptions(TypedDict, total=False):
     feature: str | None
     run_id: str | None
     deadline_s: float | None
+    patient: bool
     limits: Limits | None
     history: Sequence[Message]
     attachments: Sequence[Attachment]
@@ -96,6 +97,7 @@ class Cluster(Generic[OutputT]):
         routes = self._runtime._settings(0, {}).routes
         for role in self._workflow.agents:  # a missing key shows now, and no heartbeat waits for an SDK to load
             routes[role.model]
+        coordinator.FUNDING_POLICIES[self.queue] = self._workflow.funding
         activities = Activities(self._runtime, self._store, self._workflow, deps)
         agents = Worker(
             self._client,
@@ -144,7 +146,7 @@ class Cluster(Generic[OutputT]):
         limits = (options.get("limits") or Limits()).model_dump(mode="json", exclude_unset=True)
         parts = {name: str(part) if isinstance(part, Decimal) else part for name, part in asdict(envelope).items()}
         timing = (options.get("deadline_s"), self._heartbeat_s)
-        order = Order(application, self.queue, parts, limits, *timing, admission.cap, admission.extra)
+        order = Order(application, self.queue, parts, limits, *timing, admission.cap, admission.extra, run.patient)
         try:
             journal.write(entries=[journal.entry(ROOT, GOAL, [to_saved(message) for message in messages])])
             await store._backend.apply(lambda db, _: None, application.claim.tenant, application.claim.run)

@@ -15,6 +15,7 @@ from earmark.agents.errors import RunNotPermitted
 from earmark.agents.roles import WORKER
 from earmark.guards import Limits
 from earmark.orchestrator.budget.money import Pico
+from earmark.orchestrator.funding import FundingPolicy
 from earmark.orchestrator.ledger import Account
 from earmark.orchestrator.runtime.resume.recovery import Recovery
 from earmark.orchestrator.runtime.state.branch import BranchState
@@ -22,11 +23,14 @@ from earmark.orchestrator.runtime.state.lifetime import CANCELLED
 from earmark.orchestrator.runtime.state.run import RunState
 from earmark.orchestrator.runtime.state.settings import RunSettings
 from earmark.orchestrator.runtime.workflow.driver import WorkflowDriver
-from earmark.orchestrator.runtime.workflow.tasks import PlanOutcome, TaskList
+from earmark.orchestrator.runtime.workflow.funder import Funder
+from earmark.orchestrator.runtime.workflow.tasks import RoleOutcome, TaskList
 from earmark.orchestrator.temporal import payloads
 from earmark.orchestrator.temporal.payloads import Ask, Assignment, Ending, Order, Report, Start, pack, unpack
 
 NAME = "earmark.run"
+FUNDING_POLICIES: dict[str, FundingPolicy] = {}
+"""By task queue. Temporal makes the coordinator itself, so a worker process leaves its policy here."""
 _MAX_AT_ONCE, _MAX_EVENTS, _LAST_EVENTS = 1_000, 40_000, 48_000
 """Temporal allows 2,000 activities at once, and terminates a workflow at 51,200 events."""
 _REPORTING_S = 2
@@ -85,18 +89,19 @@ class Coordinator:
     async def _conduct(self) -> list[str] | None:
         order = self._order
         start = unpack(Start, await self._control("earmark.prepare", pack(order)))
-        if start.funding is None:
+        if start.estimates is None:
             return list(start.refusal or ())
         root = self._root = self._tree_of_shares(start)
-        driver = WorkflowDriver(root, order.as_envelope(), start.funding, self)
+        policy = FUNDING_POLICIES.get(order.queue) or FundingPolicy()
+        driver = WorkflowDriver(root, Funder(policy, order.as_envelope(), start.estimates, root.run_state), self)
         try:
-            await driver.run()
+            await driver.run(start.rounds, start.synthesis_s)
         except* (
             RunNotPermitted
         ) as refused:  # left alone, it would fail the workflow task, which Temporal retries for ever
             root.interrupt(cast(RunNotPermitted, refused.exceptions[0]).refusal)
         why = (root.stop_reason.code, root.stop_reason.message) if root.stop_reason else None
-        ending = Ending(order, driver.task_list, why, sorted(root.run_state.ran_out))
+        ending = Ending(order, driver.task_list, why, sorted(root.run_state.ran_out), list(root.run_state.notes))
         return list(unpack(Start, await self._control("earmark.conclude", pack(ending))).refusal or ()) or None
 
     def _tree_of_shares(self, start: Start) -> BranchState:
@@ -112,17 +117,16 @@ class Coordinator:
             root.interrupt(CANCELLED)
         return root
 
-    async def plan(self, branch: BranchState, task_list: TaskList, most: int) -> PlanOutcome:
-        report = await self._perform(branch, task_list, most)
-        return PlanOutcome(report.reason, report.jobs)
+    async def plan(self, branch: BranchState, task_list: TaskList, affordable: int) -> RoleOutcome:
+        return await self._perform(branch, task_list, affordable)
 
-    async def work(self, branch: BranchState, number: int, inputs: TaskList) -> str:
-        return (await self._perform(branch, inputs, number)).reason
+    async def work(self, branch: BranchState, number: int, inputs: TaskList) -> RoleOutcome:
+        return await self._perform(branch, inputs, number)
 
-    async def synthesize(self, branch: BranchState, task_list: TaskList) -> str:
-        return (await self._perform(branch, task_list, 0)).reason
+    async def synthesize(self, branch: BranchState, task_list: TaskList) -> RoleOutcome:
+        return await self._perform(branch, task_list, 0)
 
-    async def _perform(self, branch: BranchState, task_list: TaskList, number: int) -> Report:
+    async def _perform(self, branch: BranchState, task_list: TaskList, number: int) -> RoleOutcome:
         opened = branch.earlier.opened if branch.earlier else workflow.time() + number * (branch.role == WORKER) / 1e6
         assignment = Assignment(self._order, cast(Any, branch.role), branch.path, branch.key, opened, task_list, number)
         assignment.deadline = branch.deadline
@@ -130,10 +134,10 @@ class Coordinator:
         told, report = len(branch.adaptations), None
         while report is None or report.ask:
             if branch.stop_reason or (report and branch.is_late):
-                report = Report(branch.interruption().code)
+                report = Report(RoleOutcome(branch.interruption().code))
                 break
             if not branch.account.is_reserve and workflow.info().get_current_history_length() > _MAX_EVENTS:
-                report = Report("temporal_history_full")
+                report = Report(RoleOutcome("temporal_history_full"))
                 break
             assignment.share, assignment.cap = branch.account.cap, branch.run_state.account.cap
             assignment.adapted, told = [each[1:] for each in branch.adaptations[told:]], len(branch.adaptations)
@@ -141,8 +145,8 @@ class Coordinator:
             report = await self._launch(branch, assignment)
             if report.ask:
                 assignment.extra = await self._answer(branch, report.ask, assignment, decisions)
-        await branch.close(report.reason)
-        return report
+        await branch.close(report.outcome.reason)
+        return report.outcome
 
     async def _launch(self, branch: BranchState, assignment: Assignment) -> Report:
         handle = workflow.start_activity(
@@ -162,11 +166,13 @@ class Coordinator:
         try:
             report = unpack(Report, await handle)
         except (ActivityError, asyncio.CancelledError):
-            report = Report("agent_error")
-        if branch.stop_reason and report.reason in ("agent_error", CANCELLED.code):
-            report.reason = branch.stop_reason.code
+            report = Report(RoleOutcome("agent_error"))
+        if branch.stop_reason and report.outcome.reason in ("agent_error", CANCELLED.code):
+            report.outcome.reason = branch.stop_reason.code
         if report.spent is None:  # whatever it may have spent must not be given to anyone else
             report.spent = unpack(Report, await self._control("earmark.evict", pack(assignment))).spent
+        for note in report.notes:
+            branch.run_state.note(note)
         branch.account.charge((report.spent or 0) - branch.account.spent)
         return report
 
@@ -187,8 +193,11 @@ class Coordinator:
             branch.account.top_up(amount)
             return amount
         elif top_up_source:
-            find = top_up_source.rebalance if ask.kind == "rebalance" else top_up_source.skip_optional
-            asking = asyncio.create_task(find(branch, ask.amount))
+            asking = asyncio.create_task(
+                top_up_source.rebalance(branch, ask.amount, is_urgent=ask.is_urgent)
+                if ask.kind == "rebalance"
+                else top_up_source.skip_optional(branch, ask.amount)
+            )
             await _until(branch, asking.done)
             if asking.cancel() or not asking.result():
                 assignment.declined.append(ask.occasion)

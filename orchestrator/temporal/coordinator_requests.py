@@ -36,8 +36,8 @@ class CoordinatorRequests:
             return Ask("approval" if any(isinstance(need, Approval) for need in needs) else "money")
         return self._ask
 
-    async def rebalance(self, worker: BranchState, amount: Pico) -> bool:
-        return self._stop_for(Ask("rebalance", amount, f"rebalance {worker.steps}"), worker)
+    async def rebalance(self, worker: BranchState, amount: Pico, *, is_urgent: bool) -> bool:
+        return self._stop_for(Ask("rebalance", amount, f"rebalance {worker.steps} {is_urgent}", is_urgent), worker)
 
     async def skip_optional(self, worker: BranchState, amount: Pico) -> bool:
         return self._stop_for(Ask("skip_optional", amount, f"skip_optional {worker.steps}"), worker)

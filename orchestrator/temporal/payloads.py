@@ -8,8 +8,9 @@ from pydantic import TypeAdapter
 
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.money import Pico
+from earmark.orchestrator.funding import Estimates
 from earmark.orchestrator.runtime.resume.recovery import EarlierBranch
-from earmark.orchestrator.runtime.workflow.tasks import Funding, TaskList, TaskState
+from earmark.orchestrator.runtime.workflow.tasks import RoleOutcome, TaskList
 from earmark.orchestrator.store.runs import RunRequest
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class Order:
     heartbeat_s: float
     cap: Pico | None
     extra: Pico
+    patient: bool = False
 
     def as_envelope(self) -> Envelope:
         return Envelope.uncapped(workers=self.envelope["workers"]) if self.cap is None else Envelope(**self.envelope)
@@ -54,11 +56,13 @@ def control_queue(queue: str) -> str:
 class Start:
     """What a run starts from, or why it can't start or end."""
 
-    funding: Funding | None = None
+    estimates: Estimates | None = None
     refusal: tuple[str, str] | None = None
     max_children: int = 1
     spent: Pico = 0
     earlier: list[EarlierBranch] = field(default_factory=list)
+    rounds: int = 1
+    synthesis_s: float | None = None
 
 
 @dataclass(slots=True)
@@ -88,15 +92,17 @@ class Ask:
     kind: Literal["rebalance", "skip_optional", "top_up", "money", "approval"]
     amount: Pico = 0
     occasion: str = ""
+    is_urgent: bool = True
 
 
 @dataclass(slots=True)
 class Report:
-    reason: str
+    outcome: RoleOutcome
     spent: Pico | None = None
     """By the branch, over all its attempts. None if it could not be found out."""
-    jobs: list[TaskState] = field(default_factory=list)
     ask: Ask | None = None
+    notes: list[str] = field(default_factory=list)
+    """For the run's result. They name models and causes, and quote no text."""
 
 
 @dataclass(slots=True)
@@ -105,6 +111,7 @@ class Ending:
     task_list: TaskList
     why: tuple[str, str] | None
     ran_out: list[str]
+    notes: list[str]
 
 
 def pack(value: object) -> dict[str, Any]:

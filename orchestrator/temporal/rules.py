@@ -15,6 +15,9 @@ from earmark.orchestrator.store.leases import Lease
 from earmark.orchestrator.store.runs import Claim
 from earmark.orchestrator.temporal.payloads import GOAL, HOLD_S, NEEDS, Order
 
+_USED = {"used": True}
+"""What is left under a format 1 id, so that its call is not listed as waiting again."""
+
 
 def keep_held(db: Database, now: float, lease: Lease, order: Order) -> bool:
     """Renew the run's hold on its tenant. If Temporal was away so long that it lapsed, hold it again if that can be."""
@@ -68,9 +71,11 @@ def decision(db: Database, run: str, tenant: str, approval: Approval) -> Any:
     call = {"agent": approval.agent, "tool": approval.tool, "arguments": decode(to_json(approval.arguments))}
     for need in _stored_needs(db, run, tenant):
         if "#" in need.get("id", "") and call.items() <= need.items():
-            move = "UPDATE journal SET key = ? WHERE run = ? AND tenant = ? AND path = ? AND key = ? RETURNING data"
-            if moved := db.one(move, _decision_key(approval.id), run, tenant, ROOT, _decision_key(need["id"])):
-                return decode(moved[0])
+            found = recorded(db, run, tenant, _decision_key(need["id"]))
+            if found and found != _USED:
+                record_decision(db, run, tenant, approval.id, found)
+                record_decision(db, run, tenant, need["id"], _USED)
+                return found
     return None
 
 

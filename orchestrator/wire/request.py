@@ -1,5 +1,6 @@
 """A request that grows one message at a time, and always knows a bound on its input."""
 
+import copy
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -175,6 +176,13 @@ class Request:
         while self.anchors[-1].items > items:
             self.anchors.pop()
         self._opaque = tuple([position for position in self._opaque if position <= items])
+
+    def up_to(self, items: int) -> "Request":
+        """A copy with only its first messages."""
+        copied = copy.copy(self)
+        copied.anchors, copied._sizes, copied._prompt_text = self.anchors[:], self._sizes[:], None
+        copied.truncate(items)
+        return copied
 
     def vary(self, prefix: RequestPrefix) -> None:
         """Change only the tool choice, the tier or the caching. It leaves no cache points."""

@@ -25,7 +25,8 @@ async def answers(move, *tools, **options):
     result = await Runtime().run(Agent(model, tools=tools), "Go.", "5", **options)
     assert result.output == "Done."
     [results] = [message.results for message in result.messages if isinstance(message, ToolResults)]
-    assert [line.text for line in prompts[1].lines if line.role == "tool"] == [each.text for each in results]
+    shown = [line.text.partition("\n[read_earlier(")[0] for line in prompts[1].lines if line.role == "tool"]
+    assert shown == [each.text for each in results]
     return results
 
 

@@ -169,8 +169,8 @@ async def test_a_second_pass_over_a_file_in_shifted_windows_is_no_progress():
 async def test_one_warning_comes_just_before_the_stop():
     agent, prompts = await play(itertools.repeat(use("look")), look)
     assert agent.stop_reason == "prompt_loop"
-    assert [prompt.text.count(WARNING) for prompt in prompts] == [0, 0, 0, 1]
-    assert [adaptation.kind for adaptation in agent.adaptations] == ["warned_of_loop"]
+    assert [prompt.text.count(WARNING) for prompt in prompts] == [0, 0, 0, 1, 1]
+    assert [adaptation.kind for adaptation in agent.adaptations] == ["warned_of_loop", "wrote_up"]
     assert "The same as ever." in agent.text
 
 
@@ -180,7 +180,7 @@ async def test_one_warning_comes_just_before_a_stop_for_no_progress():
 
     agent, prompts = await play((use("fetch", number=n) for n in range(50)), fetch)
     assert agent.stop_reason == "no_progress"
-    assert [prompt.text.count(WARNING) for prompt in prompts] == [0] * 12 + [1]
+    assert [prompt.text.count(WARNING) for prompt in prompts] == [0] * 12 + [1, 1]
 
 
 async def test_a_model_that_heeds_the_warning_finishes():

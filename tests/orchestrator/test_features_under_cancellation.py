@@ -54,10 +54,8 @@ def relay():
     return ping
 
 
-def crew(**options):
-    return Workflow(
-        agent(kind=Architect), agent(kind=Worker, tools=[dig], **options), agent(kind=Synthesizer), rounds=999
-    )
+def crew(tools=(dig,)):
+    return Workflow(agent(kind=Architect), agent(kind=Worker, tools=tools), agent(kind=Synthesizer), rounds=999)
 
 
 def endless(prompt):
@@ -95,7 +93,7 @@ FEATURES = {
     ),
     "handoff": Feature(relay, charged(provider="openai")),
     "helpers": Feature(lambda: agent(tools=[recruit]), charged(agent="agent/agent")),
-    "plan graph with review": Feature(lambda: crew(max_steps=1), charged(agent="planner-2")),
+    "plan graph with review": Feature(lambda: crew(tools=()), charged(agent="planner-2")),
     "priced tool": Feature(lambda: agent(tools=[buy]), charged(provider="tool")),
     "approval": Feature(lambda: agent(tools=[risk]), sent("FACT-"), run={"approver": lambda approval: Approve()}),
     "attachments": Feature(lambda: agent(tools=[dig]), sent("application/pdf"), run={"attachments": FILES}),

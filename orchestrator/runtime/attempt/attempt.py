@@ -24,13 +24,13 @@ async def attempt(call: PendingCall) -> Reply:
     try:
         quote = await call.quote()
         route, request = call.route, call.request
-        await check_guards(state, call.kind, route.name, quote, request, call.failures)
-        hold = Hold(state, _row(call, quote))
+        await check_guards(state, call.kind, route.name, quote, request, call.failures, is_write_up=call.is_write_up)
+        hold = Hold(state, _row(call, quote), backs_off=call.may_retry)
         await hold.announce()
         limit = hold.row.output_limit  # a gateway's store may have lowered it
         if route.via_gateway:
             request.labels = _labels(call, quote)
-        timeout_s, send, sent_at = state.chain.limits.call_timeout_s, call.transport.send, time.time()
+        timeout_s, send, sent_at = call.timeout_s, call.transport.send, time.time()
         call.answer = await hold.send(timeout_s, call.throttle, send, request, limit, call.sink)
         usage, is_plausible, reply = route.read(request, limit, call.answer.body)
         _settle(call, hold, usage, is_plausible, sent_at)

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from earmark.agents.agent import DEFAULT_TOKENS
+from earmark.agents.agent import DEFAULT_TOKENS, USEFUL_TOKENS
 from earmark.agents.errors import SetupError, Stopped
 from earmark.agents.messages import Reply
-from earmark.agents.prepared import USEFUL_TOKENS
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.providers import gateway_headers
 from earmark.orchestrator.providers.route import Route

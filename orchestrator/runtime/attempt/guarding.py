@@ -11,7 +11,14 @@ from earmark.orchestrator.wire.request import Request
 
 
 async def check_guards(
-    state: BranchState, kind: Kind, model: str, quote: Quote, request: Request | None = None, attempt: int = 0
+    state: BranchState,
+    kind: Kind,
+    model: str,
+    quote: Quote,
+    request: Request | None = None,
+    attempt: int = 0,
+    *,
+    is_write_up: bool = False,
 ) -> None:
     """Raises `RunNotPermitted` unless every guard agrees."""
     state.check_open()
@@ -41,6 +48,7 @@ async def check_guards(
         turns=history.turns,
         idle_steps=history.idle_steps,
         progress=history.progress,
+        is_write_up=is_write_up,
     )
     if refusal := chain.check_built_in(call):
         raise state.refuse(refusal)

@@ -32,9 +32,11 @@ ABANDONED = "stream_abandoned"
 class Hold:
     """Creating one places the hold. From then on, `report` must be awaited, whatever happens."""
 
-    __slots__ = ("_admitted", "_sent", "_state", "entries", "reply", "row")
+    __slots__ = ("_admitted", "_backs_off", "_sent", "_state", "entries", "reply", "row")
 
-    def __init__(self, state: BranchState, row: Row) -> None:
+    def __init__(self, state: BranchState, row: Row, *, backs_off: bool = True) -> None:
+        """`backs_off` says that a 429 means that the provider is being called too fast."""
+        self._backs_off = backs_off
         state.check_open()
         try:
             state.account.hold(row)
@@ -97,7 +99,7 @@ class Hold:
                     self._sent = True
                     return await work(*arguments)
                 except CallFailed as failure:
-                    if throttle and failure.reason == "rate_limited":
+                    if throttle and self._backs_off and failure.reason == "rate_limited":
                         failure.was_crowded = throttle.back_off(failure.retry_after_s or state.chain.limits.backoff_s)
                     raise
                 finally:

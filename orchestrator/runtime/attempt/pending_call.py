@@ -30,11 +30,11 @@ class PendingCall:
     kind: Kind = "text"
     sink: ChunkSink | None = None
     holder: object = None
-    """What stands for this call while it has the turn, if not the draft itself."""
+    """What stands for this call while it has the call lock, if not this object."""
     record: Callable[[Reply], Sequence[Entry]] | None = None
     """What a store is to keep of the reply, so that it is never bought twice."""
-    sparing = True
-    """Whether to leave money for a second attempt."""
+    is_step = may_retry = True
+    is_write_up = False
 
     unmetered_ceiling: Pico = 0
     """The part of its hold that is for hosted tools whose cost the usage doesn't show."""
@@ -57,6 +57,14 @@ class PendingCall:
         self.max_tokens, self.min_tokens, self.ceiling = max_tokens, min_tokens, ceiling
         self.transport: Sender = route.transport
         self.throttle: Throttle | None = route.throttle
+
+    @property
+    def can_count(self) -> bool:
+        return self.route.countable and self.route.transport.can_count
+
+    @property
+    def timeout_s(self) -> float:
+        return self.state.chain.limits.call_timeout_s
 
     def count_failure(self) -> None:
         self.failures += 1
@@ -124,12 +132,19 @@ class PendingCall:
             if left is None or 2 * quote.hold <= left or (20 * caution < left and not decides):
                 return quote
         state = (request.prefix, len(request.items), request.size)
-        if route.unpriced or request.billing.unbounded or not (route.countable and route.transport.can_count):
+        if route.unpriced or request.billing.unbounded or not self.can_count:
             return quote
         is_hopeless = left is not None and not always and self.floor * quote.per_output > left
         if state != self._counted and not is_hopeless:
             self._counted = state
-            await check_guards(self.state, "count", route.name, Quote(input_bound=quote.input_bound), request)
+            await check_guards(
+                self.state,
+                "count",
+                route.name,
+                Quote(input_bound=quote.input_bound),
+                request,
+                is_write_up=self.is_write_up,
+            )
             if count := await route.transport.count(request):
                 request.anchor(
                     with_margin(count) if request.is_opaque else min(request.bound, with_margin(count)), count
@@ -137,18 +152,26 @@ class PendingCall:
         return self.price()
 
     def lowered(self, quote: Quote) -> Quote:
-        """Hold at most half of what is left, so that one lost attempt is not the end, unless that is too cramped."""
+        """The quote at an output limit that the money covers."""
         left, available = self.spendable, self.state.account.available
         if left is None or quote.unpriced:
             return quote
         limit = min(quote.limit, quote.output_within(left))
-        if self.sparing and available is not None:
-            room = self.floor if self.state.needs_two_attempts else 2 * self.floor
-            limit = min(limit, max(quote.output_within(available // 2), room))
+        if available is not None:
+            limit = self.sparing(limit, quote.output_within(available // 2))
         if limit < self.floor:
             return quote.at(min(quote.limit, self.floor))
-        if limit < quote.limit:
+        if limit < (expected := min(quote.limit, self.expected_limit)):
             self.state.adapted(
-                "lowered_output_limit", f"from {quote.limit:,} to {limit:,} tokens, with {shown(left)} left"
+                "lowered_output_limit", f"from {expected:,} to {limit:,} tokens, with {shown(left)} left"
             )
         return quote.at(limit)
+
+    @property
+    def expected_limit(self) -> int:
+        """A lower limit than this is recorded as an adaptation."""
+        return self.max_tokens
+
+    def sparing(self, limit: int, for_half: int) -> int:
+        """Hold at most half of what is left, so that one lost attempt is not the end, unless that is too cramped."""
+        return min(limit, max(for_half, 2 * self.floor))

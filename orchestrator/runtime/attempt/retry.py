@@ -21,6 +21,8 @@ async def attempt_with_retries(call: PendingCall) -> Reply:
     try:
         return await attempt(call)
     except CallFailed as failure:
+        if not call.may_retry:
+            raise
         return await _retry(call, failure)
 
 

@@ -1,39 +1,67 @@
 """A conversation on a branch: what stands between an agent's loop and the attempt path."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
-from earmark.agents.errors import Stopped
+import anyio
+
+from earmark.agents.callbacks import FAULTS
+from earmark.agents.errors import GuardRefused, RunNotPermitted, Stopped
 from earmark.agents.host import Settings
-from earmark.agents.messages import Message, Reply, ToolResults, User
+from earmark.agents.messages import Message, Reply, ToolResults
 from earmark.agents.toolbox import not_run
+from earmark.agents.tools import Tool
+from earmark.guards import Refusal
 from earmark.orchestrator import events
 from earmark.orchestrator.budget.money import to_usd
+from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.transport import ChunkSink, StreamChunk
 from earmark.orchestrator.runtime.attempt.retry import attempt_with_retries
-from earmark.orchestrator.runtime.conversation import remedies
-from earmark.orchestrator.runtime.conversation.agent_call import AgentCall, CallDoesNotFit
+from earmark.orchestrator.runtime.conversation import caching, earlier_text
+from earmark.orchestrator.runtime.conversation.agent_call import AgentCall, CallDoesNotFit, Shortage
+from earmark.orchestrator.runtime.conversation.notes import NoteTaker
+from earmark.orchestrator.runtime.conversation.remedies import Remedies
+from earmark.orchestrator.runtime.conversation.timing import Timing
 from earmark.orchestrator.runtime.conversation.transcript import Transcript
 from earmark.orchestrator.runtime.observer import ObserverError
 from earmark.orchestrator.runtime.resume.recorded_messages import RecordedMessages
 from earmark.orchestrator.runtime.resume.replies import RecordedReply, recall_reply
 from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.lifetime import now
 from earmark.orchestrator.store.journal import Entry
 
 _MAX_REMEDIES = 8
 """For one step. After that the defaults apply, whatever the policy would say."""
+_WRITE_UP_AFTER = ("max_steps_exceeded", "prompt_loop", "no_progress")
+_CONTEXT = frozenset[Shortage]({"context"})
+_ALL = frozenset[Shortage]({"context", "money", "low"})
 
 
 class Conversation:
-    __slots__ = ("_call", "_messages", "_reader", "_state", "_transcript", "_warned_at", "records")
-
     def __init__(
-        self, state: BranchState, settings: Settings, messages: list[Message], reader: ChunkSink | None = None
+        self,
+        state: BranchState,
+        settings: Settings,
+        messages: list[Message],
+        reader: ChunkSink | None = None,
+        task: int | None = None,
     ) -> None:
-        self._state, self._messages, self._reader = state, messages, reader
-        self._transcript = Transcript(state.settings.routes[settings.model], settings, messages)
-        self._warned_at = 0
+        """`task` is the place of the agent's task among the messages, if it is not the last."""
+        route, variant = state.settings.routes[settings.model], caching.usual_variant(state, settings)
+        self._state, self._reader, self._schema = state, reader, settings.schema
+        self._transcript = transcript = Transcript(
+            route, settings, messages, variant, task=task, shared_chars=state.siblings.shared_chars
+        )
+        if route.dialect.takes_cache_key and variant.cache in ("marked", "all"):
+            transcript.use_cache_key(caching.cache_key(transcript, state))
         self.records = messages if isinstance(messages, RecordedMessages) else None
+        self.has_more_room = False
+        self._notes = NoteTaker(state, transcript, self.records)
+        self._remedies = Remedies(state, transcript, self._notes, self.records)
+        self._timing, self._cache_lifetime = Timing(state), caching.CacheLifetime()
+        self._warned_at, self._was_told_low = 0, False
+        self._siblings_wait: anyio.Event | None = None
 
     @property
     def is_over(self) -> bool:
@@ -41,54 +69,106 @@ class Conversation:
 
     @property
     def position(self) -> int:
-        return len(self._messages)
+        return len(self._transcript.messages)
+
+    @property
+    def tools_deadline(self) -> float | None:
+        return self._state.tools_deadline
+
+    def built_in_tool(self, name: str) -> Tool | None:
+        transcript = self._transcript
+        if name != earlier_text.NAME:
+            return None
+        return earlier_text.tool_over(transcript.messages, transcript.route.tariff.context_window)
+
+    def enforce_schema(self, enforced: bool) -> None:
+        settings, schema = self._transcript.settings, self._schema if enforced else None
+        if schema is not settings.schema:
+            self._transcript.change(settings=replace(settings, schema=schema))
 
     def add(self, message: Message) -> None:
-        self._messages.append(message)
         self._transcript.add(message)
+        if isinstance(message, ToolResults) and (whole := [each.whole for each in message.results if each.whole]):
+            self._transcript.point_to_whole_results()
+            self._state.adapted("clipped_tool_results", f"of {sum(map(len, whole)):,} characters, to their max_chars")
 
     async def reply(self) -> Reply:
-        state = self._state
+        """One step: the recorded reply if there is one, or else a call. A stop with money left ends in a write-up."""
+        state, transcript = self._state, self._transcript
         warned = state.history.idle_steps != self._warned_at and self._warn()
         if self.records is not None and (reply := await self._replayed(self.records)):
             return reply
         if warned:
             state.adapted("warned_of_loop", "one more step like the last would stop it")
-        call, tries = self._next_call(), 0
+        self.has_more_room = False
+        if change := self._cache_lifetime.adjust(transcript, self._timing.begin_step()):
+            state.adapted("changed_caching", change)
+        if transcript.has_findings and self._timing.is_time_to_write_up and not state.stop_reason:
+            return await self._write_up(state.interruption())
+        if self._notes.would_pay:
+            await self._notes.to_save_money()
+        try:
+            if transcript.last is None:
+                self._siblings_wait = await caching.after_first_sibling(transcript, state)
+            return await self._complete(self._new_call())
+        except RunNotPermitted as refused:
+            if refused.reason not in _WRITE_UP_AFTER or not transcript.has_findings or state.stop_reason:
+                raise
+            why = refused.refusal
+        finally:
+            self._let_siblings_start()
+        return await self._write_up(why)
+
+    async def _write_up(self, why: Refusal) -> Reply:
+        """It is no step, and if it fails the agent still ends for the reason that it was stopped."""
+        call = self._new_call()
+        call.write_up(why, is_step=False)
+        call.stop_asking("money")
+        try:
+            return await self._complete(call)
+        except (GuardRefused, ObserverError):
+            raise
+        except FAULTS:
+            raise RunNotPermitted(self._state.stop_reason or why) from None
+
+    async def _complete(self, call: AgentCall) -> Reply:
+        """Make the call, and again after each remedy."""
+        state, tries = self._state, 0
         while True:
+            began, may_flex = now() if state.deadline is not None else 0, True
             try:
-                return self._accept(await attempt_with_retries(call))
+                reply = await attempt_with_retries(call)
+                if not self._ignored_the_write_up(reply):
+                    return self._accept(reply, began)
+                call.is_step = False
+                call.turn_tools_off()
             except CallDoesNotFit as short:
-                changed = tries < _MAX_REMEDIES and await remedies.for_shortage(
-                    state, self._transcript, short, self._messages
-                )
-                if not changed:
-                    call.may_ask -= {short.of}
+                if not (tries < _MAX_REMEDIES and await self._remedies.for_shortage(short)):
+                    call.stop_asking(short.of)
             except ObserverError as error:
                 error.spent = to_usd(call.spent)
-                self._keep(error.reply)
+                self._keep(error.reply, began)
                 raise
             except Stopped as stop:
                 stop.spent = to_usd(call.spent)
-                may_clip = tries < _MAX_REMEDIES
-                if call.delivered or not (changed := remedies.for_failure(state, self._transcript, stop, may_clip)):
+                if call.delivered:
                     raise
-            self._transcript, tries = changed or self._transcript, tries + 1
-            call = self._next_call().following(call)
+                if call.flex_timeout_s and isinstance(stop, CallFailed) and not stop.is_refusal:
+                    state.adapted("left_flex", f"for one call, after {stop.reason}")
+                    may_flex = False
+                elif not await self._remedies.for_failure(stop, may_shrink=tries < _MAX_REMEDIES):
+                    raise
+            may_flex &= call.flex_timeout_s is not None or call.route is not self._transcript.route
+            call, tries = self._new_call(may_flex=may_flex).following(call), tries + 1
 
-    def _warn(self) -> bool:
-        """Tell the model, once, that it is a step away from being stopped as stuck."""
-        history = self._state.history
-        self._warned_at = history.idle_steps
-        if warning := self._state.chain.warning(history):
-            self._transcript.add(User(warning))
-        return bool(warning)
-
-    def _next_call(self) -> AgentCall:
+    def _new_call(self, *, may_flex: bool = True) -> AgentCall:
         state = self._state
+        flex_timeout_s = self._choose_tier(may_flex) if state.settings.patient else None
         self._call = call = AgentCall(state, self._transcript)
-        if state.top_up_source or state.settings.policy is not None:
-            call.may_ask = CallDoesNotFit.KINDS
+        call.was_told_low = self._was_told_low
+        call.may_ask = _ALL if state.top_up_source or state.settings.policy is not None else _CONTEXT
+        if flex_timeout_s:
+            call.use_flex(flex_timeout_s)
         if self._reader or state.settings.streams_text:
             call.kind, call.sink, call.holder = "stream", self._on_chunk, self._reader
         if self._transcript.settings.schema:
@@ -97,7 +177,34 @@ class Conversation:
             call.record = partial(self._entries, self.records)
         return call
 
+    def _choose_tier(self, may_flex: bool) -> float | None:
+        """For a patient run. Returns the timeout of a call on the flex tier, or None for the standard one."""
+        transcript, route = self._transcript, self._transcript.route
+        if not route.flex_tier:
+            self._state.run_state.note(f"{route.name} has no flex tier, so its calls were made at the standard price.")
+        has_choice = may_flex and route.flex_tier and "service_tier" not in transcript.settings.extra_body
+        timeout_s = self._timing.flex_timeout_s if has_choice else None
+        if has_choice and not timeout_s:
+            self._state.run_state.note("The deadline was too near for the flex tier, so calls took the standard one.")
+        if (tier := route.flex_tier if timeout_s else None) != transcript.variant.tier:
+            transcript.vary(transcript.variant._replace(tier=tier))
+        return timeout_s
+
+    def _warn(self) -> bool:
+        """Tell the model, once, that it is a step away from being stopped as stuck."""
+        history = self._state.history
+        self._warned_at = history.idle_steps
+        if warning := self._state.chain.warning(history):
+            self._transcript.tell(warning)
+        return bool(warning)
+
+    def _let_siblings_start(self) -> None:
+        if self._siblings_wait:
+            self._siblings_wait.set()
+            self._siblings_wait = None
+
     async def _on_chunk(self, chunk: StreamChunk) -> None:
+        self._let_siblings_start()
         if chunk.text and (row := self._call.row):
             if self._state.settings.streams_text:
                 self._state.emit(events.TextDelta, call_id=row.call_id, text=chunk.text)
@@ -105,41 +212,54 @@ class Conversation:
                 self._call.delivered = True
                 await self._reader(chunk)
 
-    def _accept(self, reply: Reply) -> Reply:
-        call = self._call
+    def _ignored_the_write_up(self, reply: Reply) -> bool:
+        return self._call.is_write_up and bool(reply.tool_calls) and not self._transcript.variant.tools_off
+
+    def _accept(self, reply: Reply, began: float) -> Reply:
+        call, state = self._call, self._state
         assert call.row
-        self._messages.append(reply)
-        self._transcript.add_fresh(reply, call.row.input_bound, call.row.output_limit)
+        self._transcript.add_reply(reply, (call.row.input_bound, call.row.output_limit))
+        self._was_told_low = call.was_told_low
+        if state.deadline is not None and state.role:
+            self._timing.end_call(began)
         if call.stop_reason:
-            self._state.adapted("wrote_up", "its last affordable call was a write-up of its findings")
-            self._state.stop(call.stop_reason)
+            state.adapted("wrote_up", f"its findings in its last call, on {call.stop_reason.code}")
+            state.stop(call.stop_reason)
         return reply
 
-    def _keep(self, reply: Reply | None) -> None:
+    def _keep(self, reply: Reply | None, began: float) -> None:
         """A reply that was paid for counts among the findings, even though the agent can't go on from it."""
-        if reply and self._accept(reply).tool_calls:
+        if reply and self._accept(reply, began).tool_calls:
             self.add(ToolResults(not_run(reply.tool_calls, "This call was not run.")))
 
     def _entries(self, records: RecordedMessages, reply: Reply) -> Sequence[Entry]:
         call, row = self._call, self._call.row
         assert row
-        steps, mark = self._state.steps + 1, call.transcript.mark
-        return RecordedReply(reply, steps, mark, row.input_bound, row.output_limit, call.stop_reason).entries(records)
+        if self._ignored_the_write_up(reply):
+            return ()
+        steps, bounds = self._state.steps + call.is_step, (row.input_bound, row.output_limit)
+        return RecordedReply(reply, steps, self._transcript.mark, bounds, call.stop_reason, call.budget_lines).entries(
+            records
+        )
 
     async def _replayed(self, records: RecordedMessages) -> Reply | None:
-        """The reply that this step has already paid for. A write-up is passed over if there is now money to go on."""
-        state, recovery = self._state, self._state.run_state.recovery
-        self._transcript = transcript = remedies.replayed(state, self._transcript, records)
+        """The reply that this step has already paid for. A write-up is passed over if the agent can now go on."""
+        state, transcript, recovery = self._state, self._transcript, self._state.run_state.recovery
+        self._remedies.replay(records)
         has_more_money = bool(recovery and recovery.extra and not state.has_own_share)
-        if not (recorded := recall_reply(records, skip_write_up=has_more_money)):
+        if not (recorded := recall_reply(records, has_more_money=has_more_money)):
             return None
-        records.append(reply := recorded.reply)
-        if recorded.request == transcript.mark:  # the very same request, so its thinking and its usage still hold
-            transcript.add_fresh(reply, recorded.input_bound, recorded.output_limit)
-        else:
-            transcript.add(reply)
-            transcript.last, reply.items = reply, ()
-        state.count_step(at_least=recorded.steps)
+        for line in recorded.budget_lines:
+            self._was_told_low = not self._was_told_low
+            transcript.tell(line)
+        reply, limit = recorded.reply, transcript.settings.max_tokens
+        # Only for the very same request do its thinking and its usage still hold.
+        transcript.add_reply(reply, recorded.bounds if recorded.request == transcript.mark else None)
+        self.has_more_room = (
+            reply.finish == "cut_off" and (limit or transcript.route.largest_output) > recorded.bounds[1]
+        )
+        state.restore_steps(recorded.steps)
+        self._timing.end_call(now())
         if recorded.stop_reason:
             state.stop(recorded.stop_reason)
         if reply.text and self._reader:

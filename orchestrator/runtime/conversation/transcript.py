@@ -1,48 +1,101 @@
 """A conversation as one model is shown it, which may be less than what really happened."""
 
+import copy
 import zlib
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from earmark.agents.host import Settings
 from earmark.agents.messages import Message, Reply, ToolResults, User
-from earmark.agents.text import clip_evenly
 from earmark.orchestrator.providers.route import Route
+from earmark.orchestrator.runtime.conversation import earlier_text
+from earmark.orchestrator.runtime.conversation.clipping import clipped
+from earmark.orchestrator.runtime.conversation.pace import Pace
 from earmark.orchestrator.wire.api import PrefixVariant
 from earmark.orchestrator.wire.request import FRAMING, Request, replay_allowance
 
-_LEAST_CHARS = 200
-"""What is kept of each result, however tight the fit."""
-_WORTH_READING = 1_500
-_USUAL = {False: PrefixVariant(), True: PrefixVariant("all")}
+_PLAIN = PrefixVariant()
+_MANY_RESULTS = 8
+"""A cache marker looks back 20 blocks, and each call with its result is two."""
+
+
+class Shown(NamedTuple):
+    message: Message
+    source: int | None
+    """Its place among the real messages. None for what only the runtime said."""
+    start: int = 0
+    """Its first item in the request."""
 
 
 class Transcript:
-    """Messages and their encoded request, kept in step."""
+    """The real messages, those that are shown, and their encoded request, kept in step."""
 
-    __slots__ = ("_starts", "fallbacks", "has_results", "last", "request", "route", "settings", "shown", "variant")
-
-    def __init__(self, route: Route, settings: Settings, messages: Iterable[Message]) -> None:
-        self.route, self.settings, self.variant = route, settings, _USUAL[bool(settings.cache)]
-        self.request = Request(route.request_prefix(settings, self.variant))
-        self.shown: list[Message] = []
-        self.has_results, self.fallbacks = False, settings.fallbacks
+    def __init__(
+        self,
+        route: Route,
+        settings: Settings,
+        messages: list[Message],
+        variant: PrefixVariant = _PLAIN,
+        *,
+        task: int | None = None,
+        shared_chars: int = 0,
+    ) -> None:
+        """`task` is the place of the message that is never left out. Siblings have `shared_chars` of it in common."""
+        self.route, self.settings, self.messages, self.variant = route, settings, messages, variant
+        self.pace, self.has_results = Pace(), False
         self.last: Reply | None = None
-        """The latest reply of this model, from which its next is forecast."""
-        self._starts: list[int] = []
-        for message in messages:
-            self.add(message)
+        self.shown: list[Shown] = []
+        self.cache_key = b""
+        self._usual, self._task = variant, len(messages) - 1 if task is None else task
+        self._shared_chars = shared_chars
+        self._show(Shown(message, source) for source, message in enumerate(messages))
 
-    def remade(self, route: Route, messages: Iterable[Message]) -> "Transcript":
-        remade = Transcript(route, self.settings, messages)
-        remade.fallbacks = self.fallbacks
-        return remade
+    # Growing
 
     def add(self, message: Message) -> None:
         """Thinking is left out: it is bound to the model and the exact history that it came from."""
+        self.messages.append(message)
+        self._append(message, len(self.messages) - 1)
+        if isinstance(message, ToolResults) and len(message.results) > _MANY_RESULTS and self.variant.cache == "all":
+            self.vary(self.variant, reads_previous=True)
+
+    def tell(self, text: str) -> None:
+        """Say something to the model that is no part of the conversation's record."""
+        self._append(User(text), None)
+
+    def add_reply(self, reply: Reply, bounds: tuple[int, int] | None) -> None:
+        """With the `bounds` on its input and output, it answers this very request, and is kept thinking and all."""
+        request, self.last = self.request, reply
+        if reply.usage:
+            history = (
+                0 if self.pace.usage else request.size_of(0, self._start_of_task) - request.size_of(0, self._first)
+            )
+            cost = self.route.rates(reply.usage).cost(reply.usage)
+            self.pace.add(
+                reply.usage, cost, is_whole=reply.finish == "complete", base_fraction=1 - history / request.size
+            )
+        if bounds is None:
+            reply.items = ()
+            return self.add(reply)
+        anchored = not (request.billing.unbounded or request.billing.server_edits_prompt)
+        used, output = reply.usage[:2] if reply.usage else bounds
+        likely = used if reply.usage else request.likely
+        if anchored:
+            request.anchor(used + FRAMING, likely)  # for notes, which leave this reply out
+        self.shown.append(Shown(reply, len(self.messages), len(request.items)))
+        self.messages.append(reply)
+        for item in reply.items or self.route.api.items(reply):
+            (request.add if anchored else request.add_inspected)(item)
+        reply.items = ()
+        if anchored:
+            slack = sum([FRAMING + replay_allowance(call.arguments) for call in reply.tool_calls], FRAMING)
+            request.anchor(used + output + slack, likely + (output if reply.usage else 0))
+        return None
+
+    def _append(self, message: Message, source: int | None) -> None:
         request = self.request
-        self._starts.append(len(request.items))
-        self.shown.append(message)
+        self.shown.append(Shown(message, source, len(request.items)))
         self.has_results |= isinstance(message, ToolResults)
         add = request.add_inspected if isinstance(message, User) and message.attachments else request.add
         for item in self.route.api.items(message):
@@ -50,66 +103,121 @@ class Transcript:
         if isinstance(message, Reply) and message.tool_calls:
             request.allow(sum([FRAMING + 16 * call.arguments.count('":') for call in message.tool_calls]))
 
-    def add_fresh(self, reply: Reply, input_bound: int, output_limit: int) -> None:
-        """Add the reply that just came, thinking and all. Its usage bounds the request so far."""
-        request, self.last = self.request, reply
-        anchored = not (request.billing.unbounded or request.billing.server_edits_prompt)
-        used, output = reply.usage[:2] if reply.usage else (input_bound, output_limit)
-        likely = used if reply.usage else request.likely
-        self._starts.append(len(request.items))
-        self.shown.append(reply)
-        for item in reply.items or self.route.api.items(reply):
-            (request.add if anchored else request.add_inspected)(item)
-        reply.items = ()
-        if anchored:
-            slack = sum([FRAMING + replay_allowance(call.arguments) for call in reply.tool_calls], FRAMING)
-            request.anchor(used + output + slack, likely + (output if reply.usage else 0))
+    # The request's fixed part
+
+    def vary(self, variant: PrefixVariant, *, reads_previous: bool = False) -> None:
+        """`reads_previous` marks where the previous request ended, which is what the cache holds."""
+        self.variant, request = variant, self.request
+        request.vary(self.route.request_prefix(self.settings, variant))
+        if variant.cache in ("marked", "all"):
+            if reads_previous and (turn := self.latest_turn):
+                end = self.shown[turn].start if turn < len(self.shown) else len(request.items)
+                request.add_cache_point(end - 1, long_cache=variant.long_cache)
+            if self._shared_chars and self._start_of_task < len(request.items):
+                request.add_cache_point(self._start_of_task, self._shared_chars, long_cache=variant.long_cache)
+
+    def use_cache_key(self, key: bytes) -> None:
+        self.cache_key = key
+        self.request.cache_key = key if self.route.dialect.takes_cache_key else b""
 
     @property
     def mark(self) -> str:
         """Tells the request as it stands from the others that could have been made at this step."""
-        return f"{self.route.name} {zlib.crc32(self.request.prefix.encoded)} {self.request.size}"
+        prefix = self.route.request_prefix(self.settings, self._usual)
+        return f"{self.route.name} {zlib.crc32(prefix.encoded)} {prefix.size + self.request.size_of(0, -1)}"
 
-    def vary(self, variant: PrefixVariant) -> None:
-        self.variant = variant
-        self.request.vary(self.route.request_prefix(self.settings, variant))
+    # Editing
 
-    def conclude(self, request: str) -> None:
-        """Ask for a last reply, with the tools turned off."""
-        self.add(User(request))
-        self.vary(self.variant._replace(tools_off=True, cache="marked" if self.settings.cache else "default"))
+    def change(self, *, route: Route | None = None, settings: Settings | None = None) -> None:
+        """Show the same messages to another model, or under other settings."""
+        self.route, self.settings = route or self.route, settings or self.settings
+        if route:
+            self.variant = self.variant._replace(tier=self.variant.tier and route.flex_tier)
+        self._show(self.shown)
 
-    def clip_results(self, chars: int, *, spare_the_old: bool) -> bool:
+    def offer_earlier_text(self) -> None:
+        if (offering := earlier_text.offering_it(self.settings)) is not self.settings:
+            self.change(settings=offering)
+
+    def point_to_whole_results(self) -> None:
+        """Tell the model where to find the rest of the latest results, which their tools clipped."""
+        (latest, source, start), pointers = self.shown.pop(), earlier_text.pointers(self.messages)
+        assert isinstance(latest, ToolResults)
+        results = (replace(each, text=each.text + pointers[each.call_id] * bool(each.whole)) for each in latest.results)
+        self.request.truncate(start)
+        self._append(ToolResults(tuple(results)), source)
+        self.offer_earlier_text()
+
+    def clip_results(self, chars: int, *, spare_the_old: bool, readable: bool) -> bool:
         """Shed about `chars` of tool results. False if there is nothing left to shed.
 
         Sparing the old ones keeps the prefix, and with it the cache, the thinking and a tight bound.
         """
-        places = [index for index, message in enumerate(self.shown) if isinstance(message, ToolResults)]
-        if not places:
+        turns = {index: each.message for index, each in enumerate(self.shown) if isinstance(each.message, ToolResults)}
+        if not (turns and self.settings.clip):
             return False
-        old, new = self._texts(places[:-1]), self._texts(places[-1:])
-        old_size, new_size = sum(map(len, old)), sum(map(len, new))
-        budget = old_size + new_size - chars
-        for_new = budget - old_size
-        if not (spare_the_old and for_new >= _WORTH_READING):
-            for_new = max(for_new, budget // 2)
-        for_new = min(new_size, max(for_new, _LEAST_CHARS * len(new)))
-        texts = iter([*clip_evenly(old, max(budget - for_new, _LEAST_CHARS * len(old))), *clip_evenly(new, for_new)])
-        edited = [
-            ToolResults(tuple(replace(result, text=next(texts)) for result in message.results))
-            if isinstance(message, ToolResults)
-            else message
-            for message in self.shown
-        ]
-        first = next((index for index in places if edited[index] != self.shown[index]), None)
-        if first is None:
+        pointers = earlier_text.pointers(self.messages) if readable else {}
+        shorter = clipped(list(turns.values()), chars, pointers, spare_the_old=spare_the_old)
+        edits = {index: turn for index, turn in zip(turns, shorter, strict=True) if turn != turns[index]}
+        if not edits:
             return False
-        self.request.truncate(self._starts[first])
-        del self.shown[first:], self._starts[first:]
-        for message in edited[first:]:
-            self.add(message)
+        first = min(edits)
+        later, self.shown = self.shown[first:], self.shown[:first]
+        self.request.truncate(later[0].start)
+        for index, (message, source, _) in enumerate(later, first):
+            self._append(edits.get(index, message), source)
+        if first < max(turns):
+            self.pace.history_edited()
+        if readable:
+            self.offer_earlier_text()
         return True
 
-    def _texts(self, places: list[int]) -> list[str]:
-        messages = (self.shown[index] for index in places)
-        return [result.text for each in messages if isinstance(each, ToolResults) for result in each.results]
+    def replace_with_notes(self, notes: str, upto: int) -> None:
+        """Show `notes` in place of the real messages before the place `upto`. The task stays."""
+        kept = next((index for index, each in enumerate(self.shown) if (each.source or 0) >= upto), len(self.shown))
+        task = [each for each in self.shown[:kept] if each.source == self._task]
+        self.settings = earlier_text.offering_it(self.settings)
+        self._show([*task, Shown(User(notes), None), *self.shown[kept:]])
+
+    def before(self, index: int) -> "Transcript":
+        """A copy with only the first messages shown, for a call whose reply is no part of the conversation."""
+        part = copy.copy(self)
+        part.shown, part.pace = self.shown[:index], copy.copy(self.pace)
+        part.request = self.request.up_to(
+            self.shown[index].start if index < len(self.shown) else len(self.request.items)
+        )
+        return part
+
+    @property
+    def latest_turn(self) -> int:
+        """The index in `shown` of the last reply, or the length of `shown` if that reply isn't there."""
+        places = reversed(range(len(self.shown)))
+        return next((index for index in places if self.shown[index].message is self.last), len(self.shown))
+
+    @property
+    def has_findings(self) -> bool:
+        """Whether there is anything to write up. Results from before its task are another run's."""
+        return self.has_results and len(self.messages) > self._task + 1
+
+    @property
+    def task_index(self) -> int:
+        return next((index for index, each in enumerate(self.shown) if each.source == self._task), 0)
+
+    @property
+    def _first(self) -> int:
+        return len(self.request.prefix.opening)
+
+    @property
+    def _start_of_task(self) -> int:
+        return next((each.start for each in self.shown if each.source == self._task), len(self.request.items))
+
+    def _show(self, shown: Iterable[Shown]) -> None:
+        self.request = Request(self.route.request_prefix(self.settings, self.variant))
+        self.shown = []
+        for message, source, _ in shown:
+            self._append(message, source)
+        self.pace.history_edited()
+        if self._shared_chars:
+            self.vary(self.variant)
+        if self.cache_key:
+            self.use_cache_key(self.cache_key)

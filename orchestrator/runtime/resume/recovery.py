@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import orjson
 
 from earmark.agents.errors import RunNotPermitted
-from earmark.agents.result import Adaptation
+from earmark.agents.result import COMPLETED, Adaptation
 from earmark.agents.roles import PLANNER, SYNTHESIZER, WORKER
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
@@ -23,7 +23,10 @@ _PASSING = (
 """Stops that another try may get past. An agent that ended in any other way is not run again."""
 
 
-def is_final(reason: str | None) -> bool:
+def is_final(reason: str | None, role: str = WORKER) -> bool:
+    """The agent that writes the answer may go on with more room. Its steps are kept, so trying again is free."""
+    if reason != COMPLETED and (role == SYNTHESIZER or (reason == "output_cut_off" and role not in (WORKER, PLANNER))):
+        return False
     return reason is not None and not reason.startswith(_PASSING)
 
 
@@ -66,9 +69,13 @@ def earlier_branches(past: StoredRun) -> dict[str, EarlierBranch]:
                 earlier.has_replies |= row.outcome == "completed"
             path = parent_of(path)
     ended = {path for path, key, _ in past.entries if key == END}
+    with_steps = {path for path, key, _ in past.entries if key != END}
     for earlier in branches.values():
-        earlier.is_final = earlier.path in ended and is_final(earlier.reason)
-    _apply_workflow_order(list(branches.values()), ended, {path for path, key, _ in past.entries if key != END})
+        has_kept_steps = earlier.path in with_steps or earlier.role == SYNTHESIZER
+        earlier.is_final = earlier.path in ended and is_final(
+            earlier.reason, earlier.role if has_kept_steps else WORKER
+        )
+    _apply_workflow_order(list(branches.values()), ended, with_steps)
     return branches
 
 

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from earmark.agents.messages import Reply
 from earmark.agents.saving import from_saved, to_saved
 from earmark.guards import Refusal
+from earmark.guards.spending import OUT_OF_MONEY
 from earmark.orchestrator.runtime.resume.recorded_messages import RecordedMessages
+from earmark.orchestrator.runtime.resume.recovery import is_final
 from earmark.orchestrator.store.journal import Entry
 
 
@@ -16,10 +18,12 @@ class RecordedReply(NamedTuple):
     """The agent's steps with this one. Its tools' own calls count too, and are not replayed."""
     request: str
     """The mark of the request that it answered."""
-    input_bound: int
-    output_limit: int
+    bounds: tuple[int, int]
+    """On its input and its output."""
     stop_reason: Refusal | None
     """Why it is a write-up, if it is one."""
+    budget_lines: Sequence[str]
+    """What the model was told of its budget just before."""
 
     def entries(self, messages: RecordedMessages) -> Sequence[Entry]:
         why = self.stop_reason
@@ -28,19 +32,21 @@ class RecordedReply(NamedTuple):
             "steps": self.steps,
             "items": self.reply.items,
             "request": self.request,
-            "bound": (self.input_bound, self.output_limit),
+            "bound": self.bounds,
+            "told": self.budget_lines,
             "ending": why and (why.code, why.message),
         }
         return messages.entries("write-up" if why else "reply", saved)
 
 
-def recall_reply(messages: RecordedMessages, *, skip_write_up: bool) -> RecordedReply | None:
-    """The reply that this step has already paid for."""
-    if not (saved := messages.recall("reply") or (not skip_write_up and messages.recall("write-up"))):
+def recall_reply(messages: RecordedMessages, *, has_more_money: bool) -> RecordedReply | None:
+    """The reply that this step has already paid for, unless it is a write-up whose cause has passed."""
+    if not (saved := messages.recall("reply") or messages.recall("write-up")):
+        return None
+    why = saved["ending"] and Refusal(*saved["ending"])
+    if why and (has_more_money if why.code in OUT_OF_MONEY else not is_final(why.code)):
         return None
     reply = from_saved(saved["reply"])
     assert isinstance(reply, Reply)
     reply.items = saved["items"]
-    input_bound, output_limit = saved["bound"]
-    why = saved["ending"] and Refusal(*saved["ending"])
-    return RecordedReply(reply, saved["steps"], saved["request"], input_bound, output_limit, why)
+    return RecordedReply(reply, saved["steps"], saved["request"], tuple(saved["bound"]), why, saved.get("told", ()))

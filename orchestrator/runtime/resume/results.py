@@ -22,12 +22,13 @@ _RESULT = "result"
 
 def agent_entry(journal: Journal, result: AgentResult[Any]) -> Entry:
     """A final one has the whole transcript, and replaces the agent's steps."""
-    final = is_final(result.stop_reason)
+    final = is_final(result.stop_reason, result.role)
+    is_kept = final or result.output is not None
     saved = {name: getattr(result, name) for name in ("name", "stop_reason", "message", "text", "steps")}
-    saved |= {"answered": result.error is None, "messages": [to_saved(each) for each in result.messages if final]}
+    saved |= {"answered": result.error is None, "messages": [to_saved(each) for each in result.messages if is_kept]}
     if result.findings != result.text and not result.completed:
         saved["findings"] = result.findings
-    if isinstance(result.output, str) and result.output != result.text:
+    if isinstance(result.output, str) and not result.completed:
         saved["output"] = result.output
     return journal.entry(result.path, END, saved, is_final=final)
 
@@ -62,7 +63,7 @@ def restore_agent(journal: Journal, path: str, agent: Agent[Any] | None = None) 
 def is_finished(result: Result[Any]) -> bool:
     """Whether running it again could add nothing: its last agent has had the last word."""
     last = next((agent for agent in reversed(result.agents) if parent_of(agent.path) == ROOT), None)
-    return result.status in ("complete", "partial") and last is not None and is_final(last.stop_reason)
+    return result.status in ("complete", "partial") and last is not None and is_final(last.stop_reason, last.role)
 
 
 def save_result(journal: Journal, result: Result[Any]) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from decimal import Decimal
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from earmark.agents.approval import Approval, Approver
 from earmark.agents.errors import RunNotPermitted, SetupError, Stopped
@@ -32,9 +32,21 @@ class TopUpSource(Protocol):
 
     rebalances: bool
 
-    async def rebalance(self, worker: "BranchState", amount: Pico) -> bool: ...
+    async def rebalance(self, worker: "BranchState", amount: Pico, *, is_urgent: bool) -> bool:
+        """An urgent request waits while others may still return money. Any other is answered at once."""
 
     async def skip_optional(self, worker: "BranchState", amount: Pico) -> bool: ...
+
+
+class Siblings(NamedTuple):
+    """The agents of a run that start from the same prompt, this one included."""
+
+    agents: int = 1
+    shared_chars: int = 0
+    """How much of its task's text they all have."""
+
+
+_ALONE = Siblings()
 
 
 class BranchState(Lifetime):
@@ -64,7 +76,7 @@ class BranchState(Lifetime):
         self.steps = self.retries = 0
         self.adaptations: list[Adaptation] = []
         self.top_up_source: TopUpSource | None = None
-        self.needs_two_attempts = False
+        self.siblings = _ALONE
         self.earlier: EarlierBranch | None = None
         self.key = ""
         """What it was opened for, by which a resumed run finds it again."""
@@ -119,8 +131,11 @@ class BranchState(Lifetime):
         self.emit(events.Adapted, kind=kind, detail=detail)
         self.save()
 
-    def count_step(self, at_least: int = 0) -> None:
-        self.steps = max(self.steps + 1, at_least)
+    def count_step(self) -> None:
+        self.steps += 1
+
+    def restore_steps(self, steps: int) -> None:
+        self.steps = max(self.steps, steps)
 
     def count_retries(self, change: int) -> None:
         """Each retry adds one to the pile, here and across the run, and each success takes one off."""
@@ -134,8 +149,8 @@ class BranchState(Lifetime):
         """Apply the limits of the agent that works here."""
         self.chain = self.settings.chain(narrow(self.inherited.limits, limits)) if limits else self.inherited
 
-    def keep_a_second_attempt(self) -> None:
-        self.needs_two_attempts = True
+    def work_beside(self, siblings: Siblings) -> None:
+        self.siblings = siblings
 
     def refuse(self, refusal: Refusal, kind: type[RunNotPermitted] = RunNotPermitted) -> RunNotPermitted:
         if refusal.code in OUT_OF_MONEY:

@@ -27,6 +27,8 @@ class Lifetime:
         self.path, self.deadline = path, deadline
         self.stop_reason: Refusal | None = None
         """Why it takes no more calls."""
+        self.tools_deadline: float | None = None
+        """When its agent's tools and helpers must end, to leave time for a write-up."""
         self._under_way: list[Interruptible] = []
         self._open_holds = 0
         self._holds_closed: anyio.Event | None = None
@@ -35,6 +37,10 @@ class Lifetime:
         """A deadline can only come closer."""
         if deadline is not None and (self.deadline is None or deadline < self.deadline):
             self.deadline = deadline
+
+    def keep_for_write_up(self, seconds: float) -> None:
+        if self.deadline is not None:
+            self.tools_deadline = self.deadline - seconds
 
     @property
     def is_late(self) -> bool:

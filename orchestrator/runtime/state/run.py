@@ -63,6 +63,9 @@ class RunState:
         self.status = "closed"
         self.is_finished = False
         """Running it again could add nothing."""
+        self.notes: dict[str, None] = {}
+        """Sentences for the result, each once."""
+        self._first_calls: dict[object, anyio.Event] = {}
         self._namesakes: dict[str, int] = {}
 
     @classmethod
@@ -122,6 +125,14 @@ class RunState:
     def wait_for(self, need: Approval | Shortfall) -> None:
         self.waiting.append(need)
 
+    def note(self, sentence: str) -> None:
+        self.notes[sentence] = None
+
+    def first_call(self, prefix: object) -> tuple[anyio.Event, bool]:
+        """What is set once the run's first reply to a prefix has begun, and whether the caller is that first."""
+        is_first = prefix not in self._first_calls
+        return self._first_calls.setdefault(prefix, anyio.Event()), is_first
+
     def note_ran_out(self, roles: Iterable[str]) -> None:
         self.ran_out.update(roles)
 
@@ -160,7 +171,7 @@ class RunState:
             assumed=to_usd(self.account.assumed),
             agents=sorted(agents, key=lambda agent: agent.path.partition("/")[0] == last),
             unfunded=unfunded,
-            notes=[*notes, *(note for note in self._notes_on_cap() if note not in notes)],
+            notes=list(dict.fromkeys([*notes, *self.notes, *self._notes_on_cap()])),
             messages=messages,
             waiting=self.waiting,
             _rows=self.rows,

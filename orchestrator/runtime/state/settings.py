@@ -40,6 +40,7 @@ class RunSettings:
     watched: bool = False
     """Whether routine events are wanted. Refusals and breaches are told in any case."""
     streams_text: bool = False
+    patient: bool = False
     chains: dict[Named, Chain] = field(default_factory=dict)
     """A cache, which runs with the same guards may share."""
 

@@ -1,50 +1,64 @@
-"""Funding a plan's tasks, in order, and passing on what workers return."""
+"""Starting a plan's tasks as the funding policy says, and passing on what workers return.
+
+It uses asyncio's own primitives, because it also runs on Temporal's deterministic event loop.
+"""
 
 import asyncio
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from earmark.agents.roles import WORKER
 from earmark.guards import Refusal
-from earmark.orchestrator.budget.money import Pico, shown
+from earmark.orchestrator.budget.money import Pico, shown, to_usd
+from earmark.orchestrator.funding import PlannedTask, TopUpRequest
 from earmark.orchestrator.runtime.resume.recovery import WAITING
 from earmark.orchestrator.runtime.state.branch import BranchState
-from earmark.orchestrator.runtime.state.lifetime import has_passed
+from earmark.orchestrator.runtime.state.lifetime import has_passed, now
+from earmark.orchestrator.runtime.workflow.funder import Funder, Workers
 from earmark.orchestrator.runtime.workflow.tasks import Executor, TaskList, TaskState
 
 _SKIPPED = Refusal("skipped_optional", "An optional task was stopped, because its money was needed elsewhere.")
 
 
-class _Ask(NamedTuple):
-    worker: BranchState
-    amount: Pico
-    answer: "asyncio.Future[bool]"
+class _Worker(NamedTuple):
+    task: TaskState
+    planned: PlannedTask
+    branch: BranchState
+    ended: asyncio.Event
+
+
+class _Request(NamedTuple):
+    needed: Pico
+    is_urgent: bool
+    granted: "asyncio.Future[bool]"
 
 
 class WorkerScheduler:
-    """A task gets a whole share or waits for one. Money is never spread so thin that nobody can work."""
+    """It is also each worker's `TopUpSource`."""
 
     def __init__(
-        self,
-        root: BranchState,
-        task_list: TaskList,
-        executor: Executor,
-        least: Mapping[str, Pico],
-        *,
-        rebalances: bool,
+        self, root: BranchState, reserve: BranchState, task_list: TaskList, funder: Funder, executor: Executor
     ) -> None:
-        self.rebalances = rebalances
+        self.rebalances = funder.envelope.rebalances
         self.deadline: float | None = None
         self.is_waiting = False
         """An agent waits for a person. What it returned is still its own, so nothing more is funded."""
-        self._root, self._task_list, self._executor, self._least = root, task_list, executor, least
-        self._queue: deque[TaskState] = deque()
-        self._funded: dict[int, tuple[BranchState, asyncio.Event]] = {}
-        self._working = 0
-        self._asks: deque[_Ask] = deque()
+        self._root, self._reserve, self._task_list = root, reserve, task_list
+        self._funder, self._executor = funder, executor
+        self._queue: deque[PlannedTask] = deque()
+        self._workers: dict[int, _Worker] = {}
+        """By task number, in the order in which they were funded."""
+        self._requests: dict[BranchState, _Request] = {}
         self._changed = asyncio.Event()
         self._skips_optional = False
+
+    def end_by(self, deadline: float) -> None:
+        self.deadline = deadline
+
+    def note_ending(self, reason: str) -> None:
+        self.is_waiting |= reason == WAITING
 
     @property
     def obstacle(self) -> str | None:
@@ -53,109 +67,155 @@ class WorkerScheduler:
             return self._root.interruption().code
         return WAITING if self.is_waiting else None
 
-    async def run_tasks(self, jobs: Sequence[TaskState], share: Pico | None, at_once: int) -> None:
-        """`share` is what a task of average weight gets."""
-        self._task_list.jobs += sorted(jobs, key=lambda job: job.number)
-        self._queue.extend(jobs)
-        at_once = max(1, min(at_once, len(jobs), self._root.chain.limits.max_children - 1))
-        weights = sum(job.weight for job in jobs[:at_once])
-        async with asyncio.TaskGroup() as group:
-            while self._queue:
-                job, wanted = self._queue[0], None
-                if share is not None:
-                    wanted = max(share * at_once * job.weight // weights, min(share, self._least_for(job)))
-                if branch := await self._fund(job, wanted, at_once):
-                    job.path = branch.path
-                    branch.end_by(self.deadline)
-                    self._funded[job.number] = branch, asyncio.Event()
-                    group.create_task(self._perform(job, branch))
-                self._queue.popleft()
+    async def run_tasks(self, tasks: Sequence[TaskState]) -> None:
+        self._task_list.tasks += tasks
+        self._funder.planned(tasks)
+        self._queue.extend(planned for _, planned in self._funder.order(tasks))
+        async with asyncio.TaskGroup() as self._group:
+            while True:
+                self._changed.clear()
+                self._grow_reserve()
+                self._answer_requests()  # finishing a task comes before starting another
+                self._start_tasks()
+                self._break_a_stall()
+                if not self._workers:
+                    return
+                await self._changed.wait()
 
-    async def _fund(self, job: TaskState, wanted: Pico | None, at_once: int) -> BranchState | None:
-        root, name = self._root, f"worker-{job.number}"
-        was_funded = root.remembers(name, job.key)
-        while not (reason := self._why_not(job, was_funded)):
-            available = root.account.available
-            affordable = was_funded or wanted is None or available is None or wanted <= available
-            if not self._funded and not affordable:  # nothing more will be returned
-                if (available or 0) < min(self._least_for(job), wanted or 0):
-                    reason = "unfunded"
-                    root.run_state.note_ran_out([WORKER])
-                    break
-                wanted, affordable = available, True
-            if affordable and len(self._funded) < at_once:
-                return root.open(name, wanted, role=WORKER, key=job.key, top_up_source=self)
-            self._changed.clear()
-            await self._changed.wait()
-        job.reason = reason
-        return None
+    def _grow_reserve(self) -> None:
+        account, available = self._reserve.account, self._root.account.available
+        if available and account.cap is not None and not self.is_waiting:
+            lacking = self._funder.reserve(Workers(len(self._workers))) - account.cap
+            if 20 * lacking > account.cap:
+                self._reserve.top_up(min(lacking, available))
 
-    def _why_not(self, job: TaskState, was_funded: bool) -> str | None:
-        if (obstacle := self.obstacle) and not (was_funded and obstacle == WAITING):
-            return obstacle
-        if job.optional and self._skips_optional:
-            return _SKIPPED.code
-        return None if all(other.path for other in self._inputs(job)) else "input_missing"
+    # Starting
 
-    async def _perform(self, job: TaskState, branch: BranchState) -> None:
-        inputs = self._inputs(job)
-        for other in inputs:
-            if funded := self._funded.get(other.number):
-                await funded[1].wait()
-            if other.reason == WAITING:
-                branch.wait_for(None)
-        self._working += 1
-        try:
-            job.reason = await self._executor.work(branch, job.number, self._task_list.showing(inputs))
-            self.is_waiting |= job.reason == WAITING
-        finally:
-            self._working -= 1
-            self._funded.pop(job.number)[1].set()
-            self._changed.set()
-            self._serve()
-
-    def _inputs(self, job: TaskState) -> list[TaskState]:
-        return [self._task_list.jobs[number - 1] for number in job.after]
-
-    def _least_for(self, job: TaskState) -> Pico:
-        return self._least[job.role] if job.role else next(iter(self._least.values()))
-
-    async def rebalance(self, worker: BranchState, amount: Pico) -> bool:
-        """Give a worker just enough for one more step, waiting while others may still return money."""
-        available = self._root.account.available or 0
-        if self._queue and (len(self._funded) > 1 or available >= self._least_for(self._queue[0])):
-            return False  # tasks that have had nothing come first
-        self._asks.append(ask := _Ask(worker, amount, asyncio.get_running_loop().create_future()))
-        self._serve()
-        try:
-            return await ask.answer
-        finally:
-            if ask.answer.cancelled() and ask in self._asks:
-                self._asks.remove(ask)
-
-    def _serve(self) -> None:
-        while self._asks:
-            worker, amount, answer = self._asks[0]
-            granted = amount <= (self._root.account.available or 0) and not self.is_waiting
-            if not (granted or answer.done()) and self._working > len(self._asks):
+    def _start_tasks(self) -> None:
+        root = self._root
+        while self._queue:
+            task, standing = self._task(self._queue[0].number), Workers(len(self._workers))
+            if reason := self._why_not(task):
+                self._drop(reason)
+            elif (room := min(self._funder.width(standing), root.chain.limits.max_children - 1) - standing.running) < 1:
+                if self._workers:
+                    return
+                self._drop("max_children_exceeded")
+            elif self._was_funded(task) or (self._task_list.unplanned and task.number == 1):
+                self._start(root.account.available or 0)  # a resumed worker gets back what it had, whatever is offered
+            elif shares := self._funder.shares(self._queue, room, standing):
+                for share in shares:
+                    if self._why_not(task := self._task(self._queue[0].number)) or self._was_funded(task):
+                        break
+                    self._start(share)
+            elif self._workers:
                 return
-            self._asks.popleft()
-            if not answer.done():
-                if granted:
-                    _top_up(worker, amount, "rebalanced", "that others returned")
-                answer.set_result(granted)
+            else:
+                root.run_state.note_ran_out([WORKER])
+                self._drop("unfunded")
+
+    def _why_not(self, task: TaskState) -> str | None:
+        if (obstacle := self.obstacle) and not (obstacle == WAITING and self._was_funded(task)):
+            return obstacle
+        if task.optional and self._skips_optional:
+            return _SKIPPED.code
+        return None if all(self._task(number).path for number in task.after) else "input_missing"
+
+    def _was_funded(self, task: TaskState) -> bool:
+        return self._root.remembers(f"{WORKER}-{task.number}", task.key)
+
+    def _drop(self, reason: str) -> None:
+        task = self._task(self._queue.popleft().number)
+        self._funder.no_longer_waiting(task)
+        task.reason = reason
+
+    def _start(self, share: Pico) -> None:
+        root, task = self._root, self._task((planned := self._queue.popleft()).number)
+        self._funder.no_longer_waiting(task)
+        capped = None if root.account.cap is None else share
+        branch = root.open(f"{WORKER}-{task.number}", capped, role=WORKER, key=task.key, top_up_source=self)
+        branch.end_by(self.deadline)
+        task.path = branch.path
+        self._workers[task.number] = _Worker(task, planned, branch, asyncio.Event())
+        self._group.create_task(self._work(task, branch))
+
+    async def _work(self, task: TaskState, branch: BranchState) -> None:
+        try:
+            inputs = [self._task(number) for number in task.after]
+            for other in inputs:
+                if worker := self._workers.get(other.number):
+                    await worker.ended.wait()
+                if other.reason == WAITING:
+                    branch.wait_for(None)
+            outcome = await self._executor.work(branch, task.number, self._task_list.showing(inputs))
+            task.reason = outcome.reason
+            self.note_ending(outcome.reason)
+            self._funder.worker_ended(task, branch.account.spent, outcome)
+        finally:
+            self._workers.pop(task.number).ended.set()
+            self._changed.set()
+
+    def _task(self, number: int) -> TaskState:
+        return self._task_list.tasks[number - 1]
+
+    # Topping up
+
+    async def rebalance(self, worker: BranchState, amount: Pico, *, is_urgent: bool) -> bool:
+        """A worker waits for at most half of the time that it has left, and keeps the rest for its write-up."""
+        self._requests[worker] = request = _Request(amount, is_urgent, asyncio.get_running_loop().create_future())
+        self._changed.set()
+        try:
+            with suppress(TimeoutError):
+                patience_s = None if worker.deadline is None else max(0.001, (worker.deadline - now()) / 2)
+                return await asyncio.wait_for(request.granted, patience_s)
+            return False
+        finally:
+            self._requests.pop(worker, None)
+
+    def _answer_requests(self, *, is_stalled: bool = False) -> bool:
+        """Whether any was answered."""
+        asking = (
+            [worker for worker in self._workers.values() if worker.branch in self._requests] if self._requests else []
+        )
+        standing, has_answered = Workers(len(self._workers), len(asking), is_stalled), False
+        for place, (_, planned, branch, _) in enumerate(asking):
+            needed, is_urgent, _ = self._requests[branch]
+            share, spent = to_usd(branch.account.cap or 0), to_usd(branch.account.spent)
+            request = TopUpRequest(
+                task=planned, share=share, spent=spent, needed=to_usd(needed), is_urgent=is_urgent, place=place
+            )
+            amount = 0 if self.is_waiting else self._funder.top_up(request, standing)
+            if amount is not None or not is_urgent:
+                self._answer(branch, amount or 0)
+                has_answered = True
+        return has_answered
+
+    def _answer(self, worker: BranchState, amount: Pico) -> None:
+        if not (granted := self._requests.pop(worker).granted).done():
+            if amount:
+                _top_up(worker, amount, "rebalanced", "that others left or returned")
+            granted.set_result(amount > 0)
+
+    def _break_a_stall(self) -> None:
+        """If every worker waits for money or for another, none will come. The policy says who gives way, or all do."""
+        is_stalled = self._requests and all(
+            worker.branch in self._requests or not self._workers.keys().isdisjoint(worker.task.after)
+            for worker in self._workers.values()
+        )
+        if is_stalled and not self._answer_requests(is_stalled=True):
+            for branch in list(self._requests):
+                self._answer(branch, 0)
 
     async def skip_optional(self, worker: BranchState, amount: Pico) -> bool:
-        jobs = self._task_list.jobs
-        skipped = {number: funded for number, funded in self._funded.items() if jobs[number - 1].optional}
-        if any(branch is worker for branch, _ in skipped.values()) or not any(job.optional for job in jobs):
+        skipped = [each for each in self._workers.values() if each.task.optional]
+        if any(each.branch is worker for each in skipped) or not any(task.optional for task in self._task_list.tasks):
             return False
         self._skips_optional = True
-        for branch, _ in skipped.values():
-            branch.interrupt(_SKIPPED)
-        for number, (_, done) in skipped.items():
-            if self._funded.keys().isdisjoint(jobs[number - 1].after):  # else it may be waiting for this very worker
-                await done.wait()
+        for each in skipped:
+            each.branch.interrupt(_SKIPPED)
+        for each in skipped:
+            if self._workers.keys().isdisjoint(each.task.after):  # else it may be waiting for this very worker
+                await each.ended.wait()
         if amount > (self._root.account.available or 0) or self.is_waiting:
             return False
         _top_up(worker, amount, _SKIPPED.code, "from optional tasks")

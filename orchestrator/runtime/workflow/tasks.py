@@ -4,19 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from earmark.orchestrator.budget.envelope import Needs, Split
-from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.runtime.state.branch import BranchState
 
-
-@dataclass(slots=True)
-class Funding:
-    split: Split
-    needs: Needs
-    least: dict[str, Pico]
-    """By worker role: a share that buys one call, and for a role with tools a second, to read their results."""
-    rounds: int
-    synthesis_s: float | None
+USUAL_WEIGHT = 1_000
 
 
 @dataclass(slots=True)
@@ -29,7 +19,7 @@ class TaskState:
     """A digest of the task."""
     role: str | None = None
     after: list[int] = field(default_factory=list)
-    weight: int = 1000
+    weight: int = USUAL_WEIGHT
     optional: bool = False
     path: str | None = None
     """Its worker's, once it is funded."""
@@ -38,10 +28,15 @@ class TaskState:
 
 
 @dataclass(slots=True)
-class PlanOutcome:
+class RoleOutcome:
+    """How a planner or a worker ended."""
+
     reason: str
-    jobs: list[TaskState]
-    """In the order that they are to be funded."""
+    tasks: list[TaskState] = field(default_factory=list)
+    """Those that it planned."""
+    report_chars: int = 0
+    thinking_tokens: int | None = None
+    """In a usual reply of it."""
 
 
 @dataclass(slots=True)
@@ -50,17 +45,17 @@ class TaskList:
     """The paths of the planners whose tasks were taken up, in order."""
     unplanned: bool = False
     """The first task is the whole task, because there was no plan."""
-    jobs: list[TaskState] = field(default_factory=list)
+    tasks: list[TaskState] = field(default_factory=list)
 
-    def showing(self, jobs: Sequence[TaskState]) -> "TaskList":
-        return TaskList(self.plans, self.unplanned, list(jobs))
+    def showing(self, tasks: Sequence[TaskState]) -> "TaskList":
+        return TaskList(self.plans, self.unplanned, list(tasks))
 
 
 class Executor(Protocol):
     """Runs each role on the branch that was opened for it, closes the branch, and says how the role ended."""
 
-    async def plan(self, branch: BranchState, task_list: TaskList, most: int) -> PlanOutcome: ...
+    async def plan(self, branch: BranchState, task_list: TaskList, affordable: int) -> RoleOutcome: ...
 
-    async def work(self, branch: BranchState, number: int, inputs: TaskList) -> str: ...
+    async def work(self, branch: BranchState, number: int, inputs: TaskList) -> RoleOutcome: ...
 
-    async def synthesize(self, branch: BranchState, task_list: TaskList) -> str: ...
+    async def synthesize(self, branch: BranchState, task_list: TaskList) -> RoleOutcome: ...

@@ -7,6 +7,7 @@ from earmark.agents.agent import Agent
 from earmark.agents.errors import SetupError
 from earmark.agents.result import OutputT
 from earmark.agents.roles import Planner, Synthesizer, Worker
+from earmark.orchestrator.funding import FundingPolicy
 
 
 class Workflow(Generic[OutputT]):
@@ -16,6 +17,7 @@ class Workflow(Generic[OutputT]):
         workers: One role, or several for the plan to choose from by name. The first is the default.
         rounds: How many times the planner may plan. After the first, it reviews the findings while money remains.
         synthesis_s: How much of a run's deadline is kept for synthesis; by default a quarter.
+        funding: Decides the shares, the order, the top-ups and how many workers run at once.
     """
 
     def __init__(
@@ -26,6 +28,7 @@ class Workflow(Generic[OutputT]):
         *,
         rounds: int = 1,
         synthesis_s: float | None = None,
+        funding: FundingPolicy | None = None,
     ) -> None:
         roles = list(workers) if isinstance(workers, Sequence) else [workers]
         if not (
@@ -40,6 +43,9 @@ class Workflow(Generic[OutputT]):
             raise SetupError("Two worker roles have the same name; give one of them name=....")
         if rounds < 1 or not (synthesis_s is None or synthesis_s > 0):
             raise SetupError("A workflow needs at least 1 round, and synthesis_s above zero.")
+        if not isinstance(funding, FundingPolicy | None):
+            raise SetupError("funding must be an instance of FundingPolicy, or of a subclass of it.")
+        self.funding = funding or FundingPolicy()
         self.planner = planner.replace(roles={name: role.description for name, role in by_name.items()})
         self.workers: Mapping[str, Worker[Any]] = by_name
         self.synthesizer, self.rounds, self.synthesis_s = synthesizer, rounds, synthesis_s

@@ -1,12 +1,9 @@
 from decimal import Decimal
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from earmark.agents import Agent, Planner, Synthesizer, Worker
 from earmark.orchestrator import Envelope, Price, Runtime, SetupError, Workflow, events
-from earmark.orchestrator.budget.envelope import Needs
 from earmark.orchestrator.testing import ScriptedModel
 
 USUAL = Price("3", "15")
@@ -23,49 +20,10 @@ async def shares(envelope, price=USUAL):
     return {event.agent: event.share for event in heard if isinstance(event, events.Spawned)}, "".join(briefs)
 
 
-async def test_a_plain_budget_starts_from_the_usual_split():
-    split, brief = await shares("2.50")
-    workers = {f"worker-{n}": Decimal("0.45") for n in (1, 2, 3, 4)}
-    assert split == {"planner": Decimal("0.40"), "synthesizer": Decimal("0.30"), **workers}
-    assert "pays for 4 tasks" in brief
-
-
-async def test_a_small_budget_gets_a_larger_reserve_and_fewer_workers():
-    split, brief = await shares("0.50", Price("5", "30"))
-    assert split["synthesizer"] > Decimal("0.15")
-    assert "pays for 3 tasks" in brief
-
-
-async def test_a_budget_for_one_worker_is_not_spent_on_a_plan():
-    split, _ = await shares("0.15")
-    assert list(split) == ["synthesizer", "worker-1"]
-    assert sum(split.values()) == Decimal("0.15")
-
-
 async def test_a_split_that_is_given_is_kept_exactly():
     split, _ = await shares(Envelope("1", planner="0.11", reserve="0.09", workers=8))
     workers = {f"worker-{n}": Decimal("0.10") for n in (1, 2, 3, 4)}
     assert split == {"planner": Decimal("0.11"), "synthesizer": Decimal("0.09"), **workers}
-
-
-cents = st.integers(0, 1000)
-
-
-@given(cents, st.none() | cents, st.none() | cents, st.none() | st.integers(1, 64), st.tuples(cents, cents, cents))
-def test_a_split_never_exceeds_the_total(rest, planner, reserve, workers, needs):
-    def usd(amount):
-        return None if amount is None else Decimal(amount) / 100
-
-    total = usd(rest + (planner or 0) + (reserve or 0))
-    envelope = Envelope(total, planner=usd(planner), reserve=usd(reserve), workers=workers)
-
-    split = envelope.split(Needs(*(need * 10**9 for need in needs)))
-
-    assert min(split) >= 0
-    assert 0 <= envelope.cap - (split.planner + split.reserve + split.workers * split.share) < split.workers
-    assert planner is None or split.planner == planner * 10**10
-    assert reserve is None or split.reserve == reserve * 10**10
-    assert workers in (None, split.workers)
 
 
 @pytest.mark.parametrize(

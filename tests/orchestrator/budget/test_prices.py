@@ -118,7 +118,7 @@ def test_a_bad_price_fails_at_construction(bad):
         ("openai:gpt-6.1-sol", {}, "2.5", "10"),
         ("openai:gpt-6.1-sol", {"extra_body": {"service_tier": "priority"}}, "5", "20"),
         ("openai:gpt-6.1-sol", {"extra_body": {"service_tier": "flex"}}, "2.5", "10"),
-        ("openai-chat:gpt-6.1-sol", {"extra_body": {"prompt_cache_options": {"ttl": "12h"}}}, "4", "10"),
+        ("openai:gpt-6.1-sol", {"extra_body": {"prompt_cache_options": {"ttl": "12h"}}}, "4", "10"),
     ],
 )
 async def test_the_hold_is_at_the_dearest_rates_that_can_apply(serve, name, options, per_input, per_output):

@@ -105,8 +105,9 @@ async def test_ten_calls_that_name_no_limit_all_run_with_the_limit_that_was_held
     sim, runtime = await serve()
     async with runtime.envelope("2000") as run:
         await asyncio.gather(*(run.call(model, f"Question {n}") for n in range(10)))
-    assert [exchange.prompt.max_tokens for exchange in sim.exchanges] == [8192] * 10
-    assert [call.output_limit for call in run.calls] == [8192] * 10
+    limit = 8192 if "simulated" in model else 32_768  # nothing is known of how much the first can write
+    assert [exchange.prompt.max_tokens for exchange in sim.exchanges] == [limit] * 10
+    assert [call.output_limit for call in run.calls] == [limit] * 10
 
 
 async def test_the_output_limit_is_lowered_to_what_fits(serve, model):
@@ -184,7 +185,7 @@ async def test_a_policy_can_summarize_the_context(serve, model):
 
     sim, runtime = await serve(script, policy=lambda short: None if "summarized" in short.tried else Summarize())
 
-    result = await runtime.run(digger(model, prompt_tokens=10, result_chars=20_000), "Dig.", SHARE)
+    result = await runtime.run(digger(model, prompt_tokens=10, result_chars=20_000, compact=False), "Dig.", SHARE)
 
     after = next(exchange for exchange in sim.exchanges if "SUMMARY" in exchange.prompt.text)
     assert after.input_tokens < 1000

@@ -31,14 +31,14 @@ def two_calls(second=2, **options):
 async def test_a_stop_on_two_tool_calls_leaves_a_transcript_that_is_accepted(
     serve, model, skip_ahead, reason, move, role, run
 ):
-    sim, runtime = await serve([move, "Carried on."])
+    sim, runtime = await serve([move, "Carried on.", "Carried on."])
 
     stopped = await runtime.run(Agent(model, tools=[dig], **role), "Go.", "1", deps=skip_ahead, **run)
     resumed = await runtime.run(Agent(model, tools=[dig]), "Go on.", "1", history=stopped.messages)
 
     assert stopped.agents[0].stop_reason == reason
-    assert isinstance(stopped.messages[-1], ToolResults)
-    assert len(stopped.messages[-1].results) == 2
+    assert isinstance(stopped.messages[2], ToolResults)
+    assert len(stopped.messages[2].results) == 2
     assert ("FACT-1" in stopped.text) == (reason in ("max_steps_exceeded", "deadline_exceeded"))
     assert (resumed.output, sim.rejections) == ("Carried on.", [])
 

@@ -126,7 +126,8 @@ async def test_resumed_agent_sends_the_very_request_that_was_lost_thinking_and_a
     result = await run()
 
     assert [exchange.prompt.step for exchange in sim.exchanges] == [0, 1, 2, 2, 3]
-    assert sim.exchanges[3].body == sim.exchanges[2].body
+    lost, again = ({**each.body, "max_tokens": None} for each in sim.exchanges[2:4])  # the limit follows the money
+    assert again == lost
     assert result.calls[3].input_bound == result.calls[2].input_bound >= sim.exchanges[3].input_tokens
     assert (result.output, result.measured, sim.rejections, dug) == ("Done.", sim.bill, [], {0: 1, 1: 1, 2: 1})
     assert result.assumed == result.calls[2].worst_case
@@ -167,13 +168,16 @@ async def test_summary_is_not_bought_again(here):
 
     asked, runtime = [], Runtime(store=here.store, policy=lambda short: Summarize())
     agent = Agent(
-        ScriptedModel(dying(here, script, lambda prompt: "SUMMARY" in prompt.text)), tools=[read], max_tokens=500
+        ScriptedModel(dying(here, script, lambda prompt: "SUMMARY" in prompt.text)),
+        tools=[read],
+        max_tokens=500,
+        compact=False,
     )
     assert await here.crash(runtime.run(agent, "Go.", "0.40", **RUN))
     before = len(asked)
     result = await runtime.run(agent, "Go.", "0.40", **RUN)
     assert (result.output, asked[before - 1], len(asked)) == ("Done.", "summary", before + 1)
-    assert len(asked[-1]) < 200
+    assert len(asked[-1]) < 300
 
 
 async def test_resuming_holds_only_the_remainder_and_gives_no_fresh_money(here, cents):

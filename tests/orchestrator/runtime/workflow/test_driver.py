@@ -142,14 +142,12 @@ async def test_a_stopped_workers_three_facts_reach_synthesis_with_the_reason():
     assert "Missing or incomplete:\n- dig (stopped early: max_steps_exceeded)" in result.output
 
 
-async def test_findings_are_trimmed_so_that_synthesis_survives_a_lost_attempt(serve, model):
-    faults = [Fault(500)]
-
+async def test_findings_are_trimmed_to_leave_the_answer_its_room(serve, model):
     def script(prompt):
         if prompt.schema:
             return {"tasks": list("abcd")}
         if prompt.task.startswith("Task:"):
-            return faults.pop() if faults else " ".join(re.findall(r"FACT-\w", prompt.task))
+            return Say(" ".join(re.findall(r"FACT-\w", prompt.task)), output_tokens=4000)
         return Say(f"FACT-{prompt.task[-1]} " + "ore " * 50_000, output_tokens=prompt.max_tokens)
 
     sim, runtime = await serve(script)
@@ -238,7 +236,7 @@ async def test_roles_are_subclassed_by_attributes_and_methods():
         Editor(ScriptedModel(echo)),
     )
     result = await Runtime().run(workflow, "go", EXAMPLE, deps="Acme")
-    assert result.output == "## worker-1: 4xgo\nWork for Acme. 4XGO ('dig',) 1200"
+    assert result.output.split("\n\n")[0] == "## worker-1: 4xgo\nWork for Acme. 4XGO ('dig',) 1200"
     assert [agent.name for agent in result.agents] == ["terse", "field_researcher", "editor"]
 
 

@@ -1,0 +1,247 @@
+"""How a workflow shares out its envelope. Subclass `FundingPolicy`, and pass it as `Workflow(funding=...)`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import islice
+
+from earmark.agents.agent import DEFAULT_TOKENS
+from earmark.orchestrator.budget.envelope import Envelope
+
+__all__ = ["Estimates", "FundingPolicy", "Funds", "PlannedTask", "TopUpRequest", "WorkerEstimate"]
+
+_NOTHING = Decimal(0)
+_PICODOLLAR = Decimal("1e-12")
+_MOST_TASKS = 1_000
+_CHARS_A_TOKEN = 3
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerEstimate:
+    """What one worker role needs, in dollars at its model's prices."""
+
+    first_call: Decimal
+    """The hold of its first call, at the lowest useful output limit."""
+    least: Decimal
+    """The smallest share that is of use: that call and, if it has tools, a second to read their results."""
+    task: Decimal
+    """What a usual task costs: with tools, eight steps that each read 4,000 tokens and write 600."""
+    last_call: Decimal
+    """The hold of that task's last call. A share must cover it, and most of it comes back."""
+    output_token: Decimal
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Estimates:
+    """What a workflow's roles need for this task, worked out before anything is spent."""
+
+    least_plan: Decimal
+    """The hold of the planner's call at the lowest useful output limit."""
+    usual_plan: Decimal
+    """The same at the usual limit."""
+    workers: Mapping[str, WorkerEstimate]
+    """By role. The first is the default."""
+    least_answer: Decimal
+    """The hold of the synthesizer's call on brief findings, at `least_answer_tokens`."""
+    least_answer_tokens: int
+    most_answer_tokens: int
+    answer_token: Decimal
+    report_char: Decimal
+    """What each character of the workers' reports adds to the synthesizer's hold."""
+    width: int
+    """How many workers the providers' rate limits can keep busy."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PlannedTask:
+    """A task as a policy sees it: without its text, which on Temporal stays in the store."""
+
+    number: int
+    """From 1, across all the run's plans."""
+    role: str
+    after: Sequence[int]
+    weight: Decimal
+    optional: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TopUpRequest:
+    """A worker that is not stuck wants more than its share."""
+
+    task: PlannedTask
+    share: Decimal
+    spent: Decimal
+    needed: Decimal
+    is_urgent: bool
+    """Without the money it must write up now. Otherwise its share is only running low, and it won't wait."""
+    place: int
+    """From 0, among the workers that are asking, in the order in which they were funded."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Funds:
+    """How a run stands. A run with no cap is shown a billion dollars."""
+
+    envelope: Envelope
+    """With whatever parts of the split the user spelled out."""
+    estimates: Estimates
+    budget: Decimal
+    available: Decimal
+    """What is neither spent, nor in an open share, nor in the reserve."""
+    set_aside: Decimal
+    """The reserve and the planner's share, as they first were."""
+    waiting_weight: Decimal
+    """Of all the tasks that wait to be funded."""
+    mean_weight: Decimal
+    """Of the tasks in the latest plan."""
+    running: int
+    """Workers that have a share."""
+    asking: int
+    """Those of them that are asking for a top-up."""
+    is_stalled: bool
+    """None of them can go on, so no money will come back until one is refused."""
+    ended: int
+    ended_weight: Decimal
+    ended_spent: Decimal
+    """By the workers that have ended."""
+    report_chars: int
+    """The length of their reports."""
+    thinking_tokens: int | None
+    """How many hidden tokens a reply has had, for the agent that thinks most. None until an agent has ended."""
+
+
+class FundingPolicy:
+    """The default: money follows the work. A split that the user spells out is kept exactly.
+
+    Each method is a pure function of its arguments, with no I/O, clock or randomness, since Temporal replays it. An
+    amount is cut down to what is available, so no policy can pass the cap.
+    """
+
+    def reserve(self, funds: Funds) -> Decimal:
+        """What to keep for synthesis. It is asked again as reports come in, and the reserve then only grows."""
+        estimates, worker = funds.estimates, _default_worker(funds)
+        if funds.envelope.reserve is not None:
+            return funds.envelope.reserve
+        reports = funds.report_chars + funds.running * funds.report_chars // max(1, funds.ended)
+        least = estimates.least_answer + reports * estimates.report_char
+        if not estimates.answer_token:
+            return least
+        # An answer of the usual length, or one as long as the reports, unless that would starve the work behind it.
+        affordable = int(funds.budget / estimates.answer_token)
+        usual = min(DEFAULT_TOKENS, max(affordable // 5, min(DEFAULT_TOKENS // 2, affordable // 2)))
+        tokens = max(usual, min(reports // _CHARS_A_TOKEN, affordable // 25)) + (funds.thinking_tokens or 0)
+        wanted = (min(tokens, estimates.most_answer_tokens) - estimates.least_answer_tokens) * estimates.answer_token
+        # The last worker returns what it doesn't use of its last hold, so that need not be kept twice.
+        returned = worker.first_call / 2
+        if funds.thinking_tokens is not None:
+            returned = max(_NOTHING, worker.first_call - (funds.thinking_tokens + 600) * worker.output_token)
+        room = funds.budget - (funds.envelope.planner or 0) - worker.least
+        return max(least, min(least + wanted - returned, room))
+
+    def planner_share(self, funds: Funds) -> Decimal | None:
+        """What a plan may cost, with the reserve already kept. None skips it."""
+        envelope, estimates = funds.envelope, funds.estimates
+        worker = max(each.least for each in estimates.workers.values())
+        if funds.ended:
+            spare = funds.available - worker
+            most = 2 * estimates.usual_plan if envelope.planner is None else max(envelope.planner, estimates.least_plan)
+            return min(most, spare) if spare >= estimates.least_plan else None
+        if envelope.planner is not None:
+            return envelope.planner if envelope.planner or not estimates.least_plan else None
+        if envelope.workers:  # what it returns can't go into fixed shares, so it gets less
+            share = max(estimates.least_plan, min(2 * estimates.usual_plan, funds.budget / 8))
+            share = share if funds.available - share >= envelope.workers * worker else estimates.least_plan
+            return share if share < funds.available or not share else None
+        is_worth_it = funds.available - estimates.least_plan >= 2 * worker  # a plan for a single worker is not
+        return min(2 * estimates.usual_plan, funds.available - 2 * worker) if is_worth_it else None
+
+    def tasks_affordable(self, funds: Funds) -> int:
+        """How many tasks the planner is told that the money buys."""
+        worker = _default_worker(funds)
+        if workers := funds.envelope.workers:
+            return max(1, min(workers, _how_many(funds.available, worker.least))) if funds.ended else workers
+        for_tasks = max(_NOTHING, funds.available - worker.first_call)
+        return max(1 if funds.ended else 2, _how_many(for_tasks, self._cost(worker, funds)))
+
+    def order(self, tasks: Sequence[PlannedTask]) -> Sequence[PlannedTask]:
+        """A plan's tasks, in the order in which to fund them. Each is still put after those that it needs."""
+        return sorted(tasks, key=lambda task: task.optional)
+
+    def width(self, funds: Funds) -> int:
+        """How many workers may run at once."""
+        return funds.envelope.workers or funds.estimates.width
+
+    def shares(self, waiting: Sequence[PlannedTask], room: int, funds: Funds) -> Sequence[Decimal]:
+        """The shares of the first few of the waiting tasks, at most `room`, which then start. The others wait.
+
+        If none starts while no worker is running, the first is left unfunded.
+        """
+        needs, left = [], funds.available
+        for task in islice(waiting, room):
+            if (need := self._need(task, funds)) > left:
+                break
+            needs.append(need)
+            left -= need
+        if not needs:  # a few tasks that finish are worth more than many that only start
+            return [left] if not funds.running and left >= self._least(waiting[0], funds) else []
+        is_short = len(needs) < min(room, len(waiting))
+        if funds.envelope.workers or (is_short and funds.envelope.rebalances):
+            return needs
+        weights = [task.weight for task in islice(waiting, len(needs))]
+        total = sum(weights) if is_short else funds.waiting_weight
+        each = (funds.available / total).quantize(_PICODOLLAR)
+        if all(each * weight >= need for weight, need in zip(weights, needs, strict=True)):
+            return [each * weight for weight in weights]
+        return [need + left * weight / total for weight, need in zip(weights, needs, strict=True)]
+
+    def top_up(self, request: TopUpRequest, funds: Funds) -> Decimal | None:
+        """How much to add to a worker's share. Zero refuses, and None has it wait for money that others return."""
+        available, needed = funds.available, request.needed
+        if funds.envelope.workers:  # one step at a time, and tasks that have had nothing come first
+            others_wait = funds.waiting_weight and (funds.running > 1 or available >= _default_worker(funds).least)
+            if others_wait or not request.is_urgent:
+                return _NOTHING
+            if needed <= available:
+                return needed
+        elif needed <= available and not self._would_crowd_out(request, funds):
+            return max(needed, min(request.share / 2, available / funds.running))
+        # Those that started last give way, half at a time, and what they return lets the others finish.
+        gives_way = funds.is_stalled and request.place >= funds.asking // 2
+        return _NOTHING if gives_way or not request.is_urgent else None
+
+    def _would_crowd_out(self, request: TopUpRequest, funds: Funds) -> bool:
+        """Finishing a task comes before starting another, until it has cost twice what a task should need."""
+        for_waiting = funds.waiting_weight * self._cost(_default_worker(funds), funds)
+        is_dear = request.spent > 2 * self._need(request.task, funds)
+        return is_dear and funds.available - request.needed < for_waiting
+
+    def _cost(self, worker: WorkerEstimate, funds: Funds) -> Decimal:
+        """Of a task of weight 1: the estimate at first, and more and more what tasks have really cost."""
+        learned = (worker.task + funds.ended_spent) / (1 + funds.ended_weight)
+        return learned if funds.envelope.rebalances else max(learned, worker.task)
+
+    def _need(self, task: PlannedTask, funds: Funds) -> Decimal:
+        """The share on which a task can be expected to finish."""
+        worker = funds.estimates.workers[task.role]
+        if workers := funds.envelope.workers:
+            equal = ((funds.budget - funds.set_aside) / workers).quantize(_PICODOLLAR)
+            return max(equal * task.weight / funds.mean_weight, min(equal, worker.least))
+        cost = task.weight * self._cost(worker, funds)
+        size = min(cost, worker.task) / worker.task if worker.task else 1
+        return max(worker.least, cost + worker.first_call + size * (worker.last_call - worker.first_call))
+
+    def _least(self, task: PlannedTask, funds: Funds) -> Decimal:
+        """The smallest last share that is worth giving."""
+        worker = funds.estimates.workers[task.role]
+        if not funds.ended and not funds.envelope.workers:
+            return worker.first_call
+        least = worker.least + 2 * (funds.thinking_tokens or 0) * worker.output_token
+        return min(least, self._need(task, funds), worker.first_call + self._cost(worker, funds) / 2)
+
+
+def _default_worker(funds: Funds) -> WorkerEstimate:
+    return next(iter(funds.estimates.workers.values()))
+
+
+def _how_many(money: Decimal, each: Decimal) -> int:
+    return min(_MOST_TASKS, int(money / each)) if each else _MOST_TASKS
