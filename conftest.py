@@ -1,11 +1,18 @@
 """With EARMARK_TEST_NO_SKIPS=1 a skipped test fails the run, so that a missing server can't pass for success."""
 
 import os
+from pathlib import Path
 
 import pytest
 
-# The recordings are no part of the project, so without them these tests are left out, and don't count as skipped.
-collect_ignore = [] if os.environ.get("EARMARK_TEST_RECORDED_DATA") else ["tests/test_recorded_data.py"]
+# The recordings are no part of the project, and the real clients need a network namespace. Without their variables
+# these tests are left out, and don't count as skipped.
+NEEDS = {
+    "tests/test_recorded_data.py": "EARMARK_TEST_RECORDED_DATA",
+    "tests/orchestrator/gateway/test_recorded_traffic.py": "EARMARK_TEST_RECORDED_DATA",
+    "tests/orchestrator/gateway/real_clients": "EARMARK_TEST_REAL_CLIENTS",
+}
+collect_ignore = [str(Path(__file__).parent / path) for path, variable in NEEDS.items() if not os.environ.get(variable)]
 
 
 class NoSkips:
