@@ -90,7 +90,7 @@ class Job:
         return self.facts_per_page * min(len(pages), int(affordable))
 
 
-SONNET, SOL = "anthropic:claude-sonnet-5-6", "openai:gpt-6.2-sol"
+SONNET = "anthropic:claude-sonnet-5-6"
 LOPSIDED = (2, 70, 1, 4, 1, 2, 35, 3, 1, 50)
 
 JOBS = {
@@ -107,13 +107,13 @@ JOBS = {
     "faults": Job(SONNET, "2", (22,) * 9, 3_500, fault_rate=0.08),
     "ample": Job(SONNET, "20", (6,) * 14, 5_000),
     "large-budget": Job("anthropic:claude-fable-5-2", "50", (16,) * 30, 16_000, thinking_tokens=400),
-    "responses": Job(SOL, "2", (32,) * 7, 4_500, briefing_tokens=3_000),
+    "responses": Job("openai:gpt-6.2-sol", "2", (32,) * 7, 4_500, briefing_tokens=3_000),
     "responses-thinking": Job("openai:gpt-6.3-astra", "10", (12,) * 15, 6_000, thinking_tokens=1_000),
     "responses-slow": Job("openai:gpt-6.1-terra", "1", (30,) * 6, 4_500, tool_s=2_400),
     "responses-older": Job("openai:gpt-5.4", "2", LOPSIDED, 4_000),
     "chat": Job("openai-chat:gpt-5.6-terra", "1.50", (4,) * 45, 3_000, briefing_tokens=6_000),
     "chat-faults": Job("openai-chat:gpt-6.1-terra", "0.75", (26,) * 6, 3_500, fault_rate=0.08),
-    "patient": Job(SOL, "2", (45,) * 10, 4_500, briefing_tokens=3_000, patient=True),
+    "patient": Job("openai:gpt-6.1-sol", "2", (45,) * 10, 4_500, briefing_tokens=3_000, patient=True),
     "patient-chat": Job("openai-chat:gpt-5.6-terra", "1.50", (8,) * 50, 3_000, briefing_tokens=6_000, patient=True),
 }
 JOBS["patient-busy"] = replace(JOBS["patient"], flex_refusal_rate=0.2)

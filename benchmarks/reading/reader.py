@@ -71,7 +71,8 @@ def is_asked_for_notes(prompt):
 def next_page(job, prompt, facts):
     calls = (json.loads(arguments) for arguments in re.findall(r"^read\((\{.*\})\)$", prompt.text, re.MULTILINE))
     seen = {*facts.values(), *((call.get("shelf"), call.get("page")) for call in calls)}
-    for shelf in map(int, SHELF.findall(prompt.task)):
+    # A task that names no shelf is the whole goal, as when the budget doesn't pay for a plan.
+    for shelf in map(int, SHELF.findall(prompt.task) or range(len(job.shelves))):
         page = 1 + max((page for on, page in seen if on == shelf), default=-1)
         if page < job.shelves[shelf]:
             return {"shelf": shelf, "page": page}

@@ -17,8 +17,8 @@ def job(importable):
     return import_module("reading.jobs").Job("anthropic:claude-sonnet-5-6", "1", (3, 2), 2_000)
 
 
-def reply(job, *lines):
-    lines = [Line("user", "Read shelf-0."), *(Line(*line) for line in lines)]
+def reply(job, *lines, task="Read shelf-0."):
+    lines = [Line("user", task), *(Line(*line) for line in lines)]
     steps = sum(line.role == "assistant" for line in lines)
     return import_module("reading.reader").answer(job, Prompt("m", steps, ("read",), None, 999, lambda: lines))
 
@@ -32,6 +32,11 @@ def test_the_model_reads_on_until_it_is_asked_to_write(job):
     for words in ("Write up what you found.", "Summarize your work.", "Write your notes."):
         notes = reply(job, *reading(job, 0), ("user", words))
         assert (notes.tool_calls, job.count_facts(notes.text)) == ((), 1)
+
+
+def test_a_worker_that_is_given_the_whole_goal_reads_every_shelf(job):
+    pages = [line for page in range(3) for line in reading(job, page)]
+    assert reply(job, *pages, task="Report everything.").tool_calls == [("read", {"shelf": 1, "page": 0})]
 
 
 def test_a_fact_that_left_the_context_is_lost(job):
