@@ -7,6 +7,7 @@ import json
 import random
 import re
 import time
+from collections import Counter
 
 from list_prices import RATES, context_window
 from reading.jobs import FACT, FACT_TOKENS
@@ -26,10 +27,13 @@ def task_for(shelf):
 
 
 def provider(job):
-    """A simulator for one try at the job."""
-    chance = random.Random(0)
+    """A simulator for one try at the job. Each shelf has its own luck, whatever order requests arrive in."""
+    requests, capacity = Counter(), random.Random(0)
 
     def script(prompt):
+        shelf = "".join(SHELF.findall(prompt.task)[:1]) if prompt.instructions == job.briefing else None
+        requests[shelf] += 1
+        chance = random.Random(f"{shelf} {requests[shelf]}")
         say = answer(job, prompt)
         say.thinking_tokens, say.delay_s = job.thinking_tokens, chance.uniform(*LATENCY_S)
         return Fault(chance.choice(FAULTS), say) if chance.random() < job.fault_rate else say
@@ -40,7 +44,7 @@ def provider(job):
         caching=True,
         context_window=context_window(job.model_name),
         clock=time.monotonic,
-        flex_capacity=lambda: chance.random() >= job.flex_refusal_rate,
+        flex_capacity=lambda: capacity.random() >= job.flex_refusal_rate,
     )
 
 
