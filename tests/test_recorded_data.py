@@ -24,6 +24,12 @@ def test_no_recorded_call_is_above_its_bound_or_has_its_usage_misread():
     )  # refusing a request is no way to stay within its bound
 
 
+def test_every_recorded_reply_of_another_host_is_read_and_measured_within_its_bound():
+    figures, printed = replay("hosts.py", "other-hosts.jsonl.gz")
+    assert (figures["unread"], figures["usage_misread"], figures["under_bound"]) == (0, 0, 0), printed
+    assert figures["admitted"] > figures["refused"], printed
+
+
 def test_no_healthy_run_is_stopped_and_the_stuck_ones_are_caught():
     figures, printed = replay("loops.py", "agent-runs.jsonl.gz")
     assert figures["healthy"] > 0 and figures["healthy_stopped"] == 0, printed

@@ -8,14 +8,16 @@ from hashlib import blake2b
 from earmark.agents.messages import Message, Opaque, Reply, ToolCall, ToolResult, ToolResults, User
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.wire.encoding import Json, json_object
+from earmark.orchestrator.wire.openai_chat import UNSIGNED
 from earmark.orchestrator.wire.request import FRAMING
 
 _GO_ON, _NOTED = User("Continue."), Reply("OK.")
 _NO_RESULT = "This call has no result."
 _NOT_IN_A_NAME = re.compile(r"[^\w-]", re.ASCII)
 _MAX_NAME_CHARS = 64
-_UNSIGNED = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
-"""Google's own stand-in, for a call that another model made."""
+_UNSIGNED = {"extra_content": {"google": {"thought_signature": UNSIGNED}}}
+_LARGER_IMAGE = 12_400
+"""Only OpenAI's models heed an image's `detail`. Others take up to 16,384 tokens for one."""
 
 
 class HistoryWriter:
@@ -44,10 +46,13 @@ class HistoryWriter:
             before = self._api.items(_GO_ON)
         return before + self._reply(message, position, is_fresh=is_fresh)
 
-    def allowance(self, reply: Reply) -> int:
-        """How many more tokens than bytes a reply may take when it is not fresh."""
-        opaque = self._own_opaque(reply, is_fresh=False)
-        framing = sum([FRAMING + 16 * call.arguments.count('":') for call in reply.tool_calls])
+    def allowance(self, message: User | Reply) -> int:
+        """How many more tokens a message may take than its items show, unless it is a fresh reply."""
+        if isinstance(message, User):
+            is_known = self._rules.family == "gpt" or self._api.name == "anthropic" or not self._route.server
+            return 0 if is_known else _LARGER_IMAGE * sum(not file.is_pdf for file in message.attachments)
+        opaque = self._own_opaque(message, is_fresh=False)
+        framing = sum([FRAMING + 16 * call.arguments.count('":') for call in message.tool_calls])
         return framing + (opaque.tokens if opaque else 0)
 
     def _user(self, message: User, previous: Message | None) -> list[Json]:

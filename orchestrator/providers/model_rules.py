@@ -33,6 +33,8 @@ class Rules:
     """How many it takes."""
     reasons_beside_chat_tools: bool = True
     takes_region: bool = True
+    hidden_prompt: int = 0
+    """Room for a long system prompt that its host or its chat template adds, in tokens."""
 
     schema: Literal["always", "without_tools", "never"] = "without_tools"
     """When to have an answer's schema enforced. Most servers do so from the first token, so no tool can be called."""
@@ -90,7 +92,10 @@ _GPT_5 = replace(
 _GPT_5_6 = replace(_GPT_5, efforts=_efforts("none", "max"), reasons_beside_chat_tools=False)
 
 _GEMINI = Rules(family="gemini", largest_output=65_536, efforts=_efforts("low", "high"), reads_schema=True)
-_MISTRAL = Rules(family="mistral", efforts=(), highest_temperature=1.5, call_id=NINE_CHARACTERS, alternates=True)
+_MISTRAL = Rules(
+    family="mistral", efforts=(), highest_temperature=1.5, call_id=NINE_CHARACTERS, alternates=True, hidden_prompt=1_024
+)
+_GROK = Rules(family="grok", stop_sequences=0, hidden_prompt=1_024)
 
 _LATEST = (99, 0)
 _TABLE: list[tuple[str, tuple[int, int], Rules]] = [
@@ -131,9 +136,9 @@ _TABLE: list[tuple[str, tuple[int, int], Rules]] = [
     ("gemini-3-pro", _LATEST, replace(_GEMINI, efforts=("low", "high"))),
     ("gemini-", _LATEST, _GEMINI),
     ("gemma", (3, 9), Rules(family="gemma", efforts=(), alternates=True)),
-    ("grok-3-mini", _LATEST, Rules(family="grok", efforts=("low", "high"), stop_sequences=0)),
-    ("grok-", (4, 1), Rules(family="grok", efforts=(), stop_sequences=0)),
-    ("grok-", _LATEST, Rules(family="grok", stop_sequences=0)),
+    ("grok-3-mini", _LATEST, replace(_GROK, efforts=("low", "high"))),
+    ("grok-", (4, 1), replace(_GROK, efforts=())),
+    ("grok-", _LATEST, _GROK),
     ("deepseek", _LATEST, Rules(family="deepseek")),
     ("mistral-(small|medium)", _LATEST, replace(_MISTRAL, efforts=("none", "high"))),
     ("(open-)?(mi[sx]|minis|magis|codes|devs|pix)tral", _LATEST, _MISTRAL),

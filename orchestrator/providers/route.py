@@ -66,8 +66,9 @@ class Route:
 
     def __post_init__(self) -> None:
         self.api = self.dialect.api
-        if not self.rules.takes_stream_options:
-            self.dialect = replace(self.dialect, takes_stream_options=False)
+        options, hidden = self.rules.takes_stream_options, self.rules.hidden_prompt
+        if hidden or not options:
+            self.dialect = replace(self.dialect, takes_stream_options=options, hidden_prompt=hidden)
 
     @property
     def largest_output(self) -> int:

@@ -9,8 +9,8 @@ from earmark.orchestrator.wire.encoding import Json, json_object
 from earmark.orchestrator.wire.openai_common import tool_call
 
 _PLAIN_THINKING = ("reasoning_content", "reasoning", "reasoning_text")
-_SEALED = frozenset({"extra_content", "thought_signature", "reasoning_details", "reasoning_opaque", "thinking_blocks"})
-_OPAQUE = _SEALED.union(_PLAIN_THINKING)
+SEALED = frozenset({"extra_content", "thought_signature", "reasoning_details", "reasoning_opaque", "thinking_blocks"})
+_OPAQUE = SEALED.union(_PLAIN_THINKING)
 """Fields of a message or a tool call that its host may need back."""
 _FINISHED = frozenset(
     {"stop", "tool_calls", "function_call"}
@@ -93,7 +93,7 @@ def _opaque(message: Json, calls: list[Json], thinking: str | list[Json], *, is_
     of_calls = [{name: value for name, value in fields.items() if value} for fields in of_calls]
     if not (of_message or thinking or any(of_calls)):
         return None
-    is_sealed = any(of_calls) or not _SEALED.isdisjoint(of_message) or isinstance(thinking, list)
+    is_sealed = any(of_calls) or not SEALED.isdisjoint(of_message) or isinstance(thinking, list)
     return Opaque({"message": of_message, "calls": of_calls, "thinking": thinking}, is_sealed)
 
 
@@ -151,7 +151,7 @@ class ChatStream(StreamAssembler):
             else:
                 if name in ("reasoning_details", "thinking_blocks"):
                     self._add_details(self._details.setdefault(name, []), value)
-                elif name in _SEALED:
+                elif name in SEALED:
                     self._fields[name] = value
                 continue
             self._totals.pop("usage", None)  # any so far was a running count

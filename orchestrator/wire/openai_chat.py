@@ -7,8 +7,8 @@ from earmark.agents.messages import Message, Reply, ToolCall, ToolResults, Usage
 from earmark.orchestrator.wire import openai_common
 from earmark.orchestrator.wire.api import NO_TEXT, PrefixVariant, StreamAssembler
 from earmark.orchestrator.wire.billing_facts import TOOL_PROMPT, BillingFacts
-from earmark.orchestrator.wire.chat_replies import ChatStream, read_reply
-from earmark.orchestrator.wire.encoding import Json, encode
+from earmark.orchestrator.wire.chat_replies import SEALED, ChatStream, read_reply
+from earmark.orchestrator.wire.encoding import Json, encode, strings
 from earmark.orchestrator.wire.schemas import all_required, tool_schema
 
 _FIELDS = openai_common.SHARED_FIELDS | {
@@ -21,6 +21,9 @@ _MESSAGE_FIELDS = frozenset(
     | {"reasoning_content", "reasoning"}
     | {"provider_specific_fields"}  # LiteLLM leaves it on the replies that its users send back
 )
+UNSIGNED = "skip_thought_signature_validator"
+"""Google's stand-in for the signature of a call that another model made."""
+_SIGNATURES = frozenset({"thought_signature", "signature", "data", "reasoning_opaque"})
 
 
 class Chat(openai_common.OpenAIApi):
@@ -94,6 +97,16 @@ class Chat(openai_common.OpenAIApi):
     def inspect_item(self, item: Json, model: str, billing: BillingFacts) -> None:
         billing.allow_only(item, _MESSAGE_FIELDS, "messages.")
         openai_common.inspect_parts(item.get("content"), model, billing)
+
+    def without_opaque(self, item: Json, billing: BillingFacts) -> Json:
+        if item.get("role") != "assistant":
+            return item
+        parts = (item, *(item.get("tool_calls") or ()))
+        opaque = [{name: part[name] for name in SEALED if name in part} for part in parts]
+        billing.sealed += tuple(
+            text for key, text in strings(opaque) if key in _SIGNATURES and text not in ("", UNSIGNED)
+        )
+        return {name: value for name, value in item.items() if name not in SEALED}
 
     def count_body(self, fields: Json, items: list[Json]) -> Json:
         """Chat has no count endpoint, so the JSON is counted as one Responses prompt, which errs high."""

@@ -72,7 +72,7 @@ class RequestPrefix:
         if self.billing.tier == dialect.standard_tier:
             self.billing.tier = None
         self.encoded = encode(fields)[:-1]
-        self.size = most_tokens(self.encoded) + self.billing.allowance + FRAMING
+        self.size = most_tokens(self.encoded) + self.billing.allowance + dialect.hidden_prompt + FRAMING
         self.anchor = Anchor(0, self.size, self.size // _BYTES_PER_TOKEN)
 
 
@@ -138,7 +138,8 @@ class Request:
         billing = BillingFacts()
         if edit := self.prefix.dialect.edit_message:
             item = edit(item)
-        self.prefix.api.inspect_item(item, self.prefix.fields["model"], billing)
+        api = self.prefix.api
+        api.inspect_item(api.without_opaque(item, billing), self.prefix.fields["model"], billing)
         self._append(encode(item))
         self.allow(billing.allowance + billing.tool_loads * len(self.prefix.encoded))
         self.billing = self.billing.including(billing)
