@@ -44,6 +44,9 @@ class AgentOptions(TypedDict, total=False):
     min_tokens: int | None
     max_steps: int | None
     effort: Effort | None
+    temperature: float | None
+    tool_choice: str
+    stop: str | Sequence[str]
     repairs: int
     cache: bool | None
     compact: bool
@@ -74,6 +77,12 @@ class Agent(Generic[OutputT]):
     """How far the limit may be lowered to fit the money; by default to 2,560, or less once its replies prove short."""
     max_steps: int | None = None
     effort: Effort | None = None
+    temperature: float | None = None
+    """From 0 to 2. A model that takes none is sent none."""
+    tool_choice = "auto"
+    """`required`, or a tool's name, makes the first reply a tool call."""
+    stop: str | Sequence[str] = ()
+    """Text at which a reply ends."""
     repairs = 2
     """How many times an invalid, empty or cut-off answer goes back to the model."""
     cache: bool | None = None

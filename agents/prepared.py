@@ -11,7 +11,7 @@ from earmark.agents.context import Context
 from earmark.agents.continuation import CONTINUE, last_reply
 from earmark.agents.delegation import handover
 from earmark.agents.errors import SetupError
-from earmark.agents.host import Settings
+from earmark.agents.host import Settings, hosted_tool_name
 from earmark.agents.messages import Message, Reply
 from earmark.agents.output import Output
 from earmark.agents.result import OutputT
@@ -100,6 +100,9 @@ def _settings(agent: "Agent[Any]", toolbox: Toolbox, output: Output[Any]) -> Set
         max_tokens=agent.max_tokens,
         min_tokens=agent.min_tokens,
         effort=agent.effort,
+        temperature=_temperature(agent),
+        tool_choice=_tool_choice(agent, toolbox),
+        stop=_stop_sequences(agent),
         cache=agent.cache,
         compact=agent.compact,
         clip=agent.clip,
@@ -109,3 +112,27 @@ def _settings(agent: "Agent[Any]", toolbox: Toolbox, output: Output[Any]) -> Set
         ceiling=None if agent.ceiling is None else parse_usd(agent.ceiling, "ceiling"),
         limits=limits,
     )
+
+
+def _temperature(agent: "Agent[Any]") -> float | None:
+    if (given := agent.temperature) is not None and not (isinstance(given, int | float) and 0 <= given <= 2):
+        raise SetupError(f"The temperature of {agent.name} must be a number from 0 to 2, not {given!r:.40}.")
+    return given
+
+
+def _tool_choice(agent: "Agent[Any]", toolbox: Toolbox) -> str | None:
+    if agent.tool_choice in ("auto", None):
+        return None
+    names = [*toolbox.tools, *map(hosted_tool_name, agent.hosted_tools)]
+    if agent.tool_choice not in (choices := ["auto", "required", *names] if names else ["auto"]):
+        raise SetupError(
+            f"{agent.name} can't have the tool_choice {agent.tool_choice!r:.80}; use {', '.join(choices)}."
+        )
+    return agent.tool_choice
+
+
+def _stop_sequences(agent: "Agent[Any]") -> tuple[str, ...]:
+    stops = (agent.stop,) if isinstance(agent.stop, str) else agent.stop or ()
+    if stops != () and not (isinstance(stops, Sequence) and all(isinstance(stop, str) and stop for stop in stops)):
+        raise SetupError(f"The stop sequences of {agent.name} must be text, and none of them empty.")
+    return tuple(stops)

@@ -17,6 +17,7 @@ ANTHROPIC = Provider(
     price_list="anthropic",
     regional_surcharge="0.1",
     standard_tier="standard_only",
+    free_errors=True,
     counts_tokens=True,
 )
 

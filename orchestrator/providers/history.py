@@ -7,9 +7,9 @@ from hashlib import blake2b
 
 from earmark.agents.messages import Message, Opaque, Reply, ToolCall, ToolResult, ToolResults, User
 from earmark.orchestrator.providers.route import Route
-from earmark.orchestrator.wire.encoding import Json, json_object
+from earmark.orchestrator.wire.encoding import Json, decode, json_object
 from earmark.orchestrator.wire.openai_chat import UNSIGNED
-from earmark.orchestrator.wire.request import FRAMING
+from earmark.orchestrator.wire.request import FRAMING, Request
 
 _GO_ON, _NOTED = User("Continue."), Reply("OK.")
 _NO_RESULT = "This call has no result."
@@ -32,6 +32,19 @@ class HistoryWriter:
         self._sent: dict[int, list[ToolCall]] = {}
         """By position, a reply's calls as they were sent."""
 
+    def add(self, request: Request, message: Message, position: int, previous: Message | None) -> None:
+        """Add any message but a fresh reply."""
+        if isinstance(previous, Reply) and previous.finish == "paused":
+            last = decode(request.items[-1])
+            if (ended := self._api.without_pending_work(last)) is not last:
+                request.truncate(len(request.items) - 1)
+                request.add_inspected(ended)
+        add = request.add_inspected if isinstance(message, User) and message.attachments else request.add
+        for item in self.items(message, position, previous):
+            add(item)
+        if not isinstance(message, ToolResults):
+            request.allow(self._allowance(message))
+
     def items(self, message: Message, position: int, previous: Message | None, *, is_fresh: bool = False) -> list[Json]:
         """A reply `is_fresh` if it answers the request just as it stands, and so can go back with all its thinking."""
         calls = previous.tool_calls if isinstance(previous, Reply) else ()
@@ -46,8 +59,8 @@ class HistoryWriter:
             before = self._api.items(_GO_ON)
         return before + self._reply(message, position, is_fresh=is_fresh)
 
-    def allowance(self, message: User | Reply) -> int:
-        """How many more tokens a message may take than its items show, unless it is a fresh reply."""
+    def _allowance(self, message: User | Reply) -> int:
+        """How many more tokens a message may take than its items show."""
         if isinstance(message, User):
             is_known = self._rules.family == "gpt" or self._api.name == "anthropic" or not self._route.server
             return 0 if is_known else _LARGER_IMAGE * sum(not file.is_pdf for file in message.attachments)
@@ -75,7 +88,7 @@ class HistoryWriter:
         if not (is_same and opaque is reply.opaque):
             reply = replace(reply, tool_calls=tuple(calls), opaque=opaque)
         items = self._api.items(reply)
-        return items + self._api.items(_GO_ON) if reply.finish == "paused" else items
+        return items + self._api.items(_GO_ON) if reply.finish == "paused" and not calls else items
 
     def _own_opaque(self, reply: Reply, *, is_fresh: bool) -> Opaque | None:
         opaque, route, replay = reply.opaque, self._route, self._rules.replay

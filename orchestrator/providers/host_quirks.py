@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from earmark.agents.errors import Stopped
 from earmark.agents.host import Settings
 from earmark.guards.limits import EFFORTS
 from earmark.orchestrator.providers.failures import CallFailed
@@ -60,7 +61,7 @@ _LESSONS = (
     ),
     _Lesson(r"unexpected role|roles must alternate|message_order|successive user", "", {"alternates": True}),
     _Lesson(r"(call|use)[ _.]ids?\b|tool_calls\[\d+\]\.id", '_id":', {"call_id": NINE_CHARACTERS}),
-    _Lesson(r"stream_options|include_usage", '"stream_options"', {"takes_stream_options": False}),
+    _Lesson(r"stream_options|include_usage", '"stream_options"', {"takes_stream_options": False, "streams": False}),
     _Lesson(r"\bstream(ing)?\b", '"stream":true', {"streams": False}),
     _Lesson(
         r"response[_ ](format|mime)|json[_ ](schema|mode)|structured output|text\.format|output_config\.format|grammar",
@@ -68,22 +69,23 @@ _LESSONS = (
         {"schema": "never"},
     ),
     _Lesson(r"tool[_ ]choice", r'"tool_choice":(?!"(auto|none)"|\{"type":"(auto|none)")', {"forced_tools": "never"}),
+    _Lesson(r"function tools with reasoning", '^(?!.*"reasoning_effort")', {"reasons_beside_chat_tools": False}),
     _Lesson(r"temperature", '"temperature":', {"sampling": "never"}),
     _Lesson(r"\bstop(_sequences)?\b", r'"stop(_sequences)?":\[', {"stop_sequences": 0}),
 )
 _ONE_SCHEMA = re.compile(r"invalid schema|too (complex|large)|too many (optional|param)|compil", re.IGNORECASE)
 _MAX_REFUSED_SCHEMAS = 64
-_EFFORT = re.compile(r"effort|not support (thinking|reasoning)", re.IGNORECASE)
+_EFFORT = re.compile(r"^(?!.*function tools).*(effort|not support (thinking|reasoning))", re.IGNORECASE)
 _OUTPUT_LIMIT = re.compile(
     r"max_(?:\w+_)?tokens.{0,80}?(?:\[1, ?|less than or equal to `?|at most |must be <= |\d > )(\d{3,6})\b"
 )
 
 
-def lesson(failure: CallFailed, rules: Rules, settings: Settings, request: Request) -> dict[str, Any]:
+def lesson(failure: Stopped, rules: Rules, settings: Settings, request: Request) -> dict[str, Any]:
     """The change to the rules that would avoid this rejection. Empty if there is none."""
-    error = " ".join(failure.error.values())
-    if failure.status not in (400, 422) or failure.reason != "provider_rejected":
+    if not isinstance(failure, CallFailed) or failure.status not in (400, 422) or failure.reason != "provider_rejected":
         return {}
+    error = " ".join(failure.error.values())
     if any(re.search(rf"\b{re.escape(field)}\b", error) for field in settings.extra_body):
         return {}  # that is one agent's mistake, and no rule of the host's
     sent = request.body(0, stream=True).decode()

@@ -12,6 +12,7 @@ from yarl import URL
 
 from earmark.orchestrator.providers.access import key_for
 from earmark.orchestrator.providers.connection import CONNECT_TIMEOUT_S, mark_sent
+from earmark.orchestrator.providers.keep_alive import kept_alive_socket
 from earmark.orchestrator.providers.pools import Pools
 from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.streaming import CONNECTION_ERRORS
@@ -56,7 +57,9 @@ class HttpConnection:
 
     def _new_session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
-            connector=_Connector(limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=self._tls or True),
+            connector=_Connector(
+                limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=self._tls or True, socket_factory=kept_alive_socket
+            ),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=_TIMEOUT,
             proxy=self._proxy,

@@ -112,6 +112,8 @@ class Provider:
     """Whether it takes OpenAI's `prompt_cache_key`, and breakpoints on the models that charge for cache writes."""
     counts_tokens: bool = False
     """Whether it has the API's token count endpoint."""
+    free_errors: bool = False
+    """Whether it bills nothing for a request that it answers with a 500 of its own."""
 
     def edit_request(self, fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
         """Return a request's fields as the host needs them. The result is what is priced and sent.

@@ -86,8 +86,8 @@ class Route:
             prefixes[variant] = self._build_prefix(settings, variant)
         return prefixes[variant]
 
-    def _accepted(self, settings: Settings) -> Settings:
-        """Raises `SetupError` for settings that conflict with this model."""
+    def accepted(self, settings: Settings) -> Settings:
+        """The settings as this model takes them. Raises `SetupError` if they conflict with it."""
         own = self if settings.model == self.name else self.route_of(settings.model)
         if own.server != self.server:
             settings = for_other_host(settings)
@@ -96,7 +96,7 @@ class Route:
         return translated(settings, self.name, self.api, self.rules, is_fallback=own.name != self.name)
 
     def _build_prefix(self, settings: Settings, variant: PrefixVariant) -> RequestPrefix:
-        settings = self._accepted(settings)
+        settings = self.accepted(settings)
         fields, opening = self.api.fields(self.model, settings, variant), self.api.opening(settings)
         if self.dialect.takes_cache_markers:
             self.api.add_caching(fields, opening, variant)

@@ -122,6 +122,7 @@ class Routes:
             free_fields=frozenset(provider.free_fields),
             takes_cache_markers=api.caches_on_request or (routes_cache and charges_for_writes),
             takes_cache_key=routes_cache,
+            free_errors=provider.free_errors and is_own_url(host or provider, url),
             edit_request=request_edit(provider, rates, via_gateway=transport.is_gateway),
             edit_message=hook(provider, "edit_message"),
             edit_reply=hook(provider, "edit_reply"),

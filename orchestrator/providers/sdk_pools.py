@@ -8,12 +8,14 @@ import asyncio
 import copy
 import weakref
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
 import aiohttp
 import httpx2
 
 from earmark.orchestrator.providers.connection import mark_sent
+from earmark.orchestrator.providers.keep_alive import SOCKET_OPTIONS, kept_alive_socket
 
 _first_loops: weakref.WeakKeyDictionary[httpx2.AsyncClient, weakref.ref[asyncio.AbstractEventLoop]]
 _first_loops = weakref.WeakKeyDictionary()
@@ -54,8 +56,11 @@ class ClientOnLoop:
         if isinstance(original, httpx2.AsyncHTTPTransport):
             transport._pool = pool = copy.copy(original._pool)
             pool._connections, pool._requests = [], []
+            if pool._uds is None:
+                pool._socket_options = pool._socket_options or SOCKET_OPTIONS
         elif _is_aiohttp(original):
             transport.client = None if isinstance(original.client, aiohttp.ClientSession) else original.client
+            transport.client = transport.client or partial(_kept_alive_session, copy.copy(transport))
         else:
             parts = getattr(original, "__dict__", {})
             inner = {name: each for name, each in parts.items() if isinstance(each, httpx2.AsyncBaseTransport)}
@@ -64,6 +69,13 @@ class ClientOnLoop:
             return transport if inner else original
         self._pools.append(transport)
         return transport
+
+
+def _kept_alive_session(transport: Any) -> Any:
+    """The SDKs' aiohttp transport takes socket options and doesn't apply them."""
+    session = transport.get_client()
+    session.connector._socket_factory = kept_alive_socket
+    return session
 
 
 def _is_aiohttp(transport: object) -> bool:

@@ -137,15 +137,19 @@ class HttpTransport:
         if response.status < 300 and (sink is not None or is_stream):
             streamed = await read_stream(response.streamed(), request.prefix, sink)
             return self._without_keys(streamed)
-        return self._whole(response.status, response.headers, await response.read())
+        return self._whole(response.status, response.headers, await response.read(), request.prefix.dialect.free_errors)
 
-    def _whole(self, status: int, headers: Mapping[str, str], content: bytes) -> ModelResponse:
+    def _whole(
+        self, status: int, headers: Mapping[str, str], content: bytes, free_errors: bool = False
+    ) -> ModelResponse:
         if status < 300:
             return self._without_keys(ModelResponse(decode(content)))
         detail: object = content.decode(errors="replace")
         with suppress(ValueError):
             detail = decode(content)
         failure = rejected(self.host, status, error_in(detail), headers, self._keys)
+        if status == 500 and free_errors and "type" in failure.error:  # a proxy's page on the way has no type
+            failure.billed = False
         if status == 401 and not self._connection.keys and isinstance(self._connection, HttpConnection):
             remedy = "give it its own with a Provider's api_key, or with --key-variable"
             failure.args = (f"{failure} It was sent no key, since a vendor's goes only to that vendor; {remedy}.",)

@@ -93,7 +93,7 @@ def _effort(settings: Settings, name: str, api: Api, rules: Rules, *, is_fallbac
     if api is not _CHAT or rules.reasons_beside_chat_tools or not settings.tools:
         return effort
     asked = settings.extra_body.get("reasoning_effort", effort)
-    if "none" not in (rules.efforts or ()) or (asked not in (None, "none") and not is_fallback):
+    if _nearest("none", rules.efforts) != "none" or (asked not in (None, "none") and not is_fallback):
         other = name.replace("-chat:", ":", 1)
         raise SetupError(f"{name} can't both reason and call tools on Chat Completions; use {other}, which can.")
     return "none"

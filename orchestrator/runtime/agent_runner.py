@@ -81,12 +81,14 @@ def settings_of(state: BranchState, agent: Agent[Any]) -> Settings:
 
 
 def check_models(state: BranchState, agent: Agent[Any]) -> None:
-    """Raise now if any model that the agent could come to use has no key or no price."""
+    """Raise now if any model that the agent could come to use has no key or no price, or conflicts with it."""
     for member in prepared(agent).team():
         settings = member.settings(Context(BranchHost(state)))
         for model in (settings.model, *settings.fallbacks):
-            if unpriced := state.settings.routes[model].unpriced:
+            if unpriced := (route := state.settings.routes[model]).unpriced:
                 raise state.refuse(unpriced)
+            if settings.fallbacks or not route.rules.reasons_beside_chat_tools:
+                route.accepted(settings)
 
 
 def open_for_agent(

@@ -33,6 +33,9 @@ class CallOptions(TypedDict, total=False):
     max_tokens: int
     min_tokens: int
     effort: Effort
+    temperature: float
+    tool_choice: str
+    stop: str | Sequence[str]
     cache: bool
     repairs: int
     fallbacks: Sequence[Model]

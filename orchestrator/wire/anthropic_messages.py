@@ -106,6 +106,13 @@ class Messages(Api):
         blocks = [block | next(mended) if block["type"] == "tool_use" else block for block in item["content"]]
         return [item | {"content": blocks}]
 
+    def without_pending_work(self, item: Json) -> Json:
+        if item["role"] != "assistant" or isinstance(blocks := item["content"], str):
+            return item
+        done = {block.get("tool_use_id") for block in blocks}
+        kept = [block for block in blocks if not block["type"].endswith("_tool_use") or block["id"] in done]
+        return item if kept == blocks else item | {"content": [*kept, {"type": "text", "text": "(interrupted)"}]}
+
     def add_caching(self, fields: Json, opening: list[Json], variant: PrefixVariant) -> None:
         marker = _MARKERS[variant.long_cache]
         if variant.cache in ("marked", "all") and "system" in fields:  # so that a role's workers share one copy

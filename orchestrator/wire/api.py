@@ -145,6 +145,10 @@ class Api(ABC):
     @abstractmethod
     def inspect_item(self, item: Json, model: str, billing: BillingFacts) -> None: ...
 
+    def without_pending_work(self, item: Json) -> Json:
+        """The last item of a paused turn, in a form that another message may follow."""
+        return item
+
     def without_opaque(self, item: Json, billing: BillingFacts) -> Json:
         """A message without the fields that it only carries back to its host. Their sealed parts go in `billing`."""
         return item

@@ -25,6 +25,7 @@ class Dialect:
     """Whether a request to this model may say what to cache."""
     takes_cache_key: bool = False
     takes_stream_options: bool = True
+    free_errors: bool = False
     hidden_prompt: int = 0
     edit_request: Edit | None = None
     edit_message: Edit | None = None

@@ -65,8 +65,9 @@ class AgentCall(PendingCall):
         ceiling = None if settings.ceiling is None else to_pico(settings.ceiling)
         PendingCall.__init__(self, state, transcript.route, transcript.request, 0, 0, ceiling)
         self.max_tokens = settings.max_tokens or max(self._usual_limit(), settings.min_tokens or 0)
+        self.max_tokens = min(self.max_tokens, self.route.rules.largest_output or self.max_tokens)
         floor = min(USEFUL_TOKENS, pace.room) if pace.steps else USEFUL_TOKENS
-        self.min_tokens = settings.min_tokens or min(floor, self.max_tokens)
+        self.min_tokens = min(settings.min_tokens or floor, self.max_tokens)
 
     def _usual_limit(self) -> int:
         """An answer may be as long as the model allows. A step gets a sixteenth of the money, within bounds."""

@@ -13,6 +13,7 @@ from earmark.agents.messages import Message, Reply, ToolResults
 from earmark.agents.toolbox import not_run
 from earmark.agents.tools import Tool
 from earmark.guards import Refusal
+from earmark.guards.amounts import EXACT
 from earmark.orchestrator import events
 from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.providers.failures import CallFailed
@@ -33,6 +34,7 @@ from earmark.orchestrator.store.journal import Entry
 
 _MAX_REMEDIES = 8
 """For one step. After that the defaults apply, whatever the policy would say."""
+_MAX_PAUSES = 10
 _WRITE_UP_AFTER = ("max_steps_exceeded", "prompt_loop", "no_progress")
 _CONTEXT = frozenset[Shortage]({"context"})
 _ALL = frozenset[Shortage]({"context", "money", "low"})
@@ -49,6 +51,8 @@ class Conversation:
     ) -> None:
         """`task` is the place of the agent's task among the messages, if it is not the last."""
         route, variant = state.settings.routes[settings.model], caching.usual_variant(state, settings)
+        if settings.tool_choice:
+            variant = variant._replace(forces_tool=True)
         self._state, self._reader, self._schema = state, reader, settings.schema
         self._transcript = transcript = Transcript(
             route, settings, messages, variant, task=task, shared_chars=state.siblings.shared_chars
@@ -93,6 +97,22 @@ class Conversation:
             self._state.adapted("clipped_tool_results", f"of {sum(map(len, whole)):,} characters, to their max_chars")
 
     async def reply(self) -> Reply:
+        """One step, or several if the provider pauses the turn. The last reply then has the cost of them all."""
+        reply, transcript = await self._step(), self._transcript
+        if transcript.variant.forces_tool:
+            transcript.vary(transcript.variant._replace(forces_tool=False))
+        cost, pauses = reply.cost, 0
+        while reply.finish == "paused" and not self.is_over:
+            if (pauses := pauses + 1) == _MAX_PAUSES:
+                message = (
+                    f"{transcript.route.name} paused one turn of {self._state.path} {pauses} times; narrow its task."
+                )
+                raise Stopped("turn_unfinished", message, reply=reply)
+            reply = await self._step()
+            cost = EXACT.add(cost, reply.cost)
+        return replace(reply, cost=cost) if pauses else reply
+
+    async def _step(self) -> Reply:
         """One step: the recorded reply if there is one, or else a call. A stop with money left ends in a write-up."""
         state, transcript = self._state, self._transcript
         warned = state.history.idle_steps != self._warned_at and self._warn()

@@ -7,6 +7,7 @@ from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, to_pico, to_usd
 from earmark.orchestrator.policy import Shortfall, SkipOptional, Stop, Summarize, SwitchModel, TopUp, Wait
 from earmark.orchestrator.providers.failures import CallFailed
+from earmark.orchestrator.providers.host_quirks import lesson
 from earmark.orchestrator.runtime.conversation.agent_call import CallDoesNotFit
 from earmark.orchestrator.runtime.conversation.notes import NoteTaker
 from earmark.orchestrator.runtime.conversation.transcript import Transcript
@@ -26,7 +27,7 @@ class Remedies:
         self._fallbacks = transcript.settings.fallbacks
 
     async def for_failure(self, stop: Stopped, *, may_shrink: bool) -> bool:
-        """A smaller call, or one to the next fallback model."""
+        """A smaller call, one without what the host rejected, or one to the next fallback model."""
         state, transcript, size = self._state, self._transcript, self._transcript.request.size
         if may_shrink and stop.reason == "context_window_exceeded":
             if await self._notes.to_fit_window(None):
@@ -35,6 +36,15 @@ class Remedies:
                 shed = size - transcript.request.size
                 state.adapted("clipped_tool_results", f"by {shed:,} bytes, because the provider found it too long")
                 return True
+        route = transcript.route
+        if (
+            may_shrink
+            and route.server
+            and (change := lesson(stop, route.rules, transcript.settings, transcript.request))
+        ):
+            transcript.change(route=state.settings.routes.learn(route, change))
+            state.adapted("learned_host_rule", f"about {', '.join(change)}, from a call that {route.name} rejected")
+            return True
         is_unwell = (isinstance(stop, CallFailed) and not stop.is_refusal) or stop.reason == "retry_storm"
         if not (is_unwell and self._fallbacks):
             return False

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from earmark.agents.host import Settings
 from earmark.agents.messages import Message, Reply, ToolResults, User
+from earmark.orchestrator.providers.history import HistoryWriter
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.runtime.conversation import earlier_text
 from earmark.orchestrator.runtime.conversation.clipping import clipped
@@ -83,9 +84,10 @@ class Transcript:
         likely = used if reply.usage else request.likely
         if anchored:
             request.anchor(used + FRAMING, likely)  # for notes, which leave this reply out
+        items = self._writer.items(reply, len(self.shown), self.shown[-1].message, is_fresh=True)
         self.shown.append(Shown(reply, len(self.messages), len(request.items)))
         self.messages.append(reply)
-        for item in reply.items or self.route.api.items(reply):
+        for item in items:
             (request.add if anchored else request.add_inspected)(item)
         reply.items = ()
         if anchored:
@@ -94,14 +96,10 @@ class Transcript:
         return None
 
     def _append(self, message: Message, source: int | None) -> None:
-        request = self.request
-        self.shown.append(Shown(message, source, len(request.items)))
+        shown = self.shown
+        shown.append(Shown(message, source, len(self.request.items)))
         self.has_results |= isinstance(message, ToolResults)
-        add = request.add_inspected if isinstance(message, User) and message.attachments else request.add
-        for item in self.route.api.items(message):
-            add(item)
-        if isinstance(message, Reply) and message.tool_calls:
-            request.allow(sum([FRAMING + 16 * call.arguments.count('":') for call in message.tool_calls]))
+        self._writer.add(self.request, message, len(shown) - 1, shown[-2].message if len(shown) > 1 else None)
 
     # The request's fixed part
 
@@ -213,7 +211,7 @@ class Transcript:
 
     def _show(self, shown: Iterable[Shown]) -> None:
         self.request = Request(self.route.request_prefix(self.settings, self.variant))
-        self.shown = []
+        self.shown, self._writer = [], HistoryWriter(self.route)
         for message, source, _ in shown:
             self._append(message, source)
         self.pace.history_edited()

@@ -33,6 +33,24 @@ def prices():
 
 
 @pytest.fixture
+async def acting_as():
+    """Start a simulator that acts as a host, and a runtime that reaches it under the given models' prefixes."""
+    async with AsyncExitStack() as stack:
+
+        async def start(host, script, *models, **options):
+            sim = await stack.enter_async_context(Simulator(script, host=host))
+            runtime = Runtime(
+                clients={name.partition(":")[0]: f"{sim.url}/v1" for name in models},
+                prices=dict.fromkeys(models, Price("3", "15")),
+                limits=Limits(backoff_s=0),
+                **options,
+            )
+            return sim, await stack.enter_async_context(runtime)
+
+        yield start
+
+
+@pytest.fixture
 async def rewriting(prices):
     """Start a simulator, a proxy that replaces patterns in its answers, and a runtime that is pointed at the proxy."""
     async with AsyncExitStack() as stack:

@@ -29,7 +29,8 @@ async def test_an_image_is_bounded_by_its_tokens_and_not_its_bytes(serve, model)
     sim, runtime = await serve()
     result = await runtime.run(Agent(model), "Describe.", "1", attachments=[IMAGE])
     assert IMAGE.base64 in str(sim.exchanges[0].body)
-    assert 1500 < sim.exchanges[0].input_tokens <= result.calls[0].input_bound < 6000
+    most = 6_000 if model == CLAUDE else 18_000  # an unknown model may not heed the image's detail
+    assert 1500 < sim.exchanges[0].input_tokens <= result.calls[0].input_bound < most
     assert result.spent == sim.bill
 
 
