@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 
-# The recordings are no part of the project, and the real clients need a network namespace. Without their variables
-# these tests are left out, and don't count as skipped.
+# The recordings are no part of the project, and the real clients and Ollama need a network namespace. Without their
+# variables these tests are left out, and don't count as skipped.
 NEEDS = {
     "tests/test_recorded_data.py": "EARMARK_TEST_RECORDED_DATA",
     "tests/orchestrator/gateway/test_recorded_traffic.py": "EARMARK_TEST_RECORDED_DATA",
     "tests/orchestrator/gateway/real_clients": "EARMARK_TEST_REAL_CLIENTS",
+    "tests/test_ollama.py": "EARMARK_TEST_OLLAMA",
 }
 collect_ignore = [str(Path(__file__).parent / path) for path, variable in NEEDS.items() if not os.environ.get(variable)]
 

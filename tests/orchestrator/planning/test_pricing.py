@@ -123,6 +123,17 @@ def test_an_update_changes_only_what_the_site_changed(site, shape):
     assert (reset_prices(), reset_prices(), rates()) == (True, False, (3, 15))
 
 
+def test_a_download_reprices_other_hosts_and_leaves_out_only_what_is_unsound(site):
+    data = copy.deepcopy(bundled_payload())
+    groq = {model["id"]: model for each in data["providers"] if each["id"] == "groq" for model in each["models"]}
+    groq["openai/gpt-oss-120b"]["prices"] = {"input_mtok": 1, "output_mtok": 2}
+    groq["openai/gpt-oss-20b"]["prices"] = {"input_mtok": 1e-7, "output_mtok": 2e-7}
+    assert len(update_prices(site(data))) == 2 and rates("groq:openai/gpt-oss-120b") == (1, 2)
+    with pytest.raises(SetupError, match="not in the price list"):
+        price_of("groq:openai/gpt-oss-20b")
+    assert price_of("cerebras:gpt-oss-120b").source == BUNDLED
+
+
 async def test_a_run_is_charged_at_the_download_and_records_its_version(site, serve):
     update_prices(site(payload()))
     simulator, runtime = await serve(sim={"rates": Rates("4", "20")})
