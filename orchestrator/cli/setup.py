@@ -33,6 +33,7 @@ _OPTIONS = (
     click.option(
         "--effort", type=click.Choice(EFFORTS[:-1], case_sensitive=False), metavar="LEVEL", help="none to max."
     ),
+    click.option("--ceiling", metavar="USD", help="What to hold for a call that no output limit bounds."),
     click.option("--base-url", metavar="URL", help="The model's server, if it is not the vendor's."),
     click.option("--key-variable", metavar="NAME", help="The environment variable that holds that server's key."),
     provider_option,
@@ -60,7 +61,7 @@ def make_work(given: dict[str, Any]) -> Workflow[Any] | Agent[Any]:
         raise SetupError("Name a model, like --model anthropic:claude-sonnet-5-6; or try `earmark demo` without one.")
 
     def adjusted(agent: Any) -> Any:
-        changes = {name: given[name] for name in ("max_tokens", "effort") if given[name]}
+        changes = {name: given[name] for name in ("max_tokens", "effort", "ceiling") if given[name]}
         if "max_tokens" in changes and agent.min_tokens:
             changes["min_tokens"] = min(agent.min_tokens, changes["max_tokens"])
         if tools and not isinstance(agent, Planner | Synthesizer):

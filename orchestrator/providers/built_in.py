@@ -5,8 +5,6 @@ from dataclasses import replace
 from earmark.orchestrator.providers.costs import openrouter_cost, openrouter_max_price, xai_cost
 from earmark.orchestrator.providers.provider import Provider
 
-_GROK_THAT_REASONS = r"grok(?!-2|-3(?!-mini)|.*non-reasoning)"
-
 ANTHROPIC = Provider(
     prefix="anthropic",
     wire_format="anthropic",
@@ -39,14 +37,17 @@ OPENAI = Provider(
 
 OPENAI_CHAT = replace(OPENAI, prefix="openai-chat", wire_format="openai-chat", same_host_as="openai")
 
+_AWS_REGION = "[a-z][a-z]-*-[0-9]"
+"""Not just any label, since `NAME.s3.amazonaws.com` is a bucket of whoever chose the name."""
+
 BEDROCK = Provider(
     prefix="bedrock",
     wire_format="anthropic",
     cloud="bedrock",
     url_variable="ANTHROPIC_BEDROCK_BASE_URL",
     own_domains=(
-        "bedrock-runtime.*.amazonaws.com",
-        "bedrock-runtime-fips.*.amazonaws.com",
+        f"bedrock-runtime.{_AWS_REGION}.amazonaws.com",
+        f"bedrock-runtime-fips.{_AWS_REGION}.amazonaws.com",
         "*.bedrock-runtime.*.vpce.amazonaws.com",
         "bedrock-mantle.*.api.aws",
     ),
@@ -126,7 +127,6 @@ OPENROUTER = Provider(
     price_list="openrouter",
     listed_models="/",
     name_extras=":(nitro|floor|exacto)$",
-    unlimited_reasoning=f"x-ai/{_GROK_THAT_REASONS}",
     reported_cost=openrouter_cost,
     limit_rates=openrouter_max_price,
     limit_field="max_tokens",
@@ -180,7 +180,6 @@ XAI = Provider(
     default_url="https://api.x.ai/v1",
     key_variable="XAI_API_KEY",
     price_list="x-ai",
-    unlimited_reasoning=_GROK_THAT_REASONS,
     reported_cost=xai_cost,
     limit_field="max_completion_tokens",
 )

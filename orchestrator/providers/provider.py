@@ -92,9 +92,9 @@ class Provider:
     """A cheaper, slower `service_tier`, which a patient run uses for the models that have a price in it."""
     same_price_tiers: Collection[str] = ()
     """Values of `service_tier` that cost the standard price."""
-    unlimited_reasoning: str | None = None
-    """A regular expression for the models whose reasoning the output limit leaves out. A call to one holds all that
-    its context window has room for, or else its declared ceiling."""
+    unlimited_reasoning: str | None = r"\bgrok-(?!2|3(?!-mini)|.*non-reasoning)"
+    """A regular expression for the models whose reasoning the output limit leaves out: by default xAI's, wherever
+    they are served. A call to one holds all that its context window has room for, or else its declared ceiling."""
     reported_cost: Callable[[dict[str, JsonValue]], Amount | None] | None = None
     """Reads the dollars that a call cost from its reply's `usage`. The call is charged that, if it is there."""
     limit_rates: Callable[[dict[str, JsonValue], Rates], dict[str, JsonValue]] | None = None

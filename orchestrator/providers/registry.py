@@ -1,5 +1,6 @@
 """The providers of one runtime or gateway, and the model names that they serve."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 from earmark.agents.errors import SetupError
@@ -15,11 +16,22 @@ def by_prefix(given: Iterable[Provider] = ()) -> dict[str, Provider]:
     prefixes = [each.prefix for each in given]
     if repeated := next((prefix for prefix in prefixes if prefixes.count(prefix) > 1), None):
         raise SetupError(f"Two providers have the prefix {repeated}; keep one, or give each its own.")
+    for each in given:
+        _check_patterns(each)
     providers = BUILT_IN | dict(zip(prefixes, given, strict=True))
     for each in providers.values():
         if each.same_host_as not in (None, *providers):
             raise SetupError(f"{each.prefix} is at the same host as {each.same_host_as}, which is no provider.")
     return providers
+
+
+def _check_patterns(provider: Provider) -> None:
+    """Here, and not as a provider is made, so that importing the built-in ones compiles nothing."""
+    for name in ("listed_models", "name_extras", "unlimited_reasoning"):
+        try:
+            re.compile(getattr(provider, name) or "")
+        except (re.error, TypeError):
+            raise SetupError(f"The provider {provider.prefix} needs a regular expression as its {name}.") from None
 
 
 def at_host(prefix: str, providers: Mapping[str, Provider]) -> list[Provider]:

@@ -1,6 +1,5 @@
 """From a model's name to its route."""
 
-import re
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
@@ -22,7 +21,7 @@ from earmark.orchestrator.providers.provider import Provider, SdkClient, origin
 from earmark.orchestrator.providers.recognition import other_host, with_facts_of, with_key_of_host
 from earmark.orchestrator.providers.registry import by_prefix, split_name
 from earmark.orchestrator.providers.route import Route
-from earmark.orchestrator.providers.tariffs import UPSTREAM_HEADROOM, cost_reader, tariff_at
+from earmark.orchestrator.providers.tariffs import UPSTREAM_HEADROOM, cost_reader, reasons_past_limit, tariff_at
 from earmark.orchestrator.providers.throttle import RateLimit, Throttle
 from earmark.orchestrator.providers.transport import HostTransport, InProcessModel
 from earmark.orchestrator.wire import APIS
@@ -141,9 +140,7 @@ class Routes:
             regional_surcharge=to_pico(provider.regional_surcharge) if bills_as_host else 0,
             is_regional=is_regional_url(host or provider, url),
             headroom=UPSTREAM_HEADROOM if provider.limit_rates else 1,
-            reasons_past_limit=bool(
-                provider.unlimited_reasoning and re.search(provider.unlimited_reasoning, model.lower())
-            ),
+            reasons_past_limit=reasons_past_limit(provider, model),
             reported_cost=cost_reader(provider),
             via_gateway=transport.is_gateway,
             rules=replace(rules, **self._lessons[name]) if name in self._lessons else rules,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 
@@ -12,6 +13,7 @@ from earmark.orchestrator.budget.pricelist import VENDORS
 from earmark.orchestrator.budget.prices import Price, Tariff
 from earmark.orchestrator.providers import clouds
 from earmark.orchestrator.providers.access import is_own_url
+from earmark.orchestrator.providers.built_in import XAI
 from earmark.orchestrator.providers.provider import Provider, origin
 from earmark.orchestrator.wire.api import SHAPE_ERRORS
 from earmark.orchestrator.wire.encoding import Json
@@ -32,9 +34,18 @@ def tariff_at(
         name = f"{provider.prefix}:{model}"[:100]
         message = f"{name} {why}; fix the name, or give its price (prices=, or --price)."
         return FREE, Refusal("unknown_model_pricing", message)
+    if tariff.context_window is None and reasons_past_limit(provider, model):
+        with suppress(catalog.Unlisted):  # the window is what bounds such a model, and its maker's list has it
+            listed = catalog.look_up(XAI.price_list, model.rpartition("/")[2], day)
+            tariff = replace(tariff, context_window=listed.context_window)
     if provider.same_price_tiers:
         tariff = replace(tariff, tiers={**tariff.tiers, **dict.fromkeys(provider.same_price_tiers, tariff.tiers[None])})
     return tariff.surcharged(to_pico(provider.surcharge)), None
+
+
+def reasons_past_limit(provider: Provider, model: str) -> bool:
+    pattern = None if provider.is_local else provider.unlimited_reasoning
+    return bool(pattern and re.search(pattern, model.lower()))
 
 
 def cost_reader(provider: Provider) -> Callable[[Json], Pico | None] | None:

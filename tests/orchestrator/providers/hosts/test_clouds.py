@@ -16,6 +16,7 @@ from aiohttp import web
 from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
+from google.oauth2.credentials import Credentials as GoogleCredentials
 
 from earmark.agents import Agent
 from earmark.agents.errors import SetupError
@@ -168,6 +169,16 @@ async def test_the_vertex_client_completes_a_tool_loop_at_its_regions_price(host
     assert result.spent == google.bill and last.headers["authorization"] == "Bearer fake-token"
 
 
+async def test_vertex_uses_googles_default_credentials_and_their_project(host, tool_loop, monkeypatch):
+    google = await host(*SONNET, before=as_vertex)
+    monkeypatch.setattr("google.auth.default", lambda scopes: (GoogleCredentials("fake-token"), "shop"))
+    monkeypatch.setenv("ANTHROPIC_VERTEX_BASE_URL", f"{google.url}/v1")
+    monkeypatch.setenv("CLOUD_ML_REGION", "global")
+    assert (await tool_loop(Runtime(), ON_VERTEX)).spent == google.bill
+    last = google.requests[-1]
+    assert last.path.startswith("/v1/projects/shop/") and last.headers["authorization"] == "Bearer fake-token"
+
+
 @both_ways
 async def test_the_foundry_client_completes_a_tool_loop(host, tool_loop, streamed):
     azure = await host(*SONNET)
@@ -315,6 +326,6 @@ import sys
 from earmark.orchestrator import Runtime
 from earmark.orchestrator.providers import sending
 Runtime()
-print([name for name in ("boto3", "botocore", "google.auth", "anthropic", "openai", "genai_prices") if name in sys.modules])
+print(sorted({"boto3", "botocore", "google.auth", "anthropic", "openai", "genai_prices"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

@@ -16,6 +16,9 @@ from earmark.agents.errors import RunNotPermitted, SetupError
 from earmark.guards import Limits
 from earmark.orchestrator import Price, Provider, RateLimit, Runtime
 from earmark.orchestrator.planning.pricing import find_prices, price_of
+from earmark.orchestrator.providers.access import key_for, pointed_at
+from earmark.orchestrator.providers.recognition import with_key_of_host
+from earmark.orchestrator.providers.registry import by_prefix
 from earmark.orchestrator.testing import Fault, Say
 
 PUBLISHED = {
@@ -98,6 +101,39 @@ async def test_an_open_model_at_an_unknown_server_needs_its_price(host, tool_loo
         await Runtime(clients=clients).run(Agent(model), "Hello", "1")
     result = await tool_loop(Runtime(clients=clients, prices={model: Price("0.35", "0.75")}), model)
     assert result.spent == server.bill
+
+
+async def test_a_provider_of_your_own_takes_the_facts_that_it_leaves_out_from_a_known_host(host, tool_loop):
+    server = await host("0.385", "0.825")
+    client = client_of(server, "https://api.cerebras.ai/v1")
+    mine = Provider(prefix="mine", wire_format="openai-chat", client=client, surcharge="0.1")
+    assert (await tool_loop(Runtime(providers=[mine]), "mine:gpt-oss-120b")).spent == server.bill
+
+
+@pytest.mark.parametrize(
+    ("prefix", "url", "key"),
+    [
+        ("openai-chat", "https://api.groq.com/openai/v1", "for-groq"),
+        ("openai-chat", "https://api.groq.com.example/openai/v1", ""),
+        ("openai-chat", "http://api.groq.com/openai/v1", ""),
+        ("azure", "https://ours.openai.azure.com", "for-azure"),
+        ("azure", "https://theirs.openai.azure.com", ""),
+        ("bedrock", "https://bedrock-runtime.eu-west-1.amazonaws.com", "for-aws"),
+        ("bedrock", "https://bedrock-runtime.a-bucket.s3.amazonaws.com", ""),
+        ("bedrock", "https://bedrock-runtime.s3.amazonaws.com", ""),
+    ],
+)
+def test_a_hosts_key_goes_only_to_that_host(monkeypatch, prefix, url, key):
+    keys = {"OPENAI_API_KEY": "for-openai", "GROQ_API_KEY": "for-groq", "AZURE_OPENAI_API_KEY": "for-azure"}
+    for name, value in (keys | {"AWS_BEARER_TOKEN_BEDROCK": "for-aws"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", "https://ours.openai.azure.com/")
+    assert key_for(with_key_of_host(pointed_at(Provider.built_in(prefix), url), by_prefix()), url) == key
+
+
+def test_a_pattern_that_is_none_is_named():
+    with pytest.raises(SetupError, match="regular expression as its name_extras"):
+        Runtime(providers=[replace(Provider.built_in("groq"), name_extras="(")])
 
 
 async def test_your_own_price_stands_at_a_known_host(host, tool_loop):
@@ -206,20 +242,17 @@ async def test_a_rate_limit_applies_under_either_name_of_a_recognised_host(host,
 
 def as_xai(request, body):
     """The limit doesn't stop its reasoning."""
-    body["max_completion_tokens"] += 100_000
+    body["max_completion_tokens"] = 100_000 + (body.pop("max_tokens", None) or body["max_completion_tokens"])
 
 
 def thinks_long(prompt):
     return Say("Done.", thinking_tokens=75_000)
 
 
-@pytest.mark.parametrize("own", [False, True], ids=["built-in", "own-provider"])
-async def test_reasoning_that_no_limit_covers_is_held_or_needs_a_ceiling(host, own):
+@pytest.mark.parametrize("model", ["xai:grok-4.7", "openai-chat:grok-4.7"])
+async def test_reasoning_that_no_limit_covers_is_held_or_needs_a_ceiling(host, model):
     server = await host("2", "6", script=thinks_long, before=as_xai)
-    client, model = client_of(server, "https://api.x.ai/v1"), "mine:grok-4.7" if own else "xai:grok-4.7"
-    runtime = Runtime(
-        clients={"xai": client}, providers=[Provider(prefix="mine", wire_format="openai-chat", client=client)]
-    )
+    runtime = Runtime(clients={model: server.url}, prices={"openai-chat:grok-4.7": Price(2, 6)})
     refused = await runtime.run(Agent(model), "Hello", "0.20")
     assert server.bill == 0 and "up to $3.00" in refused.agents[0].message and "ceiling" in refused.agents[0].message
     held = await runtime.run(Agent(model), "Hello", "4")
@@ -347,3 +380,11 @@ async def test_the_command_runs_on_a_local_server_with_only_its_url(host, earmar
     await earmark_run("--model", "vllm:qwen3", "--base-url", server.url, "--context-window", "32000", "--json")
     run = json.loads(capfd.readouterr().out)
     assert (run["output"], Decimal(run["spent"])) == ("There are 7.", 0)
+
+
+async def test_the_command_takes_a_ceiling(host, earmark_run, capfd):
+    plan = {"tasks": [{"title": "Count", "brief": "Count the nails."}]}
+    server = await host("2", "6", script=lambda prompt: plan if "tasks" in str(prompt.schema) else "There are 7.")
+    await earmark_run("--model", "xai:grok-4.7", "--base-url", server.url, "--ceiling", "0.20", "--json")
+    run = json.loads(capfd.readouterr().out)
+    assert (run["output"], Decimal(run["spent"])) == ("There are 7.", server.bill)
