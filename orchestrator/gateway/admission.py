@@ -79,7 +79,9 @@ class Admission:
     def _find_upstream(self, api: Api, name: str) -> tuple[str, str, int | None]:
         """By the name's prefix; or by the first pattern of an upstream that has this API; or else the API's vendor."""
         prefix, _, model = name.partition(":")
-        if model and prefix in self._routes.providers:
+        # A name that was priced whole is one of the upstream's own, like Ollama's `mistral:7b`.
+        is_whole = model and api.name in self._routes.providers and self._routes.has_own_price(api.name, name)
+        if model and prefix in self._routes.providers and not is_whole:
             hosts = [prefix]
         else:
             model = name

@@ -8,9 +8,9 @@ from typing import Any
 
 from earmark.agents.errors import SetupError
 from earmark.guards.amounts import Amount
-from earmark.orchestrator.providers.access import base_url, key_for, may_have_environment, named_url
+from earmark.orchestrator.providers.access import key_for, may_have_environment, named_url
 from earmark.orchestrator.providers.environment import setting
-from earmark.orchestrator.providers.provider import Provider, origin
+from earmark.orchestrator.providers.provider import Provider, check_url, origin
 
 NO_KEY = "no-key-needed"
 _PACKAGES = {"bedrock": "boto3", "vertex": "google.auth.transport.requests"}
@@ -51,7 +51,7 @@ def cloud_client(provider: Provider, **options: Any) -> Any:
     import anthropic
 
     check_installed(provider.cloud or "")
-    url = base_url(provider) if named_url(provider) else None
+    url = check_url(named) if (named := named_url(provider)) else None
     headers: dict[str, Any] = dict(provider.headers)
     if url is None:
         key = (provider.api_key or setting(provider.key_variable)).strip()

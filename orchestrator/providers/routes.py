@@ -85,6 +85,9 @@ class Routes:
         self._routes = {model: each for model, each in list(self._routes.items()) if each.name != route.name}
         return self[route.name]
 
+    def has_own_price(self, prefix: str, model: str) -> bool:
+        return self._own_price(self.providers[prefix], None, model) is not None
+
     def transport(self, prefix: str, name: str = "") -> HostTransport:
         return self._reach(prefix, name)[1]
 

@@ -388,3 +388,11 @@ async def test_the_command_takes_a_ceiling(host, earmark_run, capfd):
     await earmark_run("--model", "xai:grok-4.7", "--base-url", server.url, "--ceiling", "0.20", "--json")
     run = json.loads(capfd.readouterr().out)
     assert (run["output"], Decimal(run["spent"])) == ("There are 7.", server.bill)
+
+
+async def test_a_gateway_takes_a_name_that_was_priced_whole_for_its_upstreams_own(host, gateway):
+    server = await host()
+    front, key = await gateway(openai_url=server.url, prices={"openai-chat:mistral:7b": Price(0, 0)})
+    async with openai.AsyncOpenAI(base_url=f"{front.url}/v1", api_key=key) as client:
+        await client.chat.completions.create(model="mistral:7b", messages=[{"role": "user", "content": "Hello"}])
+    assert server.sim.exchanges[0].body["model"] == "mistral:7b"
