@@ -43,7 +43,7 @@ def check_installed(cloud: str) -> None:
     try:
         import_module(_PACKAGES[cloud])
     except ImportError:
-        raise SetupError(f"Models on {cloud} need more packages; run pip install 'earmark[{cloud}]'.") from None
+        raise SetupError(f"Models on {cloud} need the {cloud} extra: pip install 'earmark[{cloud}]'.") from None
 
 
 def cloud_client(provider: Provider, **options: Any) -> Any:

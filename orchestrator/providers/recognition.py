@@ -7,7 +7,7 @@ from typing import Any
 from earmark.orchestrator.budget import pricelist
 from earmark.orchestrator.providers.access import is_own_url, key_for, named_url, pointed_at
 from earmark.orchestrator.providers.built_in import BUILT_IN
-from earmark.orchestrator.providers.provider import Provider
+from earmark.orchestrator.providers.provider import Provider, origin
 
 _CLIENT_HOSTS = {
     "AsyncAnthropicBedrock": "bedrock",
@@ -34,20 +34,30 @@ def client_kind(provider: Provider) -> str | None:
     return next((each.__name__ for each in type(provider.client).__mro__ if each.__name__ in _CLIENT_HOSTS), None)
 
 
+def _original(provider: Provider) -> Provider | None:
+    """The built-in provider that it replaces, or is a copy of under another prefix."""
+    if provider.prefix in BUILT_IN or not provider.default_url:
+        return BUILT_IN.get(provider.prefix)
+    own = provider.default_url, provider.wire_format, provider.price_list
+    return next(
+        (each for each in BUILT_IN.values() if (each.default_url, each.wire_format, each.price_list) == own), None
+    )
+
+
 def other_host(provider: Provider, url: str, providers: Mapping[str, Provider]) -> Provider | None:
     """The known host behind the provider's URL or client, unless that is its own or nothing is known of it."""
-    own = provider.same_host_as or provider.prefix
+    original = _original(provider)
+    own = (original or provider).same_host_as or (original or provider).prefix
     if kind := client_kind(provider):
         found = [each for each in providers.values() if (each.same_host_as or each.prefix) == _CLIENT_HOSTS[kind]]
-    elif own in BUILT_IN and is_own_url(BUILT_IN[own], url):
-        return None
-    else:  # a local server's usual port says nothing of what listens there
-        hosts = [each for each in BUILT_IN.values() if not each.is_local]
-        found = [providers[each.prefix] for each in hosts if is_own_url(each, url)]
+    elif origin(url)[0] != "https" or (original and is_own_url(original, url)):
+        return None  # a local server's usual port says nothing of what listens there
+    else:
+        found = [providers[prefix] for prefix, each in BUILT_IN.items() if is_own_url(each, url)]
     if found:
         host = next((each for each in found if each.wire_format == provider.wire_format), found[0])
         return None if (host.same_host_as or host.prefix) == own else host
-    if url.startswith("https://") and (listed := pricelist.host_at(url)) not in (None, provider.price_list):
+    if (listed := pricelist.host_at(url)) not in (None, provider.price_list):
         return Provider(prefix="listed", wire_format=provider.wire_format, url=url, price_list=listed)
     return None
 
@@ -58,14 +68,14 @@ def with_facts_of(host: Provider, provider: Provider) -> Provider:
     if host.wire_format != provider.wire_format:
         facts |= {name: _DEFAULTS[name] for name in _OF_ONE_API}
         facts["free_fields"] = set(host.free_fields) - _PRICED_ELSEWHERE
-    unset = vars(BUILT_IN[provider.prefix]) if provider.prefix in BUILT_IN else _DEFAULTS
+    unset = vars(original) if (original := _original(provider)) else _DEFAULTS
     return replace(provider, **{name: fact for name, fact in facts.items() if getattr(provider, name) == unset[name]})
 
 
 def with_key_of_host(provider: Provider, providers: Mapping[str, Provider]) -> Provider:
     """A provider that has no key for another host's URL uses that host's own."""
     url = named_url(provider)
-    if provider.client is not None or not url.startswith("https://") or key_for(provider, url):
+    if provider.client is not None or key_for(provider, url):
         return provider
     host = other_host(provider, url, providers)
     if host and host.client is None and is_own_url(host, url) and (key := key_for(pointed_at(host, url), url)):

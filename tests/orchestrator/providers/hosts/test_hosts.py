@@ -131,7 +131,12 @@ def test_a_hosts_key_goes_only_to_that_host(monkeypatch, prefix, url, key):
     assert key_for(with_key_of_host(pointed_at(Provider.built_in(prefix), url), by_prefix()), url) == key
 
 
-def test_a_pattern_that_is_none_is_named():
+def test_a_copy_of_one_host_at_anothers_url_has_the_others_price():
+    copy = replace(Provider.built_in("together"), prefix="spare", url="https://api.groq.com/openai/v1")
+    assert price_of("spare:openai/gpt-oss-120b", providers=[copy]).bands == price_of("groq:openai/gpt-oss-120b").bands
+
+
+def test_a_malformed_pattern_is_named():
     with pytest.raises(SetupError, match="regular expression as its name_extras"):
         Runtime(providers=[replace(Provider.built_in("groq"), name_extras="(")])
 
