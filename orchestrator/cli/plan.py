@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
 from decimal import ROUND_FLOOR, Decimal
 from typing import Any
@@ -37,8 +38,9 @@ _SUBSCRIPTION = ("plan_price", "margin", "runs")
 @click.option("--cache-read", metavar="USD", help="The price of cached input. It goes with --price.")
 @click.option("--context", default="20k", show_default=True, metavar="TOKENS", help="What each call reads.")
 @click.option("--reply", default="1,200", show_default=True, metavar="TOKENS", help="What it writes, with thinking.")
-@click.option("--max-tokens", metavar="TOKENS", help="The agents' output limit. By default the reply's size.")
-@click.option("--min-calls", type=click.IntRange(1), metavar="N", help="Fail unless each worker can make this many.")
+@click.option("--max-tokens", metavar="TOKENS", help="The agents' output limit, if they have one.")
+@click.option("--tasks", type=click.IntRange(1), metavar="N", help="How many tasks the plan has.")
+@click.option("--min-calls", type=click.IntRange(1), metavar="N", help="Fail unless a worker can make this many.")
 @prices_option
 @json_option
 def command(json_output: bool, min_calls: int | None, **given: Any) -> None:
@@ -56,6 +58,7 @@ def command(json_output: bool, min_calls: int | None, **given: Any) -> None:
                 reply=parse_tokens(given["reply"], "--reply"),
                 max_tokens=None if limit is None else parse_tokens(limit, "--max-tokens"),
                 min_calls=min_calls or 1,
+                tasks=given["tasks"],
                 prices=prices,
             )
         )
@@ -116,24 +119,43 @@ def _print(plan: Forecast, origin: list[tuple[str, str]], given: dict[str, Any],
         lines.append(("Hold", f"{money(plan.hold)}, which a share must have left for the call to be sent"))
     print_table(None, lines)
     out.print()
-    shares = [("planner", plan.planner)] if plan.planner else []
-    shares += [("worker" if plan.workers == 1 else f"each of {plan.workers:,} workers", plan.worker)]
-    shares += [("reserve", plan.reserve)]
-    columns = 4 if caches else 3
-    headings = ("", "share", "calls", "with caching")
-    print_table(headings[:columns], [(name, *_figures(share))[:columns] for name, share in shares])
+    _print_shares(plan, given, columns=4 if caches else 3)
     out.print()
-    if plan.planner is None:
-        out.print("There is no planner: the whole task goes to one worker.")
-    if plan.synthesis_fits:
-        once = " once. A run clips the findings to keep a second attempt, unless workers return money."
-        out.print(f"Synthesis fits{once if plan.reserve.calls == 1 else ', with room for a second attempt.'}")
+    for sentence in _how_money_moves(plan, given):
+        out.print(sentence, soft_wrap=not out.is_terminal)
     if plan.fits and min_calls:
-        out.print(f"The plan fits: each worker can make at least {many(min_calls, 'call')}.", style="green")
+        who = "a worker" if plan.rebalances and not (given["tasks"] or given["workers"]) else "each worker"
+        out.print(f"The plan fits: {who} can make at least {many(min_calls, 'call')}.", style="green")
     for problem in plan.problems:
         out.print(problem, style="red", soft_wrap=not out.is_terminal)
     if plan.cost and given["price"] and given["cache_read"] is None:
         out.print("To see what caching buys, add the price of cached input with --cache-read.", style="dim")
+
+
+def _print_shares(plan: Forecast, given: dict[str, Any], columns: int) -> None:
+    """A part that is sized from its own prompt has no count, since its calls are not of the planned size."""
+
+    def row(name: str, share: Share, *, is_counted: bool = True) -> list[str]:
+        return [name, *(_figures(share) if is_counted else [money(share.usd), "", ""])][:columns]
+
+    rows = [row("planner", plan.planner, is_counted=given["planner"] is not None)] if plan.planner else []
+    rows.append(row("worker" if plan.workers == 1 else f"each of {plan.workers:,} workers", plan.worker))
+    if plan.rebalances and plan.all_workers != plan.worker:
+        rows.append(row("all workers", plan.all_workers))
+    rows.append(row("reserve", plan.reserve, is_counted=given["reserve"] is not None))
+    print_table(("", "at first" if plan.rebalances else "share", "calls", "with caching")[:columns], rows)
+
+
+def _how_money_moves(plan: Forecast, given: dict[str, Any]) -> Iterator[str]:
+    if plan.planner is None:
+        yield "There is no planner: the whole task goes to one worker."
+    elif plan.rebalances:
+        yield f"The planner is told that the money pays for {many(plan.tasks, 'task')}."
+        yield "What an agent doesn't use goes to workers that are making progress, and then to tasks that wait."
+    if plan.synthesis_fits and given["reserve"] is None:
+        yield "Synthesis fits: the reserve grows with the reports, and the answer gets all that is left."
+    elif plan.synthesis_fits:
+        yield f"Synthesis fits{' once' if plan.reserve.calls == 1 else ', with room for a second attempt'}."
 
 
 def _figures(share: Share) -> list[str]:

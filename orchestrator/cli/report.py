@@ -180,7 +180,7 @@ def _print_suggestions(report: Report) -> None:
         _say(f"{one_line(split.feature or 'Runs without a feature')}: {formatting.cents(split.budget)}{now}", "bold")
         _say(f"  {formatting.as_code(split)}", "cyan")
         covered = f"It would have covered {split.covered:,} of {many(split.runs, 'run')}{unknown}."
-        _say(f"  A worker gets {formatting.cents(split.share)}. {covered}")
+        _say(f"  It allows for {many(split.workers, 'task')} of {formatting.cents(split.share)}. {covered}")
 
 
 def _say(text: str, style: str = "") -> None:

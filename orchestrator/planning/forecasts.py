@@ -9,6 +9,7 @@ from earmark.agents import Planner, Synthesizer, Worker
 from earmark.agents.agent import USEFUL_TOKENS, Agent
 from earmark.agents.errors import RunNotPermitted, SetupError
 from earmark.agents.messages import Usage, User
+from earmark.agents.plan import MAX_TASKS
 from earmark.guards import Limits
 from earmark.guards.amounts import Amount
 from earmark.orchestrator.budget.envelope import Envelope
@@ -58,11 +59,20 @@ class Forecast:
     """What a share must have left for that call to be sent."""
     planner: Share | None
     """None if the run would skip planning, and give the whole task to one worker."""
+    tasks: int
+    """How many the planner is told that the money buys."""
     workers: int
+    """How many start together."""
     worker: Share
+    """What each of them starts with."""
+    all_workers: Share
+    """The budget less the reserve, and less the planner's share where the shares are fixed."""
+    rebalances: bool
+    """Whether a worker that makes progress can get more than it starts with."""
     reserve: Share
+    """As it is at first. Unless it was spelled out, it grows with the workers' reports."""
     synthesis_fits: bool
-    """Whether the reserve alone covers a call of the planned size."""
+    """Whether the reserve covers a call of the planned size, or can grow to."""
     problems: list[str]
 
     @property
@@ -73,6 +83,9 @@ class Forecast:
 class _Call(NamedTuple):
     hold: Pico
     cost: Pico
+
+    def needed_for(self, calls: int) -> Pico:
+        return self.hold + (calls - 1) * self.cost
 
     def spend(self, money: Pico, most: int | None = None) -> tuple[int, Pico]:
         """How many are admitted one after another, and what they leave."""
@@ -103,6 +116,7 @@ async def forecast(
     reply: int,
     max_tokens: int | None = None,
     min_calls: int = 1,
+    tasks: int | None = None,
     prices: Mapping[str, Price] | None = None,
 ) -> Forecast:
     """Split `envelope` as a workflow with a short task would, and count the calls that each share buys.
@@ -110,32 +124,34 @@ async def forecast(
     Args:
         model: A model's name, or only a price, for a provider that charges no more unless it is asked to cache.
         context, reply: The tokens that go into each call, and that come out of it, thinking included.
-        max_tokens: The agents' output limit; by default `reply`.
-        min_calls: How many calls each worker must be able to make, without caching, for the plan to fit.
+        max_tokens: The agents' output limit, if they have one. Without one, a call's hold is for `reply` tokens.
+        min_calls: How many calls a worker must be able to make, without caching, for the plan to fit.
+        tasks: How many tasks the plan has, all of which must then be paid for. By default, as many as the planner is
+            told that the money buys, of which only the first must be.
     """
-    envelope = envelope if isinstance(envelope, Envelope) else Envelope(envelope)
-    max_tokens = reply if max_tokens is None else max_tokens
+    envelope, limit = Envelope.of(envelope), reply if max_tokens is None else max_tokens
     if (cap := envelope.cap) is None:
         raise SetupError("A run with no cap has no split to plan; give it a budget.")
-    if not all(type(count) is int and count > 0 for count in (context, reply, max_tokens, min_calls)):
+    if not all(type(count) is int and count > 0 for count in (context, reply, limit, min_calls)):
         raise SetupError("context, reply, max_tokens and min_calls must be whole numbers above zero.")
-    if max_tokens < reply:
-        raise SetupError(f"A reply of {reply:,} tokens would be cut off at the output limit of {max_tokens:,}.")
+    if tasks is not None and not (type(tasks) is int and 0 < tasks <= MAX_TASKS):
+        raise SetupError(f"tasks must be a whole number from 1 to {MAX_TASKS:,}.")
+    if limit < reply:
+        raise SetupError(f"A reply of {reply:,} tokens would be cut off at the output limit of {limit:,}.")
     root, route = _unstarted(model, prices or {}, cap)
-    workflow = _workflow(route.name, max_tokens)
-    split, problems = await _split(workflow, root, envelope)
+    workflow = _workflow(root, route, max_tokens)
+    split, problems = await _split(workflow, root, envelope, tasks)
     calls = _calls(root, route, workflow.synthesizer, context, reply)
-    is_planned, workers, share = split.planner is not None, len(split.shares), split.shares[0]
-    plain, synthesis_fits = calls.plain, split.reserve >= calls.plain.hold
+    plain, is_planned = calls.plain, split.planner is not None
+    room = split.reserve if envelope.reserve is not None else max(split.reserve, cap - min_calls * plain.cost)
+    synthesis_fits = room >= plain.hold
     if not problems:
-        if share < (enough := plain.hold + (min_calls - 1) * plain.cost):
-            wanted = "one call" if min_calls == 1 else f"{min_calls:,} calls"
-            remedy = "use fewer workers, or raise the budget" if workers > 1 else "raise the budget"
-            problems.append(f"A worker needs {shown(enough)} for {wanted} and gets {shown(share)}; {remedy}.")
+        problems += _short_of_calls(split, envelope, plain, min_calls, tasks)
         if not synthesis_fits:
+            has, remedy = ("the reserve is", "reserve") if envelope.reserve is not None else ("would have", "budget")
             problems.append(
-                f"Synthesis needs up to {shown(plain.hold)} and the reserve is {shown(split.reserve)}, so the "
-                "findings would be clipped unless workers return money; raise the reserve."
+                f"Synthesis needs up to {shown(plain.hold)} and {has} {shown(room)}, so the findings would be "
+                f"clipped unless workers return money; raise the {remedy}."
             )
     if (window := route.tariff.context_window) and context + reply > window:
         problems.append(f"A call of {context + reply:,} tokens is beyond the model's window of {window:,}.")
@@ -149,8 +165,11 @@ async def forecast(
         cached_cost=to_usd(calls.reading.cost),
         hold=to_usd(plain.hold),
         planner=calls.bought_by(split.planner or 0) if is_planned else None,
-        workers=workers,
-        worker=calls.bought_by(share),
+        tasks=split.tasks,
+        workers=len(split.shares),
+        worker=calls.bought_by(split.shares[0]),
+        all_workers=calls.bought_by(split.for_workers),
+        rebalances=envelope.rebalances,
         reserve=calls.bought_by(split.reserve),
         synthesis_fits=synthesis_fits,
         problems=problems,
@@ -166,24 +185,31 @@ def _unstarted(model: str | Price, prices: Mapping[str, Price], cap: Pico) -> tu
     return BranchState.root(run), priced(routes[model])
 
 
-def _workflow(model: str, max_tokens: int) -> Workflow[str]:
+def _workflow(root: BranchState, route: Route, max_tokens: int | None) -> Workflow[str]:
     def look_up(query: str) -> str:
         """Stands in for the tools of a worker, which is funded to read what they return."""
         return query
 
-    worker: Worker[str] = Worker(model, max_tokens=max_tokens, tools=[look_up])
+    worker: Worker[str] = Worker(model := route.name, max_tokens=max_tokens, tools=[look_up])
+    try:
+        route.request_prefix(settings_of(root, worker), PrefixVariant())
+    except SetupError:  # the model takes no tools on this API
+        worker = worker.replace(tools=())
     return Workflow(Planner(model, max_tokens=max_tokens), worker, Synthesizer[str](model, max_tokens=max_tokens))
 
 
 class _Split(NamedTuple):
     planner: Pico | None
     reserve: Pico
+    for_workers: Pico
+    tasks: int
     shares: list[Pico]
     """Of the workers that start together."""
 
 
-async def _split(workflow: Workflow[Any], root: BranchState, envelope: Envelope) -> tuple[_Split, list[str]]:
-    """For a plan with as many tasks as the planner is told that the money buys."""
+async def _split(
+    workflow: Workflow[Any], root: BranchState, envelope: Envelope, tasks: int | None
+) -> tuple[_Split, list[str]]:
     estimates, problems = await estimate(workflow, _TASK, envelope, root), []
     funder = Funder(workflow.funding, envelope, estimates, root.run_state)
     try:
@@ -192,13 +218,31 @@ async def _split(workflow: Workflow[Any], root: BranchState, envelope: Envelope)
         problems.append(f"The run would be refused. {refused.refusal}")
     reserve, planner = funder.first_split()
     root.open("reserve", reserve)
-    shares = []
-    if planner is not None:
-        funder.planned(tasks := [TaskState(number + 1) for number in range(funder.tasks_affordable())])
-        shares = funder.shares([planned for _, planned in funder.order(tasks)], funder.width(Workers()), Workers())
-        if planner < (least := to_pico(estimates.least_plan)):
-            problems.append(f"Planning needs up to {shown(least)} and has {shown(planner)}; give it a larger share.")
-    return _Split(planner, reserve, shares or [root.account.available or 0]), problems
+    left = root.account.available or 0
+    if planner is None:
+        return _Split(None, reserve, left, 1, [left]), problems
+    if planner < (least := to_pico(estimates.least_plan)):
+        problems.append(f"Planning needs up to {shown(least)} and has {shown(planner)}; give it a larger share.")
+    affordable = funder.tasks_affordable()
+    funder.planned(planned := [TaskState(number + 1) for number in range(tasks or affordable)])
+    width = min(funder.width(Workers()), root.chain.limits.max_children - 1)
+    shares = funder.shares([each for _, each in funder.order(planned)], width, Workers())
+    for_workers = left - planner if envelope.workers else left
+    return _Split(planner, reserve, for_workers, affordable, shares or [left]), problems
+
+
+def _short_of_calls(split: _Split, envelope: Envelope, call: _Call, min_calls: int, tasks: int | None) -> list[str]:
+    """A fixed share must pay for its own calls. Otherwise the workers' money must pay for all of theirs."""
+    wanted = "one call" if min_calls == 1 else f"{min_calls:,} calls"
+    if not envelope.rebalances and (share := split.shares[0]) < (enough := call.needed_for(min_calls)):
+        remedy = "use fewer workers, or raise the budget" if len(split.shares) > 1 else "raise the budget"
+        return [f"A worker needs {shown(enough)} for {wanted} and gets {shown(share)}; {remedy}."]
+    tasks = tasks or envelope.workers or 1
+    if (has := split.for_workers) < (enough := call.needed_for(tasks * min_calls)):
+        who = "A worker needs" if tasks == 1 else f"{tasks:,} tasks need"
+        each = " each" * (tasks > 1)
+        return [f"{who} {shown(enough)} for {wanted}{each}, and the workers have {shown(has)}; raise the budget."]
+    return []
 
 
 def _calls(root: BranchState, route: Route, agent: Agent[str], context: int, reply: int) -> _Calls:

@@ -14,7 +14,7 @@ from earmark.orchestrator.review.splits import MIN_RUNS, PERCENTILE, Suggestion
 SIMULATED = "SIMULATED: the sim_ runs come from `earmark demo --week`, and cost no money."
 NO_RUNS = "This store has no runs yet; `earmark run` adds one, and `earmark demo --week` simulates a week of them."
 PRUNED = "The transcripts of this run were pruned."
-HOW_SPLIT = f"Each part is what its role spent at the {PERCENTILE}th percentile, plus room for two holds."
+HOW_SPLIT = f"The sum of what each role spent at the {PERCENTILE}th percentile, with room for two holds each."
 NO_SPLIT = f"A suggestion needs {MIN_RUNS} workflow runs of one feature in the period."
 ASSUMED = "charged at their holds, because the provider gave no usage."
 STALE = "still held. Their process fell silent. The next runtime or gateway on this store charges them, as assumed."
@@ -98,8 +98,7 @@ def ending(attempt: Attempt) -> str:
 
 
 def as_code(split: Suggestion) -> str:
-    total, planner, reserve = (_literal(each) for each in (split.budget, split.planner, split.reserve))
-    return f'Envelope("{total}", planner="{planner}", reserve="{reserve}", workers={split.workers})'
+    return f'Envelope("{_literal(split.budget)}")'
 
 
 def _literal(amount: Decimal) -> str:

@@ -1,10 +1,12 @@
-"""A split for each feature's workflow, from what its roles really used."""
+"""A budget for each feature's workflow, from what its roles really used."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from statistics import multimode
 from typing import Any, NamedTuple
 
+from earmark.agents.agent import USEFUL_TOKENS
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.money import Pico, optional_usd, scaled, to_pico, to_usd
 from earmark.orchestrator.review.costs import Cost
@@ -16,11 +18,13 @@ PERCENTILE = 95
 _RUNS_FOR_HOLDS = 40
 _ROLES = ("planner", "worker", "synthesizer")
 _CENT = to_pico("0.01")
+_OUTPUT_TO_INPUT = 4
+"""The price of output against input, on the low side, so that the part of a hold that is for input is not missed."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Suggestion:
-    """Each part is what its role spent at the 95th percentile, plus room for two of its holds."""
+    """The sum of its parts. Each is what a role spent at the 95th percentile, plus room for two of its holds."""
 
     feature: str | None
     budget: Decimal
@@ -36,10 +40,16 @@ class Suggestion:
     ran_out: int
     """Those that ran out. Nobody knows what they needed, so they never count as covered."""
     current: Decimal | None
-    """The budget of the latest of them."""
+    """The budget that most of them had."""
 
     @property
     def envelope(self) -> Envelope:
+        """A plain total, so that money still follows the work."""
+        return Envelope(self.budget)
+
+    @property
+    def fixed_envelope(self) -> Envelope:
+        """With the parts spelled out, for when no worker may have more than its share."""
         return Envelope(self.budget, planner=self.planner, reserve=self.reserve, workers=self.workers)
 
 
@@ -87,15 +97,29 @@ def _suggestion(selection: Selection) -> Suggestion:
             for plan, work, answer, count, short, _ in runs
         ),
         ran_out=sum(1 for run in runs if run[4]),
-        current=optional_usd(runs[0][5]),
+        current=optional_usd(_usual([run[5] for run in runs])),
     )
 
 
+def _usual(caps: list[Pico | None]) -> Pico | None:
+    """The commonest, or the middle one of those that are equally common."""
+    commonest = sorted(multimode(caps), key=lambda cap: (cap is None, cap))
+    return commonest[(len(commonest) - 1) // 2]
+
+
 def _holds(selection: Selection, runs: str, values: list[Any]) -> list[_Holds]:
-    """Each role's, at the same percentile of its branches in the given runs."""
+    """Each role's, at the same percentile of its branches in the given runs.
+
+    An output limit grows with the money, so a hold is scaled down to the lowest useful limit. Otherwise a large
+    budget would always seem to be needed.
+    """
+    lowest, used = (f"input_bound + {_OUTPUT_TO_INPUT} * {limit}" for limit in (USEFUL_TOKENS, "output_limit"))
+    needed = (
+        f"CASE WHEN output_limit > {USEFUL_TOKENS} AND declared = 0 THEN hold / ({used}) * ({lowest}) ELSE hold END"
+    )
     sql = f"""
         SELECT role, MAX(hold), COALESCE(MAX(hold) FILTER (WHERE step > 1), MAX(hold)) FROM (
-            SELECT those.run, those.tenant, path, role, hold,
+            SELECT those.run, those.tenant, path, role, {needed} AS hold,
                    ROW_NUMBER() OVER (PARTITION BY those.run, those.tenant, path ORDER BY at, id) AS step
             FROM ({runs}) AS those CROSS JOIN calls CROSS JOIN branches
             WHERE calls.run = those.run AND calls.tenant = those.tenant

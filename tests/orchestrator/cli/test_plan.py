@@ -21,7 +21,14 @@ def test_a_cache_price_adds_the_calls_with_caching(earmark):
 def test_a_listed_model_needs_no_key_and_no_network(earmark, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It opened a connection."))
     plan = earmark("plan", "--budget", "2.50", "--model", "anthropic:claude-sonnet-4-6", "--json").json
-    assert (plan["worker"]["usd"], plan["worker"]["calls"], plan["cost"], plan["fits"]) == ("0.45", 5, "0.078", True)
+    assert (plan["cost"], plan["fits"], plan["problems"]) == ("0.078", True, [])
+
+
+def test_a_plain_budget_shows_what_workers_start_with_and_what_they_have_in_all(earmark):
+    outcome = earmark("plan", "--budget", "2.50", "--price", "3/15", "--tasks", 4, "--min-calls", 7)
+    assert outcome.exit_code == 0 and "each worker can make at least 7 calls" in outcome.stdout
+    assert re.search(r"each of 4 workers +\$0\.\d+ +7\nall workers +\$2\.\d+ +30\n", outcome.stdout)
+    assert re.search(r"told that the money pays for \d+ tasks", outcome.stdout)
 
 
 def test_a_budget_is_derived_from_a_subscription(earmark):

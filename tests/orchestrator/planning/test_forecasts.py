@@ -1,4 +1,5 @@
 import itertools
+import re
 from decimal import Decimal
 
 import pytest
@@ -103,13 +104,30 @@ async def test_the_workers_of_a_real_workflow_get_the_planned_shares_and_calls(s
     assert workers == [(plan.worker.usd, plan.worker.calls)] * plan.workers == [(Decimal("0.45"), 5)] * 4
 
 
-@pytest.mark.parametrize("budget", ["0.12", "0.22", "0.60", "5"])
-async def test_the_default_split_adapts_as_a_real_run_does(serve, budget):
-    _, runtime = await serve(lambda prompt: {"tasks": ["A", "B", "C", "D"]} if prompt.schema else "Done.")
-    plan = await forecast(budget, CLAUDE, **SIZE)
-    agents = (await runtime.run(team(), "Compare heat pumps", budget)).agents
-    assert any(agent.role == "planner" for agent in agents) == (plan.planner is not None)
+@pytest.mark.parametrize("budget", ["0.12", "0.22", "0.60", "2.50", "8"])
+@pytest.mark.parametrize(("tasks", "limit"), [(None, None), (3, None), (None, 1_200)])
+async def test_a_plain_budget_is_planned_as_a_real_run_shares_it(serve, budget, tasks, limit):
+    plan, told = await forecast(budget, CLAUDE, **SIZE, tasks=tasks, max_tokens=limit), []
+
+    def script(prompt):
+        told.extend(re.findall(r"pays for (\d+) tasks", prompt.task))
+        return {"tasks": [f"T{n}" for n in range(tasks or plan.tasks)]} if prompt.schema else "Done."
+
+    _, runtime = await serve(script)
+    workflow = Workflow(
+        Planner(CLAUDE, max_tokens=limit),
+        Worker(CLAUDE, max_tokens=limit, tools=[read]),
+        Synthesizer(CLAUDE, max_tokens=limit),
+    )
+    agents = (await runtime.run(workflow, "Compare heat pumps. " * 10, budget)).agents
+    assert told == ([str(plan.tasks)] if plan.planner else [])
     assert abs(next(agent.share for agent in agents if agent.role == "worker") - plan.worker.usd) < CENT
+
+
+@pytest.mark.parametrize("budget", ["0.50", "2.50", "50"])
+async def test_a_plain_budget_fits(budget):
+    plan = await forecast(budget, CLAUDE, **SIZE, min_calls=3)
+    assert plan.fits and plan.rebalances and plan.all_workers.usd + plan.reserve.usd == plan.budget
 
 
 async def test_a_plan_says_when_the_run_would_be_refused(serve):
@@ -127,6 +145,8 @@ async def test_a_plan_says_when_the_run_would_be_refused(serve):
         (EXAMPLE, {"min_calls": 6}, "A worker needs $0.4873 for 6 calls and gets $0.4500"),
         (Envelope("2.50", reserve="0.08"), {}, "Synthesis needs up to $0.0973 and the reserve is $0.0800"),
         (Envelope("2.50", planner="0.001"), {}, "Planning needs up to"),
+        (Envelope("2.50"), {"min_calls": 8, "tasks": 4}, "4 tasks need $2.5153 for 8 calls each"),
+        (Envelope("2.50", rebalance=False), {"min_calls": 12}, "A worker needs $0.9553 for 12 calls and gets"),
         (Envelope("50"), {"context": 99_000}, "100,200 tokens is beyond the model's window of 100,000"),
     ],
 )
@@ -156,6 +176,7 @@ async def test_a_free_model_has_no_limit_on_calls():
         (Envelope.uncapped(), CLAUDE, {}, "no cap"),
         (1, "anthropic:claude-sonet-5-6", {}, "closest is claude-sonnet-5-6"),
         (1, CLAUDE, {"context": 0}, "above zero"),
+        (1, CLAUDE, {"tasks": 10**9}, "from 1 to 100,000"),
         (1, CLAUDE, {"max_tokens": 1_000}, "cut off"),
     ],
 )
