@@ -123,6 +123,14 @@ class Row:
     parents: tuple[str, ...] = ()
     """The tenants that its own was inside when a store charged it."""
 
+    @property
+    def cache_saved(self) -> Pico:
+        """What its prompt would have cost with no cache, less what it did. A write makes it negative."""
+        if not (self.basis == "measured" and self.usage and self.rates):
+            return 0
+        uncached = self.usage._replace(cache_read_tokens=0, cache_write_tokens=0, long_cache_write_tokens=0)
+        return self.rates.cost(uncached) - self.rates.cost(self.usage)
+
     def reservation(self) -> CallReservation:
         return CallReservation(**self._reserved())
 

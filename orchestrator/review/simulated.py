@@ -9,7 +9,8 @@ _MARK = ("", "", "", "simulated")
 _MARKED = f"SELECT 1 FROM journal WHERE (journal.run, journal.tenant, path, key) = {_MARK}"
 _HAS_PREFIX = f"substr(runs.run, 1, {len(RUN_PREFIX)}) = '{RUN_PREFIX}'"
 IS_SIMULATED_RUN = f"({_HAS_PREFIX} AND EXISTS ({_MARKED}))"
-_TABLES = ("runs", "spend", "tenants", "keys", "feature_caps", "claims", "branches", "holds", "calls", "journal")
+_TABLES = ["runs", "spend", "tenants", "keys", "feature_caps", "claims", "branches", "holds", "calls", "journal"]
+_TABLES += ["model_spend", "spend_inside", "held", "credits", "credit_use", "refusals", "events", "attachments"]
 
 
 def is_simulated(db: Database) -> bool:

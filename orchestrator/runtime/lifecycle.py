@@ -5,9 +5,10 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from earmark.agents.agent import Agent
-from earmark.agents.errors import RunNotPermitted
+from earmark.agents.errors import RunNotPermitted, Stopped
 from earmark.agents.result import OutputT
 from earmark.agents.shield import to_completion
+from earmark.guards import Refusal
 from earmark.orchestrator import events
 from earmark.orchestrator.budget.money import optional_usd, to_usd
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
@@ -40,16 +41,18 @@ async def running(run: RunState) -> AsyncIterator[BranchState]:
     root, account = BranchState.root(run), run.account
     budget = optional_usd(account.cap)
     root.emit(events.RunStarted, feature=run.settings.feature, budget=budget, spent=to_usd(account.spent))
+    aborted_by = None
     try:
         yield root
-    except BaseException:
+    except BaseException as error:
+        aborted_by = error.refusal if isinstance(error, Stopped) else None
         run.end_as("aborted", is_finished=run.is_finished)
         raise
     finally:
-        await (to_completion(_end(root)) if run.journal else _end(root))
+        await (to_completion(_end(root, aborted_by)) if run.journal else _end(root, aborted_by))
 
 
-async def _end(root: BranchState) -> None:
+async def _end(root: BranchState, aborted_by: Refusal | None) -> None:
     run = root.run_state
     # A process that has only one branch of the run leaves the whole to another.
     journal = run.journal if run.journal and run.journal.claim.branch == runs.WHOLE_RUN else None
@@ -58,7 +61,7 @@ async def _end(root: BranchState) -> None:
     try:
         await root.close()
         if journal:
-            await journal.release(summary_of(run))
+            await journal.release(summary_of(run)._replace(aborted_by=aborted_by))
     finally:
         spent, assumed = to_usd(run.account.spent), to_usd(run.account.assumed)
         root.emit(events.RunEnded, status=run.status, spent=spent, assumed=assumed)

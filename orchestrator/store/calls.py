@@ -18,7 +18,8 @@ LEASE_EXPIRED = "lease_expired"
 HELD = "id, run, tenant, feature, agent, provider, model, kind, hold, attempt, input_bound, output_limit, declared"
 HELD += ", prices, at, rates, key_id"
 SETTLED = f"{HELD}, charge, basis, outcome, error, usage, ended, request_id, parents"
-_CORRECT = ", ".join(f"{name} = excluded.{name}" for name in ["rates", *SETTLED.removeprefix(HELD).split(", ")[1:]])
+_WRITTEN = f"{SETTLED}, cache_saved"
+_CORRECT = ", ".join(f"{name} = excluded.{name}" for name in ["rates", *_WRITTEN.removeprefix(HELD).split(", ")[1:]])
 
 
 def place(db: Database, holds: Sequence[tuple[Row, str | None]], lease: str) -> None:
@@ -47,7 +48,7 @@ def settle(db: Database, rows: Sequence[Row]) -> None:
             latest[earlier.call_id].parents = earlier.parents
         else:
             del latest[earlier.call_id]
-    db.insert(f"calls ({SETTLED})", [_settled(row) for row in latest.values()], f"(id) DO UPDATE SET {_CORRECT}")
+    db.insert(f"calls ({_WRITTEN})", [_settled(row) for row in latest.values()], f"(id) DO UPDATE SET {_CORRECT}")
     totals.add(db, changes + [(row, 1) for row in latest.values()])
 
 
@@ -70,7 +71,7 @@ def _held(row: Row) -> tuple[Any, ...]:
 
 def _settled(row: Row) -> tuple[Any, ...]:
     ending = (row.charge, row.basis, row.outcome, row.error, _json(row.usage), row.ended)
-    return (*_held(row), *ending, row.request_id, _json(row.parents or None))
+    return (*_held(row), *ending, row.request_id, _json(row.parents or None), row.cache_saved)
 
 
 def _json(figures: tuple[Any, ...] | None) -> str | None:

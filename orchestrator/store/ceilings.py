@@ -8,7 +8,7 @@ from typing import NamedTuple
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, shown
 from earmark.orchestrator.ledger import Row
-from earmark.orchestrator.store import calls, keys, nesting, tenants
+from earmark.orchestrator.store import calls, keys, nesting, refusals, tenants
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.fair_share import output_share
 from earmark.orchestrator.store.leases import Lease
@@ -184,6 +184,12 @@ def hold(db: Database, now: float, lease: Lease, requests: Sequence[HoldRequest]
         if decision.is_held and not request.row.basis
     ]
     calls.place(db, [(row, None) for row in admitted], lease.id)
+    refused = [
+        refusals.RefusedWork(request.key.tenant, request.row.identity.run_id, request.row.identity.feature or "", why)
+        for request, decision in zip(requests, decisions, strict=True)
+        if (why := decision.refusal) and not decision.waits
+    ]
+    refusals.record(db, now, refused)
     return decisions
 
 

@@ -10,6 +10,22 @@ from pathlib import Path
 from earmark.orchestrator.store import calls, held, nesting
 from earmark.orchestrator.store.database import Database, lock_key
 
+_LAST_SIGN = f"""
+WITH own AS (SELECT run, tenant, lease, updated FROM runs WHERE run = ? AND tenant = ?)
+SELECT MAX(at) FROM (
+    SELECT updated AS at FROM own
+    UNION ALL SELECT renewed FROM own JOIN leases ON leases.id = own.lease
+    UNION ALL SELECT at FROM own JOIN holds USING (run, tenant)
+    UNION ALL SELECT CASE WHEN error = '{calls.LEASE_EXPIRED}' THEN at ELSE ended END
+    FROM own JOIN calls USING (run, tenant)
+) AS signs
+"""
+_RELEASE = """
+UPDATE runs SET lease = NULL, queued = NULL, updated = ?, worked_s = COALESCE(worked_s, 0)
+    + CASE WHEN lease IS NOT NULL AND queued IS NULL THEN ? - updated ELSE 0 END
+WHERE run = ? AND tenant = ?
+"""
+
 
 class Lease:
     """One process's proof to a store that it is alive."""
@@ -25,7 +41,7 @@ class Lease:
         self._row = self.id
 
     def renew(self, db: Database, now: float) -> None:
-        _write(db, self._row, self.host, os.getpid(), self._born, now + self.length_s)
+        _write(db, self._row, self.host, os.getpid(), self._born, now + self.length_s, now)
 
     def use_new_row(self) -> None:
         """A connection that fell silent may keep the present row locked. A lease lives while any of its rows does."""
@@ -78,14 +94,20 @@ class Lease:
 
 def grant(db: Database, lease: str, expires: float) -> None:
     """A lease that belongs to no process, and lasts only as long as someone keeps granting it."""
-    _write(db, lease, "", 0, 0, expires)
+    _write(db, lease, "", 0, 0, expires, None)
 
 
-def release_run(db: Database, now: float, tenant: str, run: str) -> None:
+def last_sign_of_life(db: Database, tenant: str, run: str) -> float:
+    """When a run whose process has fallen silent is last known to have been at work."""
+    moment: float = db.one(_LAST_SIGN, run, tenant)[0]
+    return moment
+
+
+def release_run(db: Database, now: float, tenant: str, run: str, *, worked_until: float | None = None) -> None:
     """Take a run from all who work on it. What it had not spent stops counting against its tenant."""
     calls.charge_expired(db, now, "run = ? AND tenant = ?", run, tenant)
     db.run("UPDATE claims SET lease = NULL WHERE run = ? AND tenant = ?", run, tenant)
-    db.run("UPDATE runs SET lease = NULL, queued = NULL, updated = ? WHERE run = ? AND tenant = ?", now, run, tenant)
+    db.run(_RELEASE, now, worked_until or now, run, tenant)
     held.recount(db, tenant)
 
 
@@ -94,11 +116,12 @@ def _reap(db: Database, now: float, lease: str, whose: str, name: str) -> None:
     db.run(f"UPDATE claims SET lease = NULL WHERE lease = ? AND {whose}", lease, name)
     sql = f"UPDATE runs SET status = 'interrupted' WHERE lease = ? AND {whose} RETURNING tenant, run"
     for tenant, run in db.run(sql, lease, name):
-        release_run(db, now, tenant, run)
+        release_run(db, now, tenant, run, worked_until=last_sign_of_life(db, tenant, run))
 
 
 def _write(db: Database, *lease: object) -> None:
-    db.insert("leases (id, host, pid, born, expires)", [lease], "(id) DO UPDATE SET expires = excluded.expires")
+    renew = "(id) DO UPDATE SET expires = excluded.expires, renewed = excluded.renewed"
+    db.insert("leases (id, host, pid, born, expires, renewed)", [lease], renew)
 
 
 def _host() -> str:

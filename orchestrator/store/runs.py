@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, shown
-from earmark.orchestrator.store import calls, held, leases, tenants
+from earmark.orchestrator.store import calls, held, leases, refusals, tenants
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.leases import Lease
 
 WHOLE_RUN = ""
 """The branch of a claim on a whole run."""
 LOST = Refusal("lease_lost", "This process lost the run, after a pause or an outage; run its id again to resume it.")
+_NO_TURN = Refusal("tenant_budget_exceeded", "The run waited for its tenant's other runs, and its turn did not come.")
 
 
 class Claim(NamedTuple):
@@ -56,6 +57,8 @@ class Summary(NamedTuple):
     """By the worker that spent the most."""
     workers: int | None = None
     synthesis_spent: Pico | None = None
+    aborted_by: Refusal | None = None
+    """The stop that was raised out of it. Only the code is kept, since a guard's message may quote a prompt."""
 
 
 def admit(
@@ -97,7 +100,7 @@ def admit(
         for table in ("journal", "attachments", "branches"):
             db.run(f"DELETE FROM {table} WHERE run = ? AND tenant = ?", run, tenant)
     if refusal and not waits:
-        mark_refused(db, now, request.claim)
+        mark_refused(db, now, request.claim, refusal)
         return Admission(refusal=refusal)
     change = "lease = ?, queued = ?, status = ?, fingerprint = ?, updated = ?"
     status = ((queued or now), "queued") if waits else (None, "running")
@@ -113,7 +116,8 @@ def admit(
     return Admission(cap, refusal, waits, resumed=bool(made_calls), extra=extra)
 
 
-def mark_refused(db: Database, now: float, claim: Claim) -> None:
+def mark_refused(db: Database, now: float, claim: Claim, refusal: Refusal | None) -> None:
+    _record_refusal(db, now, claim, refusal)
     status = "CASE WHEN calls = 0 THEN 'refused' ELSE 'interrupted' END"
     db.run(f"UPDATE runs SET status = {status} WHERE run = ? AND tenant = ?", claim.run, claim.tenant)
     leases.release_run(db, now, claim.tenant, claim.run)
@@ -156,10 +160,13 @@ def release(db: Database, now: float, claim: Claim, summary: Summary | None) -> 
     if claim.branch != WHOLE_RUN:
         db.run("UPDATE claims SET lease = NULL WHERE token = ?", claim.token)
     elif summary is None:
-        mark_refused(db, now, claim)
+        in_queue = db.one("SELECT 1 FROM runs WHERE run = ? AND tenant = ? AND queued IS NOT NULL", *claim[:2])
+        mark_refused(db, now, claim, _NO_TURN if in_queue else None)
     else:
-        change = ", ".join(f"{name} = ?" for name in summary._fields)
-        figures = (summary.status, int(summary.finished), *summary[2:])
+        change = ", ".join(f"{name} = ?" for name in (*summary._fields[:-1], "abort_reason"))
+        stop = summary.aborted_by
+        figures = (summary.status, int(summary.finished), *summary[2:-1], stop and stop.code)
+        _record_refusal(db, now, claim, stop if stop and stop.code == "envelope_too_small" else None)
         db.run(f"UPDATE runs SET {change} WHERE run = ? AND tenant = ?", *figures, claim.run, claim.tenant)
         leases.release_run(db, now, claim.tenant, claim.run)
 
@@ -176,6 +183,12 @@ def lost_claims(db: Database, tokens: set[str], *, even_if_lapsed: bool) -> set[
     ):
         return set()
     return tokens - {token for (token,) in db.run_for_keys(f"SELECT token FROM claims WHERE {where}", list(tokens))}
+
+
+def _record_refusal(db: Database, now: float, claim: Claim, refusal: Refusal | None) -> None:
+    if refusal:
+        (feature,) = db.one("SELECT feature FROM runs WHERE run = ? AND tenant = ?", claim.run, claim.tenant)
+        refusals.record(db, now, [refusals.RefusedWork(claim.tenant, claim.run, feature, refusal)])
 
 
 def _note_raise(db: Database, claim: Claim, name: str, amount: Pico) -> None:

@@ -95,6 +95,7 @@ ALTER TABLE holds ADD COLUMN key_id TEXT;
 ALTER TABLE calls ADD COLUMN key_id TEXT;
 ALTER TABLE calls ADD COLUMN request_id TEXT;
 ALTER TABLE calls ADD COLUMN parents TEXT;
+ALTER TABLE calls ADD COLUMN cache_saved BIGINT NOT NULL DEFAULT 0;
 CREATE INDEX calls_by_time ON calls (at);
 CREATE INDEX holds_by_run ON holds (tenant, run);
 CREATE INDEX holds_of_gateways ON holds (tenant, hold) WHERE claim IS NULL;
@@ -102,13 +103,27 @@ CREATE INDEX holds_of_gateways ON holds (tenant, hold) WHERE claim IS NULL;
 CREATE TABLE model_spend (
     tenant TEXT, day BIGINT, feature TEXT, provider TEXT, model TEXT,
     spent BIGINT NOT NULL, assumed BIGINT NOT NULL, calls BIGINT NOT NULL, breaches BIGINT NOT NULL,
-    PRIMARY KEY (day, tenant, feature, provider, model)
+    cache_saved BIGINT NOT NULL DEFAULT 0, PRIMARY KEY (day, tenant, feature, provider, model)
 );
-INSERT INTO model_spend (tenant, day, feature, provider, model, spent, assumed, calls, breaches)
+INSERT INTO model_spend (tenant, day, feature, provider, model, spent, assumed, calls, breaches, cache_saved)
 SELECT tenant, CAST(at / 86400 AS BIGINT) - CAST(CAST(at / 86400 AS BIGINT) > at / 86400 AS INTEGER), feature, provider,
     model, CAST(SUM(charge) AS BIGINT), CAST(SUM(CASE WHEN basis = 'assumed' THEN charge ELSE 0 END) AS BIGINT),
-    count(*), count(*) FILTER (WHERE charge > hold)
+    count(*), count(*) FILTER (WHERE charge > hold), 0
 FROM calls GROUP BY 1, 2, 3, 4, 5;
+
+CREATE TABLE refusals (
+    tenant TEXT, run TEXT, feature TEXT, reason TEXT, minute BIGINT,
+    times BIGINT NOT NULL, at DOUBLE PRECISION NOT NULL, message TEXT NOT NULL,
+    PRIMARY KEY (tenant, run, feature, reason, minute)
+);
+INSERT INTO refusals (tenant, run, feature, reason, minute, times, at, message)
+SELECT tenant, run, feature, CAST('refused' AS TEXT), 0, 1, updated, CAST('' AS TEXT)
+FROM runs WHERE status = 'refused';
+CREATE INDEX refusals_by_time ON refusals (at);
+CREATE INDEX branches_adapted ON branches (opened) WHERE adaptations <> '[]';
+ALTER TABLE leases ADD COLUMN renewed DOUBLE PRECISION;
+ALTER TABLE runs ADD COLUMN worked_s DOUBLE PRECISION;
+ALTER TABLE runs ADD COLUMN abort_reason TEXT;
 
 ALTER TABLE runs ADD COLUMN held BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE runs ADD COLUMN waits_for TEXT;

@@ -15,13 +15,14 @@ _TOTALS = ("spent", "assumed", "calls", "breaches")
 def add(db: Database, changes: Sequence[tuple[Row, int]]) -> None:
     """Each settled row comes with 1 to add it, or -1 to take it out."""
     days, models, runs, branches = (defaultdict[tuple[Any, ...], list[int]](lambda: [0] * 4) for _ in range(4))
-    inside = Counter[tuple[str, int]]()
+    inside, cache_saved = Counter[tuple[str, int]](), Counter[tuple[Any, ...]]()
     held_at: dict[tuple[str, int], float] = {}
     for row, sign in changes:
         run, tenant, feature, agent = row.identity
         day, charge = int(row.at // DAY_S), sign * row.charge
         line = (tenant or "", day, feature or "")
-        totals = [days[line], models[*line, row.provider, row.model]]
+        totals = [days[line], models[model := (*line, row.provider, row.model)]]
+        cache_saved[model] += sign * row.cache_saved
         if run:
             totals += runs[run, tenant or ""], branches[run, tenant or "", agent]
         for total in totals:
@@ -35,11 +36,12 @@ def add(db: Database, changes: Sequence[tuple[Row, int]]) -> None:
             held_at[name, day] = min(row.at, held_at.get((name, day), row.at))
     for table, key, sums in (
         ("spend", "tenant, day, feature", days),
-        ("model_spend", "tenant, day, feature, provider, model", models),
         ("runs", "run, tenant", runs),
         ("branches", "run, tenant, path", branches),
     ):
         _add(db, table, key, _TOTALS, [(*names, *total) for names, total in sums.items()])
+    by_model = [(*names, *total, cache_saved[names]) for names, total in models.items()]
+    _add(db, "model_spend", "tenant, day, feature, provider, model", [*_TOTALS, "cache_saved"], by_model)
     _add(db, "spend_inside", "tenant, day", ["spent"], [(*names, spent) for names, spent in inside.items()])
     for tenant in {tenant for _, tenant in runs if nesting.parents(db, tenant)}:
         held.recount(db, tenant)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from earmark.agents.errors import RunNotPermitted, SetupError
+from earmark.agents.errors import RunNotPermitted, SetupError, Stopped
 from earmark.agents.result import Adaptation
 from earmark.agents.roles import PLANNER, SYNTHESIZER, WORKER
 from earmark.agents.saving import from_saved
@@ -128,7 +128,7 @@ class Activities:
                 "setup_error",
                 f"The workflow raised {type(error).__name__} on a worker; check its roles and deps.",
             )
-        await journal.release(runs.Summary("aborted"))
+        await journal.release(runs.Summary("aborted", aborted_by=Stopped(*refusal).refusal))
         return Start(refusal=refusal)
 
     async def _perform(self, assignment: Assignment) -> Report:
