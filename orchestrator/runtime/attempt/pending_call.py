@@ -39,7 +39,6 @@ class PendingCall:
     unmetered_ceiling: Pico = 0
     """The part of its hold that is for hosted tools whose cost the usage doesn't show."""
 
-    is_step = True
     row: Row | None = None
     """The latest attempt."""
     answer: ModelResponse | None = None
