@@ -168,7 +168,7 @@ class Gateway:
             self._handling.discard(task)
             if self._is_draining and not self._handling:
                 self._idle.set()
-        self._metrics.requests.labels(response.status).inc()
+        self._metrics.requests(response.status).inc()
         self._metrics.seconds.observe(seconds := time.perf_counter() - started)
         if self._log:
             served = path if path in CALLS or path in COUNTS or path in (REMAINING, "/v1/models") else None

@@ -101,6 +101,8 @@ class Upstream(HttpTransport):
     def _cleaned(self, response: Response, body: bytes) -> UpstreamResponse:
         if response.status != 200:
             body = self._clean_error(body)
+        elif body.isascii() and b"\\u" not in body:  # nothing to repair, and a reply of embeddings can be large
+            body = self._clean(body)
         else:
             body = self._clean(repaired(body.decode(errors="replace")).encode())
         return UpstreamResponse(response.status, self._returned(response), body)

@@ -60,12 +60,16 @@ def of_run(event: events.RunStarted) -> Attributes:
     return _plain({"earmark.run_id": event.run_id, "earmark.tenant": event.tenant, "earmark.feature": event.feature})
 
 
+def operation(call: CallReservation) -> str:
+    return "embeddings" if call.kind == "embedding" else "chat"
+
+
 def of_payee(call: CallReservation) -> Attributes:
     """The model or the priced tool. These have few values, so metrics carry them too."""
     if call.kind == "tool":
         return {"gen_ai.tool.name": call.model}
     provider = _HOSTS.get(call.provider, call.provider)
-    return {OPERATION: "chat", "gen_ai.provider.name": provider, "gen_ai.request.model": call.model}
+    return {OPERATION: operation(call), "gen_ai.provider.name": provider, "gen_ai.request.model": call.model}
 
 
 def _of_hold(call: CallReservation) -> Attributes:

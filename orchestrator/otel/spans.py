@@ -5,7 +5,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_
 from earmark.agents.result import COMPLETED
 from earmark.orchestrator import events
 from earmark.orchestrator.otel import current
-from earmark.orchestrator.otel.attributes import ERROR, OPERATION, Attributes, of_event, of_run
+from earmark.orchestrator.otel.attributes import ERROR, OPERATION, Attributes, of_event, of_run, operation
 
 _SPAN_EVENTS: dict[type, str] = {
     events.Refused: "earmark.refused",
@@ -41,7 +41,7 @@ class RunSpans:
                 error = None if event.reason in (COMPLETED, "closed") else event.reason
                 _end(self._branches.pop(event.agent, None), facts, error)
             case events.Held(call=call):
-                verb, kind = ("pay", SpanKind.INTERNAL) if call.kind == "tool" else ("chat", SpanKind.CLIENT)
+                verb, kind = ("pay", SpanKind.INTERNAL) if call.kind == "tool" else (operation(call), SpanKind.CLIENT)
                 parent = self._at(event.agent)
                 self._attempts[call.call_id] = self._start(f"{verb} {call.model}", event, parent, facts, kind)
             case events.Settled(call=call):

@@ -85,6 +85,8 @@ def names_in_reply(
     request: Request, body: Json, usage: Usage | None, previous: EarlierReply | None
 ) -> dict[str, EarlierReply]:
     """All that a later request could refer to. `previous` is what this request's `previous_response_id` stood for."""
+    if "choices" in body or "data" in body:  # nothing in a Chat reply or an embedding can be referred to
+        return {}
     facts, output, reply_id = facts_of_reply(request, body), body.get("output"), body.get("id")
     is_stored = isinstance(output, list) and request.fields.get("store") is not False
     if not (is_stored or facts.sealed or facts.earlier_items or body.get("container")):
