@@ -18,7 +18,6 @@ from earmark.orchestrator.gateway.relay import Relay
 from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.providers import gateway_headers
 from earmark.orchestrator.providers.streaming import final_events
-from earmark.orchestrator.runtime.attempt.attempt import attempt
 from earmark.orchestrator.runtime.attempt.client_errors import error_frame
 from earmark.orchestrator.runtime.attempt.client_requests import ClientCall
 from earmark.orchestrator.runtime.attempt.quote import Quote
@@ -69,6 +68,8 @@ class GatewayCall(ClientCall):
     async def quote(self) -> Quote:
         """First at the cheap bound, which the store takes if there is plenty of room. Then as tight as it can be."""
         holds, route = self._holds, self.route
+        if isinstance(self.sink, Relay):
+            self.sink.fetched = None  # the rejection of an earlier attempt is not this one's answer
         quote = await super().quote()
         is_tight = self._needs_count or holds.queue_ahead or (self._caller.input_bound or 2**62) < quote.input_bound
         if is_tight:
@@ -83,7 +84,7 @@ class GatewayCall(ClientCall):
         self.sink = relay = Relay(client, self.parsed.stream, self.state.chain.limits.stream_idle_s, self.figures)
         self.record, ending = self._entries, b""
         try:
-            reply = await self._attempt()
+            reply = await self.attempt()
         except Stopped as stop:
             if relay.fetched is None and relay.stream is None:
                 raise
@@ -103,12 +104,12 @@ class GatewayCall(ClientCall):
             await relay.write(ending)
         return relay.stream
 
-    async def _attempt(self) -> Reply:
+    async def attempt(self) -> Reply:
         try:
-            return await attempt(self)
+            return await super().attempt()
         except NeedsCount:
             self._needs_count = True
-        return await attempt(self)
+        return await super().attempt()
 
     def _entries(self, reply: Reply) -> list[Entry]:
         return self._admission.passed_through.learn(self._caller.key.tenant, self.route.provider, self.names_in(reply))

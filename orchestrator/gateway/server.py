@@ -26,7 +26,7 @@ from earmark.orchestrator.gateway.upstream import connect, gateway_providers, is
 from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.registry import by_prefix
 from earmark.orchestrator.providers.routes import Routes
-from earmark.orchestrator.runtime.log import find_log
+from earmark.orchestrator.runtime.log import find_log, logger
 from earmark.orchestrator.runtime.state.settings import Listener
 from earmark.orchestrator.store.database import StoreUnavailable
 from earmark.orchestrator.store.store import Store
@@ -174,7 +174,10 @@ class Gateway:
             served = path if path in CALLS or path in COUNTS or path in (REMAINING, "/v1/models") else None
             line = GatewayRequest(time.time(), round(seconds, 6), request.method, served, response.status, reason)
             line.client_left = request.transport is None
-            self._log(line.describe(caller, call))
+            try:
+                self._log(line.describe(caller, call))
+            except Exception:  # the reply is paid for, and must still go out
+                logger.exception("The gateway's log failed.")
         return response
 
     def _free_endpoint(self, request: web.BaseRequest) -> Endpoint:

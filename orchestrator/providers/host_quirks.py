@@ -81,6 +81,12 @@ _OUTPUT_LIMIT = re.compile(
 )
 
 
+def stated_output_limit(failure: CallFailed) -> int | None:
+    """The model's largest output, if the rejection names it."""
+    found = _OUTPUT_LIMIT.search(" ".join(failure.error.values()))
+    return int(found[1]) if found else None
+
+
 def lesson(failure: Stopped, rules: Rules, settings: Settings, request: Request) -> dict[str, Any]:
     """The change to the rules that would avoid this rejection. Empty if there is none."""
     if not isinstance(failure, CallFailed) or failure.status not in (400, 422) or failure.reason != "provider_rejected":
@@ -90,8 +96,8 @@ def lesson(failure: Stopped, rules: Rules, settings: Settings, request: Request)
         return {}  # that is one agent's mistake, and no rule of the host's
     sent = request.body(0, stream=True).decode()
     changes = [each.change for each in _LESSONS if re.search(each.said, error, re.I) and re.search(each.sent, sent)]
-    if found := _OUTPUT_LIMIT.search(error):
-        changes = [{"largest_output": int(found[1])}]
+    if largest_output := stated_output_limit(failure):
+        changes = [{"largest_output": largest_output}]
     elif settings.schema and _SCHEMA in sent and _ONE_SCHEMA.search(error) and "for function" not in error:
         changes = [{"refused_schemas": (encode(settings.schema), *rules.refused_schemas)[:_MAX_REFUSED_SCHEMAS]}]
     elif (effort := request.billing.effort) and _EFFORT.search(error):

@@ -16,7 +16,6 @@ from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.registry import at_host
 from earmark.orchestrator.providers.streaming import encode_event, final_events
 from earmark.orchestrator.providers.transport import StreamChunk
-from earmark.orchestrator.runtime.attempt.attempt import attempt
 from earmark.orchestrator.runtime.attempt.client_errors import as_error, error_frame
 from earmark.orchestrator.runtime.attempt.client_requests import (
     BETA_HEADERS,
@@ -132,7 +131,7 @@ class _Exchange(httpx2.AsyncByteStream):
 
     async def _send(self) -> Reply:
         call = self._call
-        reply = await attempt(call)
+        reply = await call.attempt()
         self._cache.earlier_replies |= call.names_in(reply)
         if reply.usage and call.answer:
             self._cache.remember(self._parsed, reply.usage, call.answer.body)

@@ -8,8 +8,12 @@ from earmark.agents.errors import SetupError, Stopped
 from earmark.agents.messages import Reply
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.providers import gateway_headers
+from earmark.orchestrator.providers.failures import CallFailed
+from earmark.orchestrator.providers.host_quirks import stated_output_limit
+from earmark.orchestrator.providers.model_rules import ANY_OUTPUT, USUAL_OUTPUT
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.providers.transport import ChunkSink, StreamChunk
+from earmark.orchestrator.runtime.attempt.attempt import attempt
 from earmark.orchestrator.runtime.attempt.hold import ABANDONED
 from earmark.orchestrator.runtime.attempt.pending_call import PendingCall
 from earmark.orchestrator.runtime.attempt.quote import Quote
@@ -26,6 +30,8 @@ FREE_HEADERS = frozenset(
     | {"x-openai-internal-codex-responses-lite", "http-referer", "x-title"}
 )
 """Others that real clients send. Codex's `x-codex-exclude` is not passed on, since it can hide part of the usage."""
+_TOO_MUCH = (400, 402, 413, 422)
+"""The statuses, all unbilled, with which servers reject an output limit."""
 
 
 def embedding_route(route: Route) -> Route:
@@ -48,7 +54,7 @@ class ClientCall(PendingCall):
         ceiling: Pico | None = None,
         min_output: int | None = None,
     ) -> None:
-        limit = route.largest_output if parsed.limit is None else parsed.limit
+        limit = (route.rules.largest_output or ANY_OUTPUT) if parsed.limit is None else parsed.limit
         thinking = parsed.request.billing.least_output - 1 if "thinking" in parsed.request.fields else 0
         floor = min(limit, min_output or thinking + USEFUL_TOKENS)  # a thinking budget must leave room to answer
         super().__init__(state, route, parsed.request, limit, floor, ceiling)
@@ -57,6 +63,23 @@ class ClientCall(PendingCall):
             self.kind, self.is_step = "embedding", False
         elif parsed.stream:
             self.kind = "stream"
+
+    async def attempt(self) -> Reply:
+        """One attempt. If a model's largest output is not known, and the server rejects the guess, a second."""
+        route = self.route
+        try:
+            return await attempt(self)
+        except CallFailed as failure:
+            is_guess = self.parsed.limit is None and route.rules.largest_output is None
+            stated = stated_output_limit(failure)
+            lower = stated or USUAL_OUTPUT
+            may_be_too_high = failure.status in _TOO_MUCH and not failure.is_refusal
+            if not (is_guess and may_be_too_high and self.row and lower < self.row.output_limit):
+                raise
+        if stated:
+            self.state.settings.routes.learn(route, {"largest_output": stated})
+        self.max_tokens, self.min_tokens = lower, min(lower, self.min_tokens)
+        return await attempt(self)
 
     @property
     def expected_limit(self) -> int:

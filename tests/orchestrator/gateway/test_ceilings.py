@@ -153,8 +153,8 @@ async def test_ten_calls_with_no_limit_all_run_at_once_with_the_limit_that_was_h
 
     gate.open.set()
 
-    assert {answer.usd("hold") for answer in await calls} == {Decimal("0.24576")}
-    assert {exchange.body[front.limit_key] for exchange in front.sim.exchanges} == {8192}
+    assert {answer.usd("hold") for answer in await calls} == {Decimal("3.84")}
+    assert {exchange.body[front.limit_key] for exchange in front.sim.exchanges} == {128_000}
 
 
 @pytest.mark.parametrize("options", [{"caps": {"budget": "0.12"}}, {"limits": Limits(max_call_usd="0.12")}])

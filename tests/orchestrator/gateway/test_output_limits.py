@@ -10,7 +10,7 @@ from anthropic import AsyncAnthropic
 from earmark.agents import Agent
 from earmark.guards import Limits
 from earmark.orchestrator import Runtime, Store
-from earmark.orchestrator.testing import Say
+from earmark.orchestrator.testing import Fault, Say
 
 
 async def test_hi_with_the_largest_limit_is_served_under_two_dollars_and_told_its_limit(start, claude):
@@ -38,14 +38,30 @@ async def test_twenty_streams_with_the_largest_limit_run_at_once_under_ten_dolla
 
 
 @pytest.mark.parametrize("budget", ["1000", "0.40"])
-@pytest.mark.parametrize("api", ["openai", "openai-chat"])
-async def test_with_no_limit_named_a_long_reply_comes_whole(start, api, budget):
-    front = await start([Say("Long.", output_tokens=12_000)], model=f"{api}:gpt-5.5", caps={"budget": budget})
+@pytest.mark.parametrize("model", ["openai:gpt-5.5", "openai-chat:gpt-5.5", "openai-chat:flat"])
+async def test_with_no_limit_named_a_long_reply_comes_whole(start, model, budget):
+    front = await start([Say("Long.", output_tokens=12_000)], model=model, caps={"budget": budget})
 
     answer = await front.call(front.body(limit=None))
 
     assert (front.sim.exchanges[0].output_tokens, answer.usd("cost")) == (12_000, front.sim.bill)
     assert ("x-earmark-output-limit" in answer.headers) == (budget == "0.40")
+
+
+@pytest.mark.parametrize(
+    ("said", "limits"),
+    [("max_tokens must be at most 20000", [128_000, 20_000, 20_000]), ("Too large.", [128_000, 8192] * 2)],
+)
+async def test_server_that_rejects_the_guess_at_its_largest_output_is_asked_for_less(start, said, limits):
+    front = await start(
+        lambda prompt: Fault(400, message=said) if prompt.max_tokens > 20_000 else "Hi.", model="openai:flat"
+    )
+
+    answers = [await front.call(front.body(limit=None, stream=stream)) for stream in (False, True)]
+
+    assert [each.status for each in answers] == [200, 200]
+    assert [each.prompt.max_tokens for each in front.sim.exchanges] == limits
+    assert sum(charge for charge, *_ in await front.charges()) == front.sim.bill
 
 
 async def test_long_input_does_not_cramp_the_output(start, claude):

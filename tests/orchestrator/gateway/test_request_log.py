@@ -28,6 +28,10 @@ async def test_each_request_leaves_one_record_with_no_prompt_reply_or_key(start,
     assert "private" not in str([asdict(each) for each in records])
 
 
+async def test_log_that_fails_does_not_lose_the_paid_reply(start):
+    assert await (await start(log=lambda request: 1 / 0)).statuses(1) == [200]
+
+
 async def test_record_goes_to_the_applications_logging_by_default(start, caplog):
     caplog.set_level(logging.INFO, "earmark")
 
