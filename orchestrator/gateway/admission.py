@@ -77,7 +77,7 @@ class Admission:
         return replace(route, rules=replace(route.rules, largest_output=largest_output)) if largest_output else route
 
     def _find_upstream(self, api: Api, name: str) -> tuple[str, str, int | None]:
-        """By the name's prefix; or by the first pattern of an upstream that has this API; or else the API's vendor."""
+        """By the name's prefix; or the first upstream with a pattern for it and this API; or with none, the vendor."""
         prefix, _, model = name.partition(":")
         # A name that was priced whole is one of the upstream's own, like Ollama's `mistral:7b`.
         is_whole = model and api.name in self._routes.providers and self._routes.has_own_price(api.name, name)
@@ -86,7 +86,8 @@ class Admission:
         else:
             model = name
             hosts = [prefix for pattern, prefix in self._config.models if fnmatchcase(name.lower(), pattern)]
-        speaking = [each for host in hosts or [api.sdk] for each in self._apis_of(host) if _speaks(each, api)]
+        hosts = hosts or [api.sdk if api is EMBEDDINGS.api else api.name]
+        speaking = [each for host in hosts for each in self._apis_of(host) if _speaks(each, api)]
         if not speaking:
             spoken = APIS[self._routes.providers[hosts[0]].wire_format]
             raise MalformedRequest(f"The models of {hosts[0]} are served at {public_path(spoken.path)}.")
