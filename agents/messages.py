@@ -82,6 +82,7 @@ class ToolResult:
     failed: bool = False
     whole: str | None = field(default=None, repr=False)
     """All of a result that its tool's `max_chars` clipped."""
+    attachments: tuple[Attachment, ...] = ()
 
 
 @dataclass(slots=True)
@@ -89,6 +90,10 @@ class ToolResults:
     """The answers to all the tool calls of one reply."""
 
     results: tuple[ToolResult, ...]
+
+    @property
+    def attachments(self) -> tuple[Attachment, ...]:
+        return tuple([file for result in self.results for file in result.attachments])
 
 
 class Opaque(NamedTuple):

@@ -31,10 +31,9 @@ def load_messages(text: str | bytes) -> list[Message]:
 
 def to_saved(message: Message) -> dict[str, Any]:
     if isinstance(message, User):
-        files = [[file.media_type, file.base64] for file in message.attachments]
-        return {"kind": "user", "text": message.text, "attachments": files}
+        return {"kind": "user", "text": message.text, "attachments": saved_attachments(message.attachments)}
     if isinstance(message, ToolResults):
-        return {"kind": "tool_results", "results": [[r.call_id, r.text, r.failed] for r in message.results]}
+        return {"kind": "tool_results", "results": list(map(_saved_result, message.results))}
     saved = {
         "kind": "reply",
         "text": message.text,
@@ -49,10 +48,27 @@ def to_saved(message: Message) -> dict[str, Any]:
 def from_saved(saved: dict[str, Any]) -> Message:
     match saved:
         case {"kind": "user", "text": str(text), "attachments": files}:
-            return User(text, tuple(Attachment(*file) for file in files))
+            return User(text, loaded_attachments(files))
         case {"kind": "tool_results", "results": results}:
-            return ToolResults(tuple(ToolResult(*result) for result in results))
+            return ToolResults(tuple(_loaded_result(*result) for result in results))
         case {"kind": "reply", "text": str(text), "tool_calls": calls, "finish": finish, "usage": usage, "cost": cost}:
             calls, opaque = tuple(ToolCall(*call) for call in calls), saved.get("opaque")
             return Reply(text, calls, finish, usage and Usage(*usage), Decimal(cost), opaque=opaque and Opaque(*opaque))
     raise ValueError("That is not a saved message.")
+
+
+def saved_attachments(files: Sequence[Attachment]) -> list[list[str]]:
+    return [[file.media_type, file.base64] for file in files]
+
+
+def loaded_attachments(saved: Sequence[Sequence[str]]) -> tuple[Attachment, ...]:
+    return tuple(Attachment(*file) for file in saved)
+
+
+def _saved_result(result: ToolResult) -> list[object]:
+    saved: list[object] = [result.call_id, result.text, result.failed]
+    return [*saved, saved_attachments(result.attachments)] if result.attachments else saved
+
+
+def _loaded_result(call_id: str, text: str, failed: bool = False, files: Sequence[Sequence[str]] = ()) -> ToolResult:
+    return ToolResult(call_id, text, failed, attachments=loaded_attachments(files))

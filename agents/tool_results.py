@@ -1,4 +1,4 @@
-"""Turning what a tool returned into text for the model: all of its data, or an error that says what to return."""
+"""Turning what a tool returned into text and attachments: all of its data, or an error that says what to return."""
 
 import base64
 import copy
@@ -11,12 +11,13 @@ from datetime import datetime
 from inspect import isawaitable, iscoroutine
 from math import isfinite
 from types import SimpleNamespace
-from typing import Any, TypeVar, get_args
+from typing import Any, NamedTuple, TypeAlias, TypeVar, get_args
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from earmark.agents.callbacks import off_loop
+from earmark.agents.messages import MAX_ATTACHMENT_BYTES, Attachment
 from earmark.agents.tables import is_table, table_data
 from earmark.agents.text import encode
 
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 MAX_YIELDED_ITEMS = 100_000
 MAX_YIELDED_BYTES = 32 * 2**20
+MAX_ATTACHMENTS = 20
 
 _SCALARS = frozenset({str, int, bool, type(None)})
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
@@ -36,15 +38,26 @@ class _MayBlock(Exception):
     """Reading the value runs the application's code, or may take long, so it belongs in a thread."""
 
 
-async def result_text(value: object) -> str:
-    """The text of a tool's result. Await it within the tool's timeout, because a generator works as it is read."""
+class ToolOutput(NamedTuple):
+    text: str
+    attachments: tuple[Attachment, ...] = ()
+
+
+_Numbered: TypeAlias = dict[Attachment, int]
+"""The attachments found in a result so far, numbered from 1."""
+
+
+async def read_result(value: object) -> ToolOutput:
+    """What a tool's result shows. Await it within the tool's timeout, because a generator works as it is read."""
     if isinstance(value, str):
+        return ToolOutput(value)
+    if isinstance(value, ToolOutput):
         return value
     if isawaitable(value):
-        return await result_text(await value)
+        return await read_result(await value)
     if isinstance(value, AsyncIterable):
         return await _collect(value)
-    return await _read(_ResultReader.text, value)
+    return await _read(_ResultReader.output, value, {})
 
 
 async def call_in_thread(function: Callable[[], object]) -> object:
@@ -52,49 +65,71 @@ async def call_in_thread(function: Callable[[], object]) -> object:
 
     def call(reader: _ResultReader) -> object:
         value = function()
-        return value if isawaitable(value) or isinstance(value, AsyncIterable) else reader.text(value)
+        return value if isawaitable(value) or isinstance(value, AsyncIterable) else reader.output(value)
 
-    return await _in_thread(call)
+    return await _in_thread(call, {})
 
 
-async def _read(method: Callable[["_ResultReader", object], T], value: object) -> T:
+async def _read(method: Callable[["_ResultReader", object], T], value: object, attachments: _Numbered) -> T:
     try:
-        return method(_ResultReader(may_block=False), value)
+        return method(_ResultReader(attachments, may_block=False), value)
     except _MayBlock:
-        return await _in_thread(lambda reader: method(reader, value))
+        return await _in_thread(lambda reader: method(reader, value), attachments)
 
 
-async def _in_thread(work: Callable[["_ResultReader"], T]) -> T:
-    reader = _ResultReader(may_block=True)
+async def _in_thread(work: Callable[["_ResultReader"], T], attachments: _Numbered) -> T:
+    reader = _ResultReader(attachments, may_block=True)
     try:
         return await off_loop(work, reader)
     finally:
         reader.abandoned = True  # after a timeout, this stops the thread at the generator's next item
 
 
-async def _collect(values: AsyncIterable[object]) -> str:
-    reader, items = _ResultReader(may_block=False), []
+async def _collect(values: AsyncIterable[object]) -> ToolOutput:
+    attachments: _Numbered = {}
+    reader, items = _ResultReader(attachments, may_block=False), []
     try:
         async for value in values:
-            items.append(reader.count(await _read(_ResultReader.data, value)))
+            items.append(reader.count(await _read(_ResultReader.data, value, attachments)))
     finally:
         if isinstance(values, AsyncGenerator):
             await values.aclose()
-    return reader.text(items)
+    return reader.output(items)
 
 
 class _ResultReader:
     """Pydantic writes most values. This handles those that it would drop, alter, or read for ever."""
 
-    __slots__ = ("_bytes", "_items", "_may_block", "_parents", "abandoned")
+    __slots__ = ("_attachments", "_bytes", "_items", "_may_block", "_parents", "abandoned")
 
-    def __init__(self, *, may_block: bool) -> None:
-        self._may_block = may_block
+    def __init__(self, attachments: _Numbered, *, may_block: bool) -> None:
+        self._attachments, self._may_block = attachments, may_block
         self._items = self._bytes = 0
         self._parents: set[int] = set()
         self.abandoned = False
 
-    def text(self, value: object) -> str:
+    def output(self, value: object) -> ToolOutput:
+        """A list of just texts and attachments is shown one to a line."""
+        parts: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+        is_lines = all(isinstance(part, str | Attachment) for part in parts)
+        if is_lines and any(isinstance(part, Attachment) for part in parts):
+            text = "\n".join(part if isinstance(part, str) else f"[{self._attach(part)}]" for part in parts)
+        else:
+            text = self._text(value)
+        return ToolOutput(text, tuple(self._attachments))
+
+    def _attach(self, file: Attachment) -> str:
+        """Set an attachment aside, and give the words that stand in its place."""
+        files = self._attachments
+        number = files.setdefault(file, len(files) + 1)
+        if len(files) > MAX_ATTACHMENTS or sum(len(each.base64) for each in files) // 4 * 3 > MAX_ATTACHMENT_BYTES + 2:
+            raise ValueError(
+                f"The result has more than {MAX_ATTACHMENTS} attachments or {MAX_ATTACHMENT_BYTES >> 20} MB of them; "
+                "ask for less."
+            )
+        return f"attachment {number}"
+
+    def _text(self, value: object) -> str:
         if isinstance(value, _BINARY):
             value = _text_or_base64(bytes(value))
         if isinstance(value, str):
@@ -147,6 +182,8 @@ class _ResultReader:
         if isinstance(value, _COLLECTIONS):
             items = [self._prepare(item, declared) for item in value]
             return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+        if isinstance(value, Attachment):  # it keeps its type, which a model's field may insist on
+            return Attachment(value.media_type, f"see {self._attach(value)}")
         if isinstance(value, BaseModel) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
             return self._prepare_fields(value, declared)
         if isinstance(value, Iterator):

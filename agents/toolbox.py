@@ -1,6 +1,7 @@
 """Running the tool calls of one reply."""
 
 import asyncio
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from decimal import Decimal
@@ -15,10 +16,11 @@ from earmark.agents.errors import RunNotPermitted, SetupError
 from earmark.agents.events import ToolFinished, ToolStarted
 from earmark.agents.host import AgentHost, Conversation
 from earmark.agents.messages import ToolCall, ToolResult, ToolResults
+from earmark.agents.saving import loaded_attachments, saved_attachments
 from earmark.agents.shield import abandonable
 from earmark.agents.text import as_text, clip, decode, explain
 from earmark.agents.timeouts import Timeout
-from earmark.agents.tool_results import result_text
+from earmark.agents.tool_results import ToolOutput, read_result
 from earmark.agents.tools import Tool, as_tool
 from earmark.guards import Action, Progress
 
@@ -46,8 +48,9 @@ class _ToolUse(NamedTuple):
     def record(self) -> None:
         if (records := self.conversation.records) is not None:
             result = self.result
+            files = saved_attachments(result.attachments)
             records.record(
-                f"result {self.place}", (result.text, result.failed, self.state.progress.value, result.whole)
+                f"result {self.place}", (result.text, result.failed, self.state.progress.value, result.whole, files)
             )
 
 
@@ -90,10 +93,12 @@ class Toolbox:
         if records is not None and (recorded := records.recall(f"result {place}")):
             result.text, result.failed, state.progress = recorded[0], recorded[1], Progress(recorded[2])
             result.whole = recorded[3] if len(recorded) > 3 else None
+            result.attachments = loaded_attachments(recorded[4] if len(recorded) > 4 else ())
         else:
             await self._run(tool, use)
         if result.failed or not (tool and tool.polling):
-            actions.append(Action(call.name, call.arguments, result.text, result.failed, state.progress))
+            seen = _with_checksums(result) if result.attachments else result.text
+            actions.append(Action(call.name, call.arguments, seen, result.failed, state.progress))
 
     async def _run(self, tool: Tool | None, use: _ToolUse) -> None:
         call, result, branch, name = use.call, use.result, use.host.branch, tool.name if tool else "unknown"
@@ -120,6 +125,12 @@ class Toolbox:
             use.record()
 
 
+def _with_checksums(result: ToolResult) -> str:
+    """The loop guards must tell one screenshot from the next. They would take a longer number for an id."""
+    checksums = (zlib.crc32(file.base64.encode()) % 99_991 for file in result.attachments)
+    return " ".join([*(f"picture {checksum}" for checksum in checksums), result.text])
+
+
 @contextmanager
 def _until(due: float) -> Iterator[None]:
     with suppress(TimeoutError), Timeout() as timeout:
@@ -140,8 +151,9 @@ async def _call(tool: Tool, use: _ToolUse) -> None:
             note = f"[Approved with changed arguments: {as_text(changes)}]\n"
 
     async def run() -> None:
-        text = note + await _timed(tool, arguments, use.context)
-        use.result.text, use.result.failed = text, False
+        text, use.result.attachments = await _timed(tool, arguments, use.context)
+        use.result.text = text = note + text
+        use.result.failed = False
         if tool.max_chars is not None and len(text) > tool.max_chars:
             use.result.text, use.result.whole = clip(text, tool.max_chars), text
         use.record()  # before a priced tool is settled, so that no crash keeps the charge and loses the result
@@ -177,7 +189,7 @@ async def _approved(tool: Tool, arguments: dict[str, Any], use: _ToolUse) -> Map
     return decision.arguments or {}
 
 
-async def _timed(tool: Tool, arguments: dict[str, Any], context: Context[Any]) -> str:
+async def _timed(tool: Tool, arguments: dict[str, Any], context: Context[Any]) -> ToolOutput:
     try:
         with Timeout() as timeout:
             if tool.timeout_s is not None:
@@ -189,5 +201,5 @@ async def _timed(tool: Tool, arguments: dict[str, Any], context: Context[Any]) -
         raise
 
 
-async def _result_of(tool: Tool, arguments: dict[str, Any], context: Context[Any]) -> str:
-    return await result_text(await tool.run(arguments, context))
+async def _result_of(tool: Tool, arguments: dict[str, Any], context: Context[Any]) -> ToolOutput:
+    return await read_result(await tool.run(arguments, context))

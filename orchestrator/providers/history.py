@@ -39,7 +39,7 @@ class HistoryWriter:
             if (ended := self._api.without_pending_work(last)) is not last:
                 request.truncate(len(request.items) - 1)
                 request.add_inspected(ended)
-        add = request.add_inspected if isinstance(message, User) and message.attachments else request.add
+        add = request.add_inspected if not isinstance(message, Reply) and message.attachments else request.add
         for item in self.items(message, position, previous):
             add(item)
         if not isinstance(message, ToolResults):
@@ -111,16 +111,22 @@ class HistoryWriter:
     def _results(
         self, results: Sequence[ToolResult], calls: Sequence[ToolCall], position: int, previous: Message | None
     ) -> list[Json]:
-        """One result for each call, in order. A result that answers no call is shown as text."""
+        """One result for each call, in order. A result that answers no call is shown as the user's.
+
+        So are attachments, in the same order, where the API takes none in a result.
+        """
         unused, answers = list(results), []
         for call, sent in zip(calls, self._sent[position - 1] if calls else (), strict=True):
             place = next((place for place, result in enumerate(unused) if result.call_id == call.id), None)
             result = ToolResult(call.id, _NO_RESULT, failed=True) if place is None else unused.pop(place)
             answers.append(result if sent.id == call.id else replace(result, call_id=sent.id))
         items = self._api.items(answered := ToolResults(tuple(answers))) if answers else []
-        if unused or not answers:
-            texts = "\n\n".join(f"A tool's result: {result.text}" for result in unused)
-            items += self._user(User(texts), answered if answers else previous)
+        apart = [] if self._api.takes_attachments_in_results else [each for each in answers if each.attachments]
+        if apart or unused or not answers:
+            texts = [f"The call {each.call_id} returned {len(each.attachments)} of these files." for each in apart]
+            texts += [f"A tool's result: {result.text}" for result in unused]
+            files = ToolResults((*apart, *unused)).attachments
+            items += self._user(User("\n\n".join(texts), files), answered if answers else previous)
         return items
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from earmark.agents.host import Settings
-from earmark.agents.messages import Message, Reply, ToolCall, ToolResults, Usage
+from earmark.agents.messages import Attachment, Message, Reply, ToolCall, ToolResult, ToolResults, Usage
 from earmark.orchestrator.wire.api import (
     NO_TEXT,
     Api,
@@ -81,24 +81,14 @@ class Messages(Api):
 
     def items(self, message: Message) -> list[Json]:
         if isinstance(message, ToolResults):
-            results = [
-                {"type": "tool_result", "tool_use_id": r.call_id, "content": r.text or NO_TEXT, "is_error": r.failed}
-                for r in message.results
-            ]
-            return [{"role": "user", "content": results}]
+            return [{"role": "user", "content": list(map(_tool_result, message.results))}]
         text: list[Json] = [{"type": "text", "text": message.text}] if message.text.strip() else []
         if isinstance(message, Reply):
             role = "assistant"
             blocks = text + list(map(_tool_use, message.tool_calls))
         else:
             role = "user"
-            blocks = [
-                {
-                    "type": "document" if file.is_pdf else "image",
-                    "source": {"type": "base64", "media_type": file.media_type, "data": file.base64},
-                }
-                for file in message.attachments
-            ] + text
+            blocks = [*map(_file, message.attachments), *text]
         return [{"role": role, "content": blocks or NO_TEXT}]
 
     def with_calls(self, items: Sequence[Json], calls: Sequence[ToolCall]) -> list[Json]:
@@ -201,6 +191,17 @@ class Messages(Api):
 
     def error(self, code: str, message: str) -> Json:
         return {"type": "error", "error": {"type": code, "message": message}}
+
+
+def _file(file: Attachment) -> Json:
+    source = {"type": "base64", "media_type": file.media_type, "data": file.base64}
+    return {"type": "document" if file.is_pdf else "image", "source": source}
+
+
+def _tool_result(result: ToolResult) -> Json:
+    text = result.text or NO_TEXT
+    content = [{"type": "text", "text": text}, *map(_file, result.attachments)] if result.attachments else text
+    return {"type": "tool_result", "tool_use_id": result.call_id, "content": content, "is_error": result.failed}
 
 
 def _tool_use(call: ToolCall) -> Json:

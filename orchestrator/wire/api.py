@@ -106,6 +106,7 @@ class Api(ABC):
     call_id = re.compile(r".+")
     """The ids that it takes for a tool call."""
     stop_key: str | None = None
+    takes_attachments_in_results = True
 
     def base_url(self, url: str) -> str:
         """A URL as a user gave it, in the form that `path` is added to."""

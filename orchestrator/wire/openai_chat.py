@@ -34,6 +34,7 @@ class Chat(openai_common.OpenAIApi):
     limit_keys = ("max_completion_tokens", "max_tokens")
     has_own_count = False
     stop_key = "stop"
+    takes_attachments_in_results = False
     stream_fields = b'"stream":true,"stream_options":{"include_usage":true},'
 
     def fields(self, model: str, settings: Settings, variant: PrefixVariant) -> Json:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from earmark.agents.host import Settings
-from earmark.agents.messages import Message, Opaque, Reply, ToolCall, ToolResults, Usage
+from earmark.agents.messages import Attachment, Message, Opaque, Reply, ToolCall, ToolResult, ToolResults, Usage
 from earmark.orchestrator.wire import openai_common
 from earmark.orchestrator.wire.api import NO_TEXT, ErrorInReply, PrefixVariant, StreamAssembler, raise_if_failed
 from earmark.orchestrator.wire.billing_facts import HISTORY, BillingFacts
@@ -61,18 +61,13 @@ class Responses(openai_common.OpenAIApi):
 
     def items(self, message: Message) -> list[Json]:
         if isinstance(message, ToolResults):
-            return [{"type": "function_call_output", "call_id": r.call_id, "output": r.text} for r in message.results]
+            return list(map(_function_output, message.results))
         if isinstance(message, Reply):
             calls = list(map(_function_call, message.tool_calls))
             kept = message.opaque.fields if message.opaque else {}
             said = [_assistant_message(message.text, kept.get("phase"))] if message.text or not calls else []
             return [*kept.get("earlier", ()), *said, *calls]
-        files = [
-            {"type": "input_file", "filename": "attachment.pdf", "file_data": file.data_url}
-            if file.is_pdf
-            else {"type": "input_image", "image_url": file.data_url, "detail": "high"}
-            for file in message.attachments
-        ]
+        files = list(map(_file, message.attachments))
         content = [*files, {"type": "input_text", "text": message.text}] if files else message.text
         return [{"role": "user", "content": content or NO_TEXT}]
 
@@ -163,6 +158,18 @@ class Responses(openai_common.OpenAIApi):
 
     def assembler(self) -> StreamAssembler:
         return _Stream()
+
+
+def _file(file: Attachment) -> Json:
+    if file.is_pdf:
+        return {"type": "input_file", "filename": "attachment.pdf", "file_data": file.data_url}
+    return {"type": "input_image", "image_url": file.data_url, "detail": "high"}
+
+
+def _function_output(result: ToolResult) -> Json:
+    files = result.attachments
+    output = [{"type": "input_text", "text": result.text}, *map(_file, files)] if files else result.text
+    return {"type": "function_call_output", "call_id": result.call_id, "output": output}
 
 
 def _function_call(call: ToolCall) -> Json:

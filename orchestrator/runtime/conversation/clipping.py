@@ -9,6 +9,10 @@ from earmark.agents.text import clip_evenly
 _LEAST_CHARS = 200
 """What is kept of each result, however tight the fit."""
 _WORTH_READING = 1_500
+_ATTACHMENT_CHARS = 4_500
+"""About as much text as costs the same as an image."""
+_NO_ROOM = "[Its attachments are left out to make room.]"
+REJECTED = "[Its attachments are left out, because the model's provider would not take them.]"
 
 
 def clipped(
@@ -30,3 +34,24 @@ def clipped(
         return replace(result, text=text) if len(text) < len(result.text) else result
 
     return [ToolResults(tuple(map(shortened, turn.results))) for turn in turns]
+
+
+def without_oldest_attachments(
+    turns: Mapping[int, ToolResults], chars: int, *, is_size_unknown: bool
+) -> dict[int, ToolResults]:
+    """The turns that are to lose their attachments: none, if clipping the text can well shed `chars`."""
+    if not is_size_unknown and 2 * chars < sum(len(result.text) for turn in turns.values() for result in turn.results):
+        return {}
+    edits = {}
+    for index, turn in turns.items():
+        if chars > 0 and (files := turn.attachments):
+            edits[index] = without_attachments(turn, _NO_ROOM)
+            chars -= sum(max(_ATTACHMENT_CHARS, file.is_pdf * len(file.base64)) for file in files)
+    return edits
+
+
+def without_attachments(turn: ToolResults, why: str) -> ToolResults:
+    def bare(result: ToolResult) -> ToolResult:
+        return replace(result, text=f"{result.text}\n{why}", attachments=()) if result.attachments else result
+
+    return ToolResults(tuple(map(bare, turn.results)))

@@ -15,6 +15,7 @@ from earmark.orchestrator.runtime.resume.recorded_messages import RecordedMessag
 from earmark.orchestrator.runtime.state.branch import BranchState
 
 _MODEL = "model"
+_BAD_REQUEST = (400, 413, 415, 422)
 
 
 class Remedies:
@@ -44,6 +45,10 @@ class Remedies:
         ):
             transcript.change(route=state.settings.routes.learn(route, change))
             state.adapted("learned_host_rule", f"about {', '.join(change)}, from a call that {route.name} rejected")
+            return True
+        is_rejected = isinstance(stop, CallFailed) and stop.status in _BAD_REQUEST and not stop.is_refusal
+        if may_shrink and is_rejected and transcript.leave_out_rejected_attachments():
+            state.adapted("left_out_attachments", f"of tool results, after {route.name} rejected a call with them")
             return True
         is_unwell = (isinstance(stop, CallFailed) and not stop.is_refusal) or stop.reason == "retry_storm"
         if not (is_unwell and self._fallbacks):

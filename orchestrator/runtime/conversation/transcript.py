@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +11,12 @@ from earmark.agents.messages import Message, Reply, ToolResults, User
 from earmark.orchestrator.providers.history import HistoryWriter
 from earmark.orchestrator.providers.route import Route
 from earmark.orchestrator.runtime.conversation import earlier_text
-from earmark.orchestrator.runtime.conversation.clipping import clipped
+from earmark.orchestrator.runtime.conversation.clipping import (
+    REJECTED,
+    clipped,
+    without_attachments,
+    without_oldest_attachments,
+)
 from earmark.orchestrator.runtime.conversation.pace import Pace
 from earmark.orchestrator.wire.api import PrefixVariant
 from earmark.orchestrator.wire.request import FRAMING, Request, replay_allowance
@@ -151,24 +156,41 @@ class Transcript:
 
         Sparing the old ones keeps the prefix, and with it the cache, the thinking and a tight bound.
         """
-        turns = {index: each.message for index, each in enumerate(self.shown) if isinstance(each.message, ToolResults)}
-        if not (turns and self.settings.clip):
+        if not ((turns := self._results_shown) and self.settings.clip):
             return False
-        pointers = earlier_text.pointers(self.messages) if readable else {}
-        shorter = clipped(list(turns.values()), chars, pointers, spare_the_old=spare_the_old)
-        edits = {index: turn for index, turn in zip(turns, shorter, strict=True) if turn != turns[index]}
+        edits = without_oldest_attachments(turns, chars, is_size_unknown=self.request.is_opaque)
+        if not edits:
+            pointers = earlier_text.pointers(self.messages) if readable else {}
+            shorter = clipped(list(turns.values()), chars, pointers, spare_the_old=spare_the_old)
+            edits = {index: turn for index, turn in zip(turns, shorter, strict=True) if turn != turns[index]}
         if not edits:
             return False
+        self._edit(edits)
+        if min(edits) < max(turns):
+            self.pace.history_edited()
+        if readable:
+            self.offer_earlier_text()
+        return True
+
+    def leave_out_rejected_attachments(self) -> bool:
+        """Those of the latest results, or else all that tools returned. False if there are none."""
+        turns = {index: turn for index, turn in self._results_shown.items() if turn.attachments}
+        latest = {index: turn for index, turn in turns.items() if index > self.latest_turn}
+        if turns:
+            self._edit({index: without_attachments(turn, REJECTED) for index, turn in (latest or turns).items()})
+        return bool(turns)
+
+    @property
+    def _results_shown(self) -> dict[int, ToolResults]:
+        return {index: each.message for index, each in enumerate(self.shown) if isinstance(each.message, ToolResults)}
+
+    def _edit(self, edits: Mapping[int, Message]) -> None:
+        """Show other messages at these indexes."""
         first = min(edits)
         later, self.shown = self.shown[first:], self.shown[:first]
         self.request.truncate(later[0].start)
         for index, (message, source, _) in enumerate(later, first):
             self._append(edits.get(index, message), source)
-        if first < max(turns):
-            self.pace.history_edited()
-        if readable:
-            self.offer_earlier_text()
-        return True
 
     def replace_with_notes(self, notes: str, upto: int) -> None:
         """Show `notes` in place of the real messages before the place `upto`. The task stays."""

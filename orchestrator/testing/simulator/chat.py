@@ -79,6 +79,8 @@ class Chat(OpenAIApi):
 def _read_message(reader: Reader, message: Json) -> None:
     if message["role"] == "tool":
         reader.transcript.begin_result(message["tool_call_id"])
+        if isinstance(parts := message.get("content"), list) and any(part["type"] != "text" for part in parts):
+            raise Rejection("Invalid 'messages': a tool message can hold only text.")
     else:
         reader.begin(message["role"])
     calls = message.get("tool_calls") or ()
