@@ -1,30 +1,30 @@
 """The tools of an MCP server, over stdio or streamable HTTP."""
 
 import asyncio
+import base64
 import re
 import sys
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from os import PathLike, fspath
 from typing import Any, Self, Unpack
 from urllib.parse import urlsplit
 
-import anyio
 from typing_extensions import TypedDict
 
 from earmark.agents.context import Context
 from earmark.agents.errors import SetupError
+from earmark.agents.messages import Attachment
 from earmark.agents.shield import to_completion
 from earmark.agents.text import as_text, clip
 from earmark.agents.tools import Tool, ToolOptions
 from earmark.guards import Progress
 
 try:
-    from mcp import Client, StdioServerParameters, stdio_client, types
+    from mcp import ConnectionClosedError, StdioServerParameters, stdio_client, types
     from mcp.client import Transport
-    from mcp.client.streamable_http import streamable_http_client
-    from mcp.shared._httpx_utils import create_mcp_http_client
+
+    from earmark.agents.mcp_connection import Connection, over_http, was_never_run
 except ImportError as error:
     raise ImportError("MCP tools need the mcp package; install it with `pip install 'earmark[mcp]'`.") from error
 
@@ -32,6 +32,7 @@ __all__ = ["MCPServer", "MCPToolError", "ServerOptions"]
 
 _MAX_NAME_CHARS = 64
 _MIN_SECRET_CHARS = 4
+_IN_DOUBT = " It may have taken effect, so it was not made again; check before you repeat it."
 
 
 class MCPToolError(Exception):
@@ -67,8 +68,8 @@ class MCPServer:
         self._label, self._transport, self._options = label, transport, options
         self._secrets = sorted((each for each in secrets if len(each) >= _MIN_SECRET_CHARS), key=len, reverse=True)
         self._tools: tuple[Tool, ...] | None = None
-        self._client: Client | None = None
-        self._session: tuple[asyncio.Task[None], anyio.CancelScope] | None = None
+        self._connections: list[Connection] = []
+        """The one in use comes last, after any that are still shutting down."""
 
     @classmethod
     def stdio(
@@ -101,7 +102,7 @@ class MCPServer:
             if not (isinstance(value, str) and value.isascii() and value.isprintable()):
                 raise SetupError(f"The header {name} must be one line of ASCII text.")
         secrets = [*sent.values(), *(value.partition(" ")[2] for value in sent.values())]  # the token of `Bearer ...`
-        return cls(parts.netloc.rpartition("@")[2], partial(_over_http, url, sent), options, secrets)
+        return cls(parts.netloc.rpartition("@")[2], partial(over_http, url, sent), options, secrets)
 
     def __repr__(self) -> str:
         return f"<MCPServer {self._label}>"
@@ -114,17 +115,13 @@ class MCPServer:
         return self._tools
 
     async def __aenter__(self) -> Self:
-        if self._session:
+        if self._connections:
             raise SetupError(f"The MCP server {self._label} is already running; share it inside one `async with`.")
-        listing: asyncio.Future[dict[str, types.Tool] | str] = asyncio.get_running_loop().create_future()
-        life, timeout_s = anyio.CancelScope(), self._options.get("start_timeout_s", 30)
-        self._session = asyncio.create_task(self._stay_connected(life, listing)), life
+        connection = self._connect()
         try:
-            await asyncio.wait([listing], timeout=timeout_s)
-            listed = listing.result() if listing.done() else f"no answer within start_timeout_s, {timeout_s:g} seconds"
-            if isinstance(listed, str):
-                raise SetupError(f"The MCP server {self._label} did not start: {listed}.")
-            self._tools = self._offer(listed)
+            if isinstance(failure := await connection.client(), Exception):
+                raise SetupError(f"The MCP server {self._label} did not start: {self._describe(failure)}.")
+            self._tools = self._offer(connection.tools)
         except BaseException:
             await self.__aexit__()
             raise
@@ -132,28 +129,15 @@ class MCPServer:
 
     async def __aexit__(self, *_: object) -> None:
         """Wait until the child has gone, however often the caller is cancelled meanwhile."""
-        assert self._session
-        (task, life), self._client, self._session = self._session, None, None
-        life.cancel()  # task.cancel() would cut short the library's shutdown, and leave the child running
-        await to_completion(asyncio.wait([task]))
+        connections, self._connections = self._connections, []
+        for connection in connections:
+            connection.close()
+        await to_completion(asyncio.wait([connection.task for connection in connections]))
 
-    async def _stay_connected(
-        self, life: anyio.CancelScope, listing: asyncio.Future[dict[str, types.Tool] | str]
-    ) -> None:
-        """Run as a task of its own, because a transport that fails cancels the task that opened it."""
-        problem = "the connection closed"
-        try:
-            with life:
-                async with Client(self._transport(), cache=None, validate_tool_results=False) as client:
-                    listing.set_result(await _list(client))
-                    self._client = client
-                    await anyio.sleep_forever()
-        except Exception as error:
-            problem = self._describe(error)
-        finally:
-            self._client = None
-            if not listing.done():
-                listing.set_result(problem)
+    def _connect(self) -> Connection:
+        connection = Connection(self._transport, self._options.get("start_timeout_s", 30))
+        self._connections = [*(each for each in self._connections if not each.task.done()), connection]
+        return connection
 
     def _offer(self, listed: Mapping[str, types.Tool]) -> tuple[Tool, ...]:
         only, options = self._options.get("only", listed), self._options.get("options", {})
@@ -167,25 +151,44 @@ class MCPServer:
             fields.update(self._options.get("defaults", {}))
             fields.update(options.get(name, {}))
             parameters = {"type": "object", "properties": {}, **spec.input_schema}  # OpenAI needs both keys
-            tools.append(Tool(parameters=parameters, run=partial(self._call, name), **fields))
+            tools.append(Tool(parameters=parameters, run=partial(self._call, spec), **fields))
         return tuple(tools)
 
-    async def _call(self, name: str, arguments: dict[str, Any], context: Context[Any]) -> str:
+    async def _call(self, spec: types.Tool, arguments: dict[str, Any], context: Context[Any]) -> object:
+        """A call that loses its connection is made once more, if it never ran or if it only reads."""
+
         async def report(progress: float, total: float | None, message: str | None) -> None:
             done = f"{progress:g}" if total is None else f"{progress:g}/{total:g}"
             context.report(Progress.NONE, f"{done} {message or ''}".strip())  # a busy server can still be in a loop
 
-        if self._client is None:
+        only_reads = bool(spec.annotations and spec.annotations.read_only_hint)
+        result = await self._send(spec.name, arguments, report)
+        if isinstance(result, Exception) and (
+            was_never_run(result) or (only_reads and isinstance(result, ConnectionClosedError))
+        ):
+            result = await self._send(spec.name, arguments, report)
+        if isinstance(result, Exception):  # it is not chained, since it links to a request and its headers
+            is_in_doubt = isinstance(result, ConnectionClosedError) and not (only_reads or was_never_run(result))
+            problem = f"The call to the MCP server {self._label} failed: {self._describe(result)}."
+            raise MCPToolError(problem + _IN_DOUBT * is_in_doubt)
+        parts = _parts(result)
+        text = "\n".join(part for part in parts if isinstance(part, str))
+        if result.is_error:
+            raise MCPToolError(self._scrub(text) or "The server gave no reason.")
+        return parts if any(isinstance(part, Attachment) for part in parts) else text
+
+    async def _send(self, name: str, arguments: dict[str, Any], report: Any) -> types.CallToolResult | Exception:
+        """On the connection that there is, or on a new one if that was lost."""
+        if not self._connections:
             raise MCPToolError(f"The MCP server {self._label} is not connected.")
+        connection = self._connect() if self._connections[-1].is_lost else self._connections[-1]
+        if isinstance(client := await connection.client(), Exception):
+            raise MCPToolError(f"The MCP server {self._label} could not be reconnected: {self._describe(client)}.")
         try:
-            result = await self._client.call_tool(name, arguments, progress_callback=report)
+            with connection.in_use():
+                return await client.call_tool(name, arguments, progress_callback=report)
         except Exception as error:
-            problem = f"The call to the MCP server {self._label} failed: {self._describe(error)}."
-        else:
-            if not result.is_error:
-                return _text(result)
-            problem = self._scrub(_text(result)) or "The server gave no reason."
-        raise MCPToolError(problem)  # outside the handler, so that it has no link to a request and its headers
+            return error
 
     def _describe(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
@@ -196,38 +199,6 @@ class MCPServer:
         for secret in self._secrets:
             text = text.replace(secret, "[hidden]")
         return text
-
-
-@asynccontextmanager
-async def _over_http(url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
-    status = 0
-
-    async def note(response: Any) -> None:
-        nonlocal status
-        status = response.status_code
-
-    try:
-        async with create_mcp_http_client(headers) as http:
-            http.timeout = None  # starting and each tool have their own limits
-            http.event_hooks["response"].append(note)
-            async with streamable_http_client(url, http_client=http, keep_open_on_network_error=True) as streams:
-                yield streams
-    except Exception as error:
-        if status in (401, 403):  # the library's own message leaves the status out
-            raise ConnectionError(f"it answered {status}; check the headers") from error
-        raise
-
-
-async def _list(client: Client) -> dict[str, types.Tool]:
-    tools: dict[str, types.Tool] = {}
-    cursor: str | None = None
-    asked = set()
-    while cursor not in asked:  # ends at None, and at a cursor that comes round again
-        asked.add(cursor)
-        page = await client.list_tools(cursor=cursor)
-        tools |= {tool.name: tool for tool in page.tools}
-        cursor = page.next_cursor
-    return tools
 
 
 def _legal_names(names: list[str], prefix: str) -> list[tuple[str, str]]:
@@ -243,26 +214,35 @@ def _legal_names(names: list[str], prefix: str) -> list[tuple[str, str]]:
     return list(wanted.items())
 
 
-def _text(result: types.CallToolResult) -> str:
+def _parts(result: types.CallToolResult) -> list[str | Attachment]:
     """Structured content is left out when there is text, which by the protocol repeats it."""
     parts = [_part(block) for block in result.content]
     if result.structured_content is not None and not any(each.type == "text" and each.text for each in result.content):
         parts.append(as_text(result.structured_content))
-    return "\n".join(filter(None, parts))
+    return [part for part in parts if part]
 
 
-def _part(block: types.ContentBlock) -> str:
+def _part(block: types.ContentBlock) -> str | Attachment:
     match block:
         case types.TextContent(text=text):
             return text
         case types.EmbeddedResource(resource=types.TextResourceContents(uri=uri, text=text)):
             return f"[resource {uri}]\n{text}"
-        case types.EmbeddedResource():
-            return f"[binary resource {block.resource.uri}, not shown]"
+        case types.EmbeddedResource(resource=types.BlobResourceContents(uri=uri, blob=blob, mime_type=media_type)):
+            return _attachment(blob, media_type) or f"[binary resource {uri}, not shown]"
         case types.ResourceLink():
             return f"[link to {block.name}: {block.uri}]"
-        case _:
-            return f"[{block.mime_type} content, not shown]"
+    assert isinstance(block, types.ImageContent | types.AudioContent)
+    return _attachment(block.data, block.mime_type) or f"[{block.mime_type} content, not shown]"
+
+
+def _attachment(encoded: str, media_type: str | None) -> Attachment | None:
+    """None for what no model can be shown."""
+    media_type = (media_type or "").partition(";")[0].strip().lower().replace("/jpg", "/jpeg")
+    try:
+        return Attachment.from_bytes(base64.b64decode(encoded), media_type)
+    except ValueError:
+        return None
 
 
 def _check_keys(given: Iterable[str], known: Collection[str], complaint: str) -> None:

@@ -1,9 +1,12 @@
 """The server that test_mcp.py talks to: over stdio, or with the argument `http` on a loopback port that it prints."""
 
+import base64
+import itertools
 import os
 import socket
 import sys
 import time
+from pathlib import Path
 
 import anyio
 import uvicorn
@@ -15,6 +18,14 @@ NAMES = ["echo", "pid", "env", "reply", "reject", "count", "hang", "freeze", "di
 NAMES += ["files.read", "files/read", "files_read", "files_read_2", "x" * 70, "x" * 71]
 HINTS = {"wipe": types.ToolAnnotations(destructive_hint=True), "pid": types.ToolAnnotations(read_only_hint=True)}
 PAGE = 4
+calls, sessions, expired = itertools.count(1), set(), set()
+
+
+def die(noted=False):
+    if noted:
+        with Path("deaths").open("a") as file:
+            file.write("x")
+    os._exit(1)
 
 
 async def list_tools(context, params):
@@ -33,6 +44,10 @@ async def call_tool(context, params):
     match params.name:
         case "echo":
             text = arguments["text"]
+            if text == "expire":
+                expired.update(sessions)
+        case "pid" if "die_once" in arguments and not Path("deaths").exists():
+            die(noted=True)
         case "pid":
             text = str(os.getpid())
         case "env":
@@ -41,6 +56,13 @@ async def call_tool(context, params):
             return types.CallToolResult.model_validate(arguments)
         case "reject":
             raise MCPError(types.INVALID_PARAMS, arguments["text"])
+        case "count" if "calls" in arguments:
+            text = str(next(calls))
+        case "count" if "files" in arguments:
+            pdf = types.BlobResourceContents(uri="kb://a", blob="JVBERg==", mime_type="application/pdf")
+            image = types.ImageContent(data=base64.b64encode(b"x" * 2**20).decode(), mime_type="image/JPG")
+            await context.session.report_progress(0)
+            return types.CallToolResult(content=[image, types.EmbeddedResource(resource=pdf)])
         case "count":
             await context.session.report_progress(1, 2, "halfway")
         case "hang":
@@ -51,7 +73,7 @@ async def call_tool(context, params):
             await anyio.wait_all_tasks_blocked()
             time.sleep(600)
         case "die":
-            os._exit(1)
+            die(**arguments)
     return types.CallToolResult(content=[types.TextContent(text=text)])
 
 
@@ -63,11 +85,17 @@ async def over_stdio():
         await server.run(*streams, server.create_initialization_options())
 
 
-def over_http(authorization):
+def over_http(authorization, mode=""):
     app = server.streamable_http_app()
 
     async def guarded(scope, receive, send):
         allowed = scope["type"] != "http" or (b"authorization", authorization.encode()) in scope["headers"]
+        headers = dict(scope.get("headers", ()))
+        sessions.update(filter(None, [session := headers.get(b"mcp-session-id")]))
+        is_newer = headers.get(b"mcp-protocol-version", b"") > b"2026"  # those versions have no sessions
+        if session in expired or (mode == "sessions" and is_newer):
+            await Response(status_code=404 if session else 400)(scope, receive, send)
+            return
         await (app if allowed else Response(status_code=401))(scope, receive, send)
 
     listener = socket.create_server(("127.0.0.1", 0))
@@ -77,6 +105,6 @@ def over_http(authorization):
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["http"]:
-        over_http(sys.argv[2])
+        over_http(*sys.argv[2:])
     else:
         anyio.run(over_stdio)

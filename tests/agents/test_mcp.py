@@ -1,5 +1,6 @@
 import asyncio
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from earmark.agents import Agent, ToolResults
+from earmark.agents import Agent, Attachment, ToolResults
 from earmark.agents.mcp import MCPServer
 from earmark.orchestrator import Runtime, SetupError, events
 from earmark.orchestrator.testing import Say, ScriptedModel, use
@@ -23,8 +24,9 @@ stdio = partial(MCPServer.stdio, sys.executable, SCRIPT)
 
 
 @contextmanager
-def listening():
-    with subprocess.Popen([sys.executable, SCRIPT, "http", HEADERS["Authorization"]], stdout=subprocess.PIPE) as child:
+def listening(*mode):
+    command = [sys.executable, SCRIPT, "http", HEADERS["Authorization"], *mode]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
         try:
             yield f"http://127.0.0.1:{int(child.stdout.readline())}/mcp"
         finally:
@@ -122,10 +124,11 @@ async def test_a_misspelt_option_is_an_error_rather_than_ignored(http, options, 
             pass
 
 
-async def test_every_kind_of_content_becomes_text(http):
+async def test_every_kind_of_content_is_shown_or_named(http):
     blocks = [
         {"type": "text", "text": "Intro"},
         {"type": "image", "data": "AAAA", "mimeType": "image/png"},
+        {"type": "audio", "data": "AAAA", "mimeType": "audio/wav"},
         {"type": "resource", "resource": {"uri": "kb://a", "text": "Body"}},
         {"type": "resource", "resource": {"uri": "kb://b", "blob": "AAAA"}},
         {"type": "resource_link", "uri": "kb://c", "name": "C"},
@@ -138,7 +141,8 @@ async def test_every_kind_of_content_becomes_text(http):
         )
     assert mixed[0].splitlines() == [
         "Intro",
-        "[image/png content, not shown]",
+        "[attachment 1]",
+        "[audio/wav content, not shown]",
         "[resource kb://a]",
         "Body",
         "[binary resource kb://b, not shown]",
@@ -178,8 +182,45 @@ async def test_a_server_that_dies_fails_its_calls_and_stops_no_agent(connect, un
     async with asyncio.timeout(20), connect() as server:
         sibling = asyncio.create_task(results(server, use("hang"), listeners=[seen.append]))
         await until(lambda: reports(seen))
-        told = await results(server, use("die"), use("echo", text="anyone?")) + await sibling
-    assert [text.startswith("MCPToolError") and failed for text, failed in told] == [True] * 3
+        told = await results(server, use("die")) + await sibling
+    assert ["may have taken effect" in text and failed for text, failed in told] == [True] * 2
+
+
+async def test_a_child_that_dies_is_started_again_once_for_all_and_its_call_is_not_repeated(tmp_path):
+    async with stdio(cwd=tmp_path) as server:
+        died, first, second = await results(server, use("die", noted=True), Say(tool_calls=[("pid", {})] * 2))
+    assert died[1] and (tmp_path / "deaths").read_text() == "x"
+    assert first == second and not first[1] and not is_running(first[0])
+
+
+async def test_a_call_that_only_reads_is_made_again(tmp_path):
+    async with stdio(cwd=tmp_path) as server:
+        [(text, failed)] = await results(server, use("pid", die_once=True))
+    assert text.isdigit() and not failed and (tmp_path / "deaths").read_text() == "x"
+
+
+async def test_a_child_that_dies_between_calls_costs_no_call(until):
+    async with stdio() as server:
+        [(pid, _)] = await results(server, use("pid"))
+        os.kill(int(pid), signal.SIGKILL)
+        await until(lambda: not is_running(pid))
+        await asyncio.sleep(0.1)
+        assert await results(server, use("echo", text="back")) == [("back", False)]
+
+
+async def test_an_expired_session_is_renewed_and_each_refused_call_runs_once():
+    with listening("sessions") as url:
+        async with MCPServer.http(url, headers=HEADERS) as server:
+            told = await results(server, use("echo", text="expire"), Say(tool_calls=[("count", {"calls": True})] * 3))
+    assert sorted(told[1:]) == [("1", False), ("2", False), ("3", False)]
+
+
+async def test_large_images_and_pdfs_reach_the_model(connect):
+    image, pdf = Attachment.from_bytes(b"x" * 2**20, "image/jpeg"), Attachment.from_bytes(b"%PDF", "application/pdf")
+    async with connect() as server:
+        agent = Agent(ScriptedModel([use("count", files=True), "Done."]), tools=server.tools)
+        result = await Runtime().run(agent, "Go.", "5")
+    assert result.messages[2].attachments == (image, pdf) and result.output == "Done."
 
 
 async def test_a_call_that_hangs_times_out_and_the_server_stays_usable(connect):

@@ -1,0 +1,130 @@
+"""One connection to an MCP server, from its start until it is lost or closed."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import anyio
+from mcp import Client, SessionNotFoundError, types
+from mcp.client import Transport
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared._httpx_utils import create_mcp_http_client
+
+_MAX_EVENT_BYTES = 64 * 2**20
+"""The library's default of 1 MB is less than many a screenshot."""
+
+
+class Connection:
+    """It lives in a task of its own, because a transport that fails cancels the task that opened it."""
+
+    def __init__(self, transport: Callable[[], Transport], start_timeout_s: float) -> None:
+        self.tools: dict[str, types.Tool] = {}
+        self.is_lost = False
+        """No new call may use it."""
+        self._client: Client | None = None
+        self._failure: Exception = ConnectionError("the connection closed")
+        self._calls, self._settled, self._life = 0, asyncio.Event(), anyio.CancelScope()
+        self.task = asyncio.create_task(self._live(transport, start_timeout_s))
+
+    async def client(self) -> Client | Exception:
+        """Wait for it to start. Gives the reason if it didn't, or has been lost since."""
+        await self._settled.wait()
+        return self._failure if self.is_lost or self._client is None else self._client
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A lost connection stays open for its calls in flight, so that each learns whether it was run."""
+        self._calls += 1
+        try:
+            yield
+        except SessionNotFoundError:
+            self.is_lost = True
+            raise
+        finally:
+            self._calls -= 1
+            if self.is_lost and not self._calls:
+                self.close()
+
+    def close(self) -> None:
+        self.is_lost = True
+        self._settled.set()
+        self._life.cancel()  # task.cancel() would cut short the library's shutdown, and leave the child running
+
+    async def _live(self, transport: Callable[[], Transport], start_timeout_s: float) -> None:
+        def give_up() -> None:
+            self._failure = TimeoutError(f"no answer within start_timeout_s, {start_timeout_s:g} seconds")
+            self.close()
+
+        timer = asyncio.get_running_loop().call_later(start_timeout_s, give_up)
+        try:
+            with self._life:
+                async with Client(self._watched(transport()), cache=None, validate_tool_results=False) as client:
+                    self.tools, self._client = await _list(client), client
+                    timer.cancel()
+                    self._settled.set()
+                    await anyio.sleep_forever()
+        except Exception as error:
+            self._failure = error
+        finally:
+            timer.cancel()
+            self.close()
+
+    @asynccontextmanager
+    async def _watched(self, transport: Transport) -> AsyncIterator[Any]:
+        """Notice a server that dies between calls. The library would report that like a death during the next one."""
+        send, receive = anyio.create_memory_object_stream[Any]()
+
+        async def relay() -> None:
+            with send, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                async for message in incoming:
+                    await send.send(message)
+                self.is_lost = True
+                if self._client and not self._calls:
+                    self.close()
+
+        with send, receive:
+            async with transport as (incoming, outgoing), anyio.create_task_group() as group:
+                group.start_soon(relay)
+                yield receive, outgoing
+                group.cancel_scope.cancel()
+
+
+def was_never_run(error: Exception) -> bool:
+    """Whether a call that failed provably did not reach its tool."""
+    was_unreachable = type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout")  # of the library's client
+    return was_unreachable or isinstance(error, SessionNotFoundError)
+
+
+@asynccontextmanager
+async def over_http(url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
+    status = 0
+
+    async def note(response: Any) -> None:
+        nonlocal status
+        status = response.status_code
+
+    try:
+        async with create_mcp_http_client(headers) as http:
+            http.timeout = None  # starting and each tool have their own limits
+            http.event_hooks["response"].append(note)
+            async with streamable_http_client(
+                url, http_client=http, keep_open_on_network_error=True, max_sse_event_size=_MAX_EVENT_BYTES
+            ) as streams:
+                yield streams
+    except Exception as error:
+        if status in (401, 403):  # the library's own message leaves the status out
+            raise ConnectionError(f"it answered {status}; check the headers") from error
+        raise
+
+
+async def _list(client: Client) -> dict[str, types.Tool]:
+    tools: dict[str, types.Tool] = {}
+    cursor: str | None = None
+    asked = set()
+    while cursor not in asked:  # ends at None, and at a cursor that comes round again
+        asked.add(cursor)
+        page = await client.list_tools(cursor=cursor)
+        tools |= {tool.name: tool for tool in page.tools}
+        cursor = page.next_cursor
+    return tools
