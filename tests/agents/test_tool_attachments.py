@@ -4,7 +4,7 @@ import pytest
 from pydantic import BaseModel
 
 from earmark.agents import Agent, Approve, Attachment, Wait, dump_messages, load_messages, tool
-from earmark.orchestrator import Runtime
+from earmark.orchestrator import Price, Runtime
 from earmark.orchestrator.testing import Fault, Say, ScriptedModel, use
 
 CHART = Attachment.from_bytes(b"chart" * 20_000, "image/png")
@@ -25,7 +25,8 @@ def returning(value):
 
 @pytest.mark.parametrize("file", [CHART, REPORT], ids=["image", "pdf"])
 async def test_the_model_is_shown_the_file_and_its_hold_covers_it(serve, model, file):
-    simulator, runtime = await serve([Say(tool_calls=[("look", {})] * 2), use("look"), "Seen."])
+    prices = {"openai:simulated": Price("3", "15", context_window=25_000)}
+    simulator, runtime = await serve([Say(tool_calls=[("look", {})] * 2), use("look"), "Seen."], prices=prices)
     result = await runtime.run(Agent(model, tools=[returning(["Sales:", file])]), "Look.", "1")
     assert result.output == "Seen." and not simulator.rejections and result.spent == simulator.bill
     first, second, _ = result.calls
@@ -89,6 +90,12 @@ async def test_an_agent_goes_on_without_a_file_that_the_provider_rejects(serve, 
     result = await runtime.run(Agent(model, tools=[returning(CHART)]), "Look.", "1")
     assert result.output == "Blind." and result.spent == simulator.bill
     assert [each.kind for each in result.adaptations] == ["left_out_attachments"]
+
+
+async def test_an_agent_goes_on_without_a_pdf_that_has_no_bound(serve):
+    _, runtime = await serve([use("look"), "Blind."])
+    result = await runtime.run(Agent("openai-chat:simulated", tools=[returning(REPORT)]), "Look.", "1")
+    assert result.output == "Blind." and [each.kind for each in result.adaptations] == ["left_out_attachments"]
 
 
 async def test_a_resumed_run_is_shown_the_recorded_file(serve, claude, location):

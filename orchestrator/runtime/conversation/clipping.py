@@ -12,7 +12,7 @@ _WORTH_READING = 1_500
 _ATTACHMENT_CHARS = 4_500
 """About as much text as costs the same as an image."""
 _NO_ROOM = "[Its attachments are left out to make room.]"
-REJECTED = "[Its attachments are left out, because the model's provider would not take them.]"
+REJECTED = "[Its attachments are left out, because they could not be sent to this model.]"
 
 
 def clipped(

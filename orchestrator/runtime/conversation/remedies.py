@@ -47,8 +47,9 @@ class Remedies:
             state.adapted("learned_host_rule", f"about {', '.join(change)}, from a call that {route.name} rejected")
             return True
         is_rejected = isinstance(stop, CallFailed) and stop.status in _BAD_REQUEST and not stop.is_refusal
-        if may_shrink and is_rejected and transcript.leave_out_rejected_attachments():
-            state.adapted("left_out_attachments", f"of tool results, after {route.name} rejected a call with them")
+        is_uncountable = stop.reason == "unbounded_cost" and transcript.request.is_opaque
+        if may_shrink and (is_rejected or is_uncountable) and transcript.leave_out_rejected_attachments():
+            state.adapted("left_out_attachments", f"of tool results, after {stop.reason} on {route.name}")
             return True
         is_unwell = (isinstance(stop, CallFailed) and not stop.is_refusal) or stop.reason == "retry_storm"
         if not (is_unwell and self._fallbacks):
