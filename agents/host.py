@@ -48,6 +48,8 @@ class Settings:
     min_tokens: int | None = None
     schema_in_words: str = ""
     """What to add to the instructions of a model that can't be given `schema`."""
+    schema_needs_showing: bool = True
+    """Whether to add that too where a server enforces `schema` without showing it to the model."""
     effort: str | None = None
     temperature: float | None = None
     tool_choice: str | None = None

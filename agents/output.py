@@ -23,6 +23,8 @@ class Output(Generic[OutputT]):
 
     def __init__(self, kind: type[OutputT], adjust: Callable[[dict[str, Any]], None] | None = None) -> None:
         """`adjust` edits the schema to leave just the fields that the model is to fill in."""
+        self.needs_showing = adjust is None
+        """A plan is explained by its prompt, and the smallest models copy a schema's descriptions into theirs."""
         self.schema: dict[str, Any] | None = None
         """For the provider to enforce; None for text, and for types that it can't enforce."""
         self.request = ""

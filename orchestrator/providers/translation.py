@@ -77,7 +77,8 @@ def translated(settings: Settings, name: str, api: Api, rules: Rules, *, is_fall
         instructions, choice = _with(instructions, f"Before you answer, call {which}."), None
     if schema:
         schema = schema if _can_enforce(rules, schema, settings) else None
-        instructions = _with(instructions, "" if schema and rules.reads_schema else settings.schema_in_words)
+        if not schema or (settings.schema_needs_showing and not rules.reads_schema):
+            instructions = _with(instructions, settings.schema_in_words)
     elif not extra and (effort, choice) == (settings.effort, settings.tool_choice):
         return settings
     extra |= settings.extra_body

@@ -12,6 +12,7 @@ _PLAIN_THINKING = ("reasoning_content", "reasoning", "reasoning_text")
 SEALED = frozenset({"extra_content", "thought_signature", "reasoning_details", "reasoning_opaque", "thinking_blocks"})
 _OPAQUE = SEALED.union(_PLAIN_THINKING)
 """Fields of a message or a tool call that its host may need back."""
+THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 _FINISHED = frozenset(
     {"stop", "tool_calls", "function_call"}
     | {"eos", "eos_token", "stop_sequence", "end_turn", "tool_call", "tool_use", "complete", "completed"}
@@ -55,7 +56,7 @@ def _content(content: Any, *, is_whole: bool) -> tuple[str, str | list[Json], st
             return content[thinking.end() :], thinking[0], ""
         return content, "", ""
     parts = _parts(content)
-    thoughts = [part for part in parts if part.get("type") in ("thinking", "reasoning", "redacted_thinking")]
+    thoughts = [part for part in parts if part.get("type") in THINKING_PARTS]
     return _text(parts), thoughts, "".join([part.get("refusal") or "" for part in parts])
 
 
@@ -198,7 +199,7 @@ def _joined(texts: dict[str, list[str]]) -> Json:
 
 
 class _StreamedCalls:
-    """Servers leave out the index, give every call index 0, repeat the name, or give each piece a new id."""
+    """Servers leave out the index, give every call index 0, repeat or split the name, or give each piece a new id."""
 
     def __init__(self) -> None:
         self._calls: list[tuple[Json, list[str]]] = []
@@ -221,6 +222,8 @@ class _StreamedCalls:
             place = len(self._calls)
             self._calls.append(({}, []))
         call, pieces = self._calls[place]
+        if name and call.get("name", name) != name:
+            call["name"] += name
         call |= {key: value for key, value in (piece | {"name": name}).items() if value and key not in call}
         pieces.append(arguments)
         self._places[index] = self._places[None] = self._places[call_id or None] = place
@@ -229,17 +232,29 @@ class _StreamedCalls:
         call, pieces = self._calls[place]
         if "name" not in call:
             return False
-        if name != call["name"] or (call_id and call.get("id", call_id) != call_id):
+        if call_id and call.get("id", call_id) != call_id:
             return True
-        follows_whole = pieces[-1].rstrip().endswith("}") and arguments[:1] in ("{", "") and not call_id
-        return follows_whole and bool(arguments) and json_object("".join(pieces)) is not None
+        if name != call["name"]:
+            return bool(call_id) or any(pieces)
+        follows_whole = pieces[-1].rstrip().endswith("}") and arguments.startswith("{") and not call_id
+        return follows_whole and json_object("".join(pieces)) is not None
 
     def whole(self) -> list[Json]:
         return [
-            call | {"function": {"name": call.get("name"), "arguments": "".join(pieces)}}
+            call | {"function": {"name": call.get("name"), "arguments": _arguments(pieces)}}
             for call, pieces in self._calls
             if "function" in call
         ]
+
+
+def _arguments(pieces: list[str]) -> str:
+    """Some servers start with `{}`, or send all the arguments so far in each piece, or all of them again at the end."""
+    *earlier, last = [piece for piece in pieces if piece] or [""]
+    if not earlier or json_object(joined := "".join(pieces)) is not None:
+        return "".join(pieces)
+    if last == "".join(earlier) or all(map(last.startswith, earlier)):
+        return last
+    return joined.removeprefix("{}")
 
 
 class _AfterThinking:

@@ -7,7 +7,7 @@ from earmark.agents.messages import Message, Reply, ToolCall, ToolResults, Usage
 from earmark.orchestrator.wire import openai_common
 from earmark.orchestrator.wire.api import NO_TEXT, PrefixVariant, StreamAssembler
 from earmark.orchestrator.wire.billing_facts import TOOL_PROMPT, BillingFacts
-from earmark.orchestrator.wire.chat_replies import SEALED, ChatStream, read_reply
+from earmark.orchestrator.wire.chat_replies import SEALED, THINKING_PARTS, ChatStream, read_reply
 from earmark.orchestrator.wire.encoding import Json, encode, strings
 from earmark.orchestrator.wire.schemas import all_required, tool_schema
 
@@ -104,6 +104,9 @@ class Chat(openai_common.OpenAIApi):
             return item
         parts = (item, *(item.get("tool_calls") or ()))
         opaque = [{name: part[name] for name in SEALED if name in part} for part in parts]
+        if isinstance(content := item.get("content"), list):
+            opaque += [part for part in content if part["type"] in THINKING_PARTS]
+            item = item | {"content": [part for part in content if part["type"] not in THINKING_PARTS]}
         billing.sealed += tuple(
             text for key, text in strings(opaque) if key in _SIGNATURES and text not in ("", UNSIGNED)
         )

@@ -43,7 +43,7 @@ async def test_the_example_gives_four_workers_five_calls_each():
     [
         (CLAUDE, Rates()),
         ("openai:gpt-6.1-sol", Rates("2", "10")),
-        ("openai-chat:gpt-6.1-sol", Rates("2", "10")),
+        ("openai-chat:gpt-6.1-terra", Rates("1", "5")),
         (Price(3, 15), Rates(cache_write="3")),
     ],
     ids=["regional", "unasked-writes", "chat", "price-only"],

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from earmark.agents import Agent, Reply, ToolCall, ToolResult, ToolResults, User, dump_messages, load_messages
 from earmark.agents.tools import as_tool
-from earmark.orchestrator import Store
-from earmark.orchestrator.testing import Fault, Say, use
+from earmark.orchestrator import Price, Provider, Runtime, Store
+from earmark.orchestrator.gateway import Gateway, create_key
+from earmark.orchestrator.testing import Fault, Say, Simulator, use
 
 CLAUDE = "anthropic:claude-sonnet-4-6"
 THINKERS = {
@@ -105,6 +106,22 @@ async def test_signatures_go_back_after_a_resume(acting_as, tmp_path):
         await runtime.run(agent, "Go.", "10", run_id="job")
         result = await runtime.run(agent, "Go.", "10", run_id="job")
     assert (result.output, len(sim.exchanges), kept(sim.exchanges[-1], mark)) == ("Done.", 4, 2)
+
+
+@pytest.mark.parametrize("host", THINKERS)
+async def test_opaque_fields_pass_through_a_gateway(host, tmp_path):
+    model, mark = "openai-chat:local", THINKERS[host][1]
+    prices = {model: Price("3", "15")}
+    async with (
+        Simulator(digging, host=host) as sim,
+        Gateway(openai_url=sim.url, store=tmp_path / "gateway.db", prices=prices, drain_s=0) as gateway,
+    ):
+        await gateway.store.set_tenant("acme", budget="10")
+        key = await create_key(gateway.store, "acme")
+        behind = replace(Provider.built_in("openai-chat"), url=f"{gateway.url}/v1", api_key=key)
+        result = await Runtime(providers=[behind], prices=prices).run(Agent(model, tools=[stock]), "Go.", "5")
+    assert (result.output, kept(sim.exchanges[-1], mark)) == ("Done.", 2), result.agents[0].message
+    check_bill(sim, result)
 
 
 async def test_thinking_that_is_bound_to_its_history_is_left_out_once_that_changes(acting_as):
