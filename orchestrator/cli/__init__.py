@@ -16,6 +16,7 @@ _COMMANDS = {
     "show": "Show one run: its agents and every attempt.",
     "report": "Review where the money went.",
     "dashboard": "Open the same in a local web page.",
+    "reconcile": "Check the ledger against the vendor's bill.",
     "tenant": "Set and show tenants' budgets.",
     "gateway": "Enforce budgets on any SDK, as a proxy.",
     "key": "Create, list and revoke a gateway's keys.",

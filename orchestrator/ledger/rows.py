@@ -82,7 +82,7 @@ class CallSettlement(CallReservation):
     error: str | None
     """The reason code, if it did not complete."""
     request_id: str | None = None
-    """The provider's own id of the request, if its reply had begun."""
+    """The provider's own id of the request, if the headers of its reply were read."""
 
     @property
     def usage_known(self) -> bool:

@@ -5,7 +5,7 @@ from datetime import datetime
 from decimal import Decimal
 
 from earmark.agents.messages import Usage
-from earmark.orchestrator.budget.money import to_usd
+from earmark.orchestrator.budget.money import Pico, to_usd
 from earmark.orchestrator.ledger import Basis, Row
 from earmark.orchestrator.review.selection import moment
 
@@ -28,6 +28,8 @@ class Attempt:
     charge: Decimal | None
     """None until it is settled, like `basis` and `ended`."""
     basis: Basis | None
+    corrected_by: Decimal
+    """What `earmark reconcile` has added to `charge`. It is set by `show`."""
     breach: bool
     outcome: str
     """As on a settlement; or `in_flight`, or `stale` if it is still held by a process that has fallen silent."""
@@ -41,7 +43,7 @@ class Attempt:
     """The gateway key that it was made with."""
 
 
-def attempt(row: Row, *, is_stale: bool = False) -> Attempt:
+def attempt(row: Row, *, is_stale: bool = False, corrected_by: Pico = 0) -> Attempt:
     run, tenant, feature, agent = row.identity
     return Attempt(
         call_id=row.call_id,
@@ -56,6 +58,7 @@ def attempt(row: Row, *, is_stale: bool = False) -> Attempt:
         declared=row.declared,
         charge=to_usd(row.charge) if row.basis else None,
         basis=row.basis,
+        corrected_by=to_usd(corrected_by),
         breach=row.charge > row.hold,
         outcome=row.outcome if row.basis else "stale" if is_stale else "in_flight",
         error=row.error,

@@ -28,7 +28,8 @@ class FlaggedCharges(ChargeTotal):
 
 def assumed(selection: Selection, limit: int) -> FlaggedCharges:
     """By the error that hid the usage."""
-    return _settled(selection, "basis = 'assumed'", "COALESCE(error, 'no_usage')", "charge", limit)
+    not_released = "basis = 'assumed' AND (charge > 0 OR hold = 0)"
+    return _settled(selection, not_released, "COALESCE(error, 'no_usage')", "charge", limit)
 
 
 def breaches(selection: Selection, limit: int) -> FlaggedCharges:

@@ -94,6 +94,7 @@ def ending(attempt: Attempt) -> str:
     said = [f"retry {attempt.attempt}"] if attempt.attempt else []
     said.append(attempt.error or attempt.outcome.replace("_", " "))
     said += [attempt.basis] if attempt.basis and attempt.basis != "measured" else []
+    said += ["corrected"] * bool(attempt.corrected_by)
     return ", ".join(said + ["declared"] * attempt.declared + ["breach"] * attempt.breach)
 
 

@@ -11,7 +11,7 @@ from earmark.orchestrator.review.branches import BranchSummary, tree
 from earmark.orchestrator.review.run_list import RunSummary
 from earmark.orchestrator.review.selection import NotFound, Selection, Source, check_count, moment, read
 from earmark.orchestrator.review.transcripts import RunContent, content
-from earmark.orchestrator.store import calls
+from earmark.orchestrator.store import calls, corrections
 
 _NAMED = 5
 
@@ -53,12 +53,14 @@ def _detail(selection: Selection, run_id: str, prompts: bool, limit: int | None)
     holds = {calls.held_row(found): bool(found[-1]) for found in in_flight}
     rows = [*map(calls.settled_row, settled), *holds]
     rows.sort(key=lambda row: (row.at, len(row.call_id), row.call_id))
-    branches = tree(selection, run, list(holds))
+    branches, corrected = tree(selection, run, list(holds)), corrections.of_run(db, *key)
     return RunDetail(
         run=run,
         as_of=moment(selection.now),
         branches=branches,
-        attempts=[attempt(row, is_stale=holds.get(row, False)) for row in rows],
+        attempts=[
+            attempt(row, is_stale=holds.get(row, False), corrected_by=corrected.get(row.call_id, 0)) for row in rows
+        ],
         omitted=run.calls - len(settled),
         pruned=bool(db.one(f"SELECT pruned FROM runs {where}", *key)[0]),
         content=content(selection, *key, [branch.path for branch in branches]) if prompts else None,

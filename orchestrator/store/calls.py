@@ -64,17 +64,17 @@ def _held(row: Row) -> tuple[Any, ...]:
     run, tenant, feature, agent = row.identity
     return (
         *(row.call_id, run, tenant or "", feature or "", agent, row.provider, row.model, row.kind, row.hold),
-        *(row.attempt, row.input_bound, row.output_limit, int(row.declared), row.prices, row.at, _json(row.rates)),
+        *(row.attempt, row.input_bound, row.output_limit, int(row.declared), row.prices, row.at, as_json(row.rates)),
         row.key_id,
     )
 
 
 def _settled(row: Row) -> tuple[Any, ...]:
-    ending = (row.charge, row.basis, row.outcome, row.error, _json(row.usage), row.ended)
-    return (*_held(row), *ending, row.request_id, _json(row.parents or None), row.cache_saved)
+    ending = (row.charge, row.basis, row.outcome, row.error, as_json(row.usage), row.ended)
+    return (*_held(row), *ending, row.request_id, as_json(row.parents or None), row.cache_saved)
 
 
-def _json(figures: tuple[Any, ...] | None) -> str | None:
+def as_json(figures: tuple[Any, ...] | None) -> str | None:
     return None if figures is None else orjson.dumps(tuple(figures)).decode()
 
 

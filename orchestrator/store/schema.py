@@ -148,6 +148,13 @@ ALTER TABLE keys ADD COLUMN expires DOUBLE PRECISION;
 ALTER TABLE keys ADD COLUMN last_used DOUBLE PRECISION;
 ALTER TABLE keys ADD COLUMN models TEXT;
 
+CREATE TABLE corrections (
+    batch TEXT, call TEXT, day BIGINT NOT NULL, basis TEXT NOT NULL, amount BIGINT NOT NULL,
+    at DOUBLE PRECISION NOT NULL, PRIMARY KEY (batch, call)
+);
+CREATE INDEX corrections_by_day ON corrections (day, basis);
+CREATE INDEX corrections_by_call ON corrections (call);
+
 CREATE TABLE attachments (run TEXT, tenant TEXT, digest TEXT, data BYTEA NOT NULL, PRIMARY KEY (run, tenant, digest));
 """
 

@@ -7,7 +7,7 @@ from earmark.orchestrator.testing.script import Fault, Prompt, Say, use
 from earmark.orchestrator.testing.scripted import ScriptedModel
 
 if TYPE_CHECKING:
-    from earmark.orchestrator.testing.simulator import Exchange, Rates, Simulator
+    from earmark.orchestrator.testing.simulator import BillingReports, Exchange, Rates, Simulator
 else:
 
     def __getattr__(name: str) -> object:
@@ -17,4 +17,4 @@ else:
         return getattr(importlib.import_module(f"{__name__}.simulator"), name)
 
 
-__all__ = ["Exchange", "Fault", "Prompt", "Rates", "Say", "ScriptedModel", "Simulator", "use"]
+__all__ = ["BillingReports", "Exchange", "Fault", "Prompt", "Rates", "Say", "ScriptedModel", "Simulator", "use"]

@@ -66,19 +66,17 @@ class Rates:
         self.cache_read = self.input / 10 if cache_read is None else Decimal(cache_read)
         self.cache_write = self.input * Decimal("1.25") if cache_write is None else Decimal(cache_write)
 
-    def cost(self, usage: Usage) -> Decimal:
+    def per_token(self, usage: Usage) -> dict[str, Decimal]:
+        """Dollars for each token of this request, by the field of `Usage` that counts them."""
         if self.long_context and usage.input > self.long_context[0]:
-            return self.long_context[1].cost(usage)
-        microdollars = (
-            usage.uncached * self.input
-            + usage.cache_read * self.cache_read
-            + usage.short_write * self.cache_write
-            + usage.long_write * self.input * 2
-            + usage.output * self.output
-        )
-        if usage.tier == "flex":
-            microdollars /= 2
-        return microdollars / 1_000_000 + usage.searches * SEARCH_FEE
+            return self.long_context[1].per_token(usage)
+        rates = {"uncached": self.input, "cache_read": self.cache_read, "short_write": self.cache_write}
+        rates |= {"long_write": self.input * 2, "output": self.output}
+        return {kind: rate / (2_000_000 if usage.tier == "flex" else 1_000_000) for kind, rate in rates.items()}
+
+    def cost(self, usage: Usage) -> Decimal:
+        of_tokens = sum((getattr(usage, kind) * rate for kind, rate in self.per_token(usage).items()), Decimal(0))
+        return of_tokens + usage.searches * SEARCH_FEE
 
 
 @dataclass(slots=True)
@@ -104,12 +102,17 @@ class Exchange:
     long_cache_write_tokens: int = 0
     tier: Tier = "default"
     """The tier that it asked for."""
+    at: float = 0
+    """When it was billed, by the simulator's clock. Like `usage` and `rates`, it is for the billing reports."""
+    usage: Usage | None = field(default=None, repr=False)
+    rates: Rates | None = field(default=None, repr=False)
 
     @property
     def cache_key(self) -> str | None:
         return self.body.get("prompt_cache_key")
 
-    def charge(self, usage: Usage, rates: Rates) -> None:
+    def charge(self, usage: Usage, rates: Rates, at: float) -> None:
+        self.usage, self.rates, self.at = usage, rates, at
         self.input_tokens, self.cached_tokens, self.output_tokens = usage.input, usage.cache_read, usage.output
         self.cache_write_tokens, self.long_cache_write_tokens = usage.cache_write, usage.long_write
         self.cost = rates.cost(usage)

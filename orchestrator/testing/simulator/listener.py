@@ -1,6 +1,7 @@
 """An HTTP server on loopback that stops at once, whatever its handlers are doing."""
 
 import logging
+import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
@@ -15,11 +16,17 @@ logger = logging.getLogger(__name__)
 logger.addHandler(logging.NullHandler())
 
 
+async def _name_request(request: web.Request, response: web.StreamResponse) -> None:
+    header = "request-id" if "anthropic-version" in request.headers else "x-request-id"
+    response.headers[header] = f"req_{secrets.token_hex(12)}"
+
+
 @asynccontextmanager
-async def listen(routes: Mapping[str, Handler]) -> AsyncIterator[str]:
-    """Serve POST requests on a free port, and yield the server's URL."""
+async def listen(routes: Mapping[str, Handler], method: str = "POST") -> AsyncIterator[str]:
+    """Serve requests on a free port, and yield the server's URL."""
     app = web.Application(client_max_size=MAX_BODY_BYTES)
-    app.add_routes(web.post(path, handler) for path, handler in routes.items())
+    app.add_routes(web.route(method, path, handler) for path, handler in routes.items())
+    app.on_response_prepare.append(_name_request)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, logger=logger, shutdown_timeout=0.1)
     await runner.setup()
     try:

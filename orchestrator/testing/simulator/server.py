@@ -45,7 +45,7 @@ class Simulator:
         counting: Whether the token count endpoints exist.
         context_window: The most input tokens that a request may have.
         chunk_delay_s: The pause between the events of a stream.
-        clock: The time in seconds, by which cache entries expire.
+        clock: Unix time, by which cache entries expire and the billing reports count days.
         flex_capacity: Whether OpenAI's flex tier has room, or a function that says so for each request that asks for
             it. A request that finds none gets an unbilled 429, and the script does not see it.
         host: A host to act as, refusing what it refuses and replying in its forms.
@@ -60,7 +60,7 @@ class Simulator:
         counting: bool = True,
         context_window: int | None = None,
         chunk_delay_s: float = 0,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = time.time,
         flex_capacity: bool | Callable[[], bool] = True,
         host: Host | None = None,
     ) -> None:
@@ -76,7 +76,7 @@ class Simulator:
         """The most model requests in flight at once."""
         self._player = player(script)
         self._apis = apis_of(host)
-        self._rates = rates
+        self._rates, self._clock = rates, clock
         self._cache = Cache(clock) if caching else None
         self._has_flex_capacity = flex_capacity if callable(flex_capacity) else lambda: flex_capacity
         self._counting = counting
@@ -145,7 +145,7 @@ class Simulator:
             exchange.status = rejection.status
             return self._reject(self._apis[2], rejection)
         exchange.status = 200
-        exchange.charge(usage, rates)
+        exchange.charge(usage, rates, self._clock())
         self.bill += exchange.cost
         return json_response(reply)
 
@@ -215,7 +215,7 @@ class Simulator:
         usage = None
         if is_billed(fault):
             usage = measure(request, say, reply, lookup.use if lookup else CacheUse())
-            exchange.charge(usage, self._rates_for(request.model))
+            exchange.charge(usage, self._rates_for(request.model), self._clock())
             self.bill += exchange.cost
         if self._cache and lookup and exchange.status == 200:
             asyncio.get_running_loop().call_later(say.delay_s, self._cache.store, lookup)

@@ -94,7 +94,7 @@ async def test_locks_of_a_stopped_backend_hold_up_only_their_own_tenant(server, 
     store, other_process = Store(server, timeout_s=4, lease_s=4), Runtime(store=Store(server, timeout_s=4))
     async with Runtime(store=store) as runtime, runtime.envelope("1", tenant="globex") as long_run:
         with backends.admin.transaction():
-            backends.admin.execute("LOCK earmark.feature_caps, earmark.tenants")
+            backends.admin.execute("LOCK earmark.feature_caps")
             stuck = asyncio.create_task(run(runtime, cents(), "acme"))
             await until(lambda: backends.pids("wait_event_type = 'Lock'"))
             backends.stop(backends.pids("wait_event_type = 'Lock'"))
