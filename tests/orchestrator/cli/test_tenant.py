@@ -145,3 +145,10 @@ def test_tenants_are_listed_inside_their_parents_with_their_credit(earmark):
     assert earmark("tenant", "credit", "acme", "--revoke", credit["id"], "--json").json["credits"] == []
     assert earmark(*SET, "--parent", "none", "--json").json["parent"] is None
     assert "Give an amount" in earmark("tenant", "credit", "acme").stderr
+
+
+def test_run_may_ask_for_up_to_its_budget(earmark, provider):
+    provider(team)
+    earmark(*SET, "--budget", "0.49")
+    result = earmark(*RUN, "--up-to").json
+    assert (result["status"], result["budget"]) == ("complete", "0.49") and "up to $2.5000" in result["notes"][-1]

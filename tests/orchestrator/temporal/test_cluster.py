@@ -405,3 +405,11 @@ async def test_bad_set_ups_are_named(temporal, tmp_path):
     with pytest.raises(SetupError, match="can't be reached"):
         async with Cluster("127.0.0.1:9", Runtime(store=tmp_path / "runs.db"), team()):
             pass
+
+
+async def test_submitted_run_may_take_what_its_tenant_has_left(spread):
+    sim, runtime, cluster = await spread(digging(["Dig a"]), team())
+    await runtime.store.set_tenant("acme", budget="2.49")
+    result = await cluster.run("Go.", Envelope("2.50", up_to=True), tenant="acme", **named())
+    assert (result.status, result.budget, result.spent) == ("complete", Decimal("2.49"), sim.bill)
+    assert ["$2.50" in note and "$2.49" in note for note in result.notes] == [True]
