@@ -27,8 +27,8 @@ class HistoryWriter:
 
     def __init__(self, route: Route) -> None:
         self._route, self._api, self._rules = route, route.api, route.rules
-        self._ids: dict[str, int] = {}
-        """The position of the reply that first used each id."""
+        self._ids: dict[str, tuple[int, int]] = {}
+        """The call that first used each id: its reply's position, and its place in that reply."""
         self._sent: dict[int, list[ToolCall]] = {}
         """By position, a reply's calls as they were sent."""
 
@@ -75,9 +75,7 @@ class HistoryWriter:
         return items
 
     def _reply(self, reply: Reply, position: int, *, is_fresh: bool) -> list[Json]:
-        calls: list[ToolCall] = []
-        for call in reply.tool_calls:
-            calls.append(self._acceptable(call, position, calls))
+        calls = [self._acceptable(call, (position, place)) for place, call in enumerate(reply.tool_calls)]
         self._sent[position] = calls
         is_same = tuple(calls) == reply.tool_calls
         if is_fresh and reply.items:
@@ -96,15 +94,12 @@ class HistoryWriter:
             return None
         return opaque if opaque.model == route.name or opaque.host == route.origin else None
 
-    def _acceptable(self, call: ToolCall, position: int, earlier: list[ToolCall]) -> ToolCall:
+    def _acceptable(self, call: ToolCall, owner: tuple[int, int]) -> ToolCall:
         """The call's result has already told the model what was wrong with its name or arguments."""
         call_id, pattern = call.id, self._rules.call_id
-        is_valid = self._api.call_id.fullmatch(call_id) and (pattern is None or pattern.fullmatch(call_id))
-        is_unique = self._ids.setdefault(call_id, position) == position and all(call_id != each.id for each in earlier)
-        if not (is_valid and is_unique):
-            call_id = blake2b(f"{position} {len(earlier)}".encode(), digest_size=5).hexdigest()[:9]
-            while self._ids.setdefault(call_id, position) != position:
-                call_id = blake2b(call_id.encode(), digest_size=5).hexdigest()[:9]
+        is_valid = bool(self._api.call_id.fullmatch(call_id) and (pattern is None or pattern.fullmatch(call_id)))
+        while not is_valid or self._ids.setdefault(call_id, owner) != owner:
+            call_id, is_valid = blake2b(f"{owner} {call_id!a}".encode(), digest_size=5).hexdigest()[:9], True
         name = _NOT_IN_A_NAME.sub("_", call.name)[:_MAX_NAME_CHARS] or "unnamed"
         return ToolCall(call_id, name, "{}" if json_object(call.arguments) is None else call.arguments)
 
