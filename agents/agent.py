@@ -1,7 +1,7 @@
 """The agent, and its one loop."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Generic, Self, Unpack
 
@@ -114,9 +114,13 @@ class Agent(Generic[OutputT]):
             self.output_type = output_type
         self.name = self.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
 
-    def system_prompt(self, context: Context[Any]) -> str:
-        """Override to build the instructions from `context.deps`. It may be called more than once a run."""
-        return self.instructions
+    def system_prompt(self, context: Context[Any]) -> str | Any:
+        """Override, sync or async, to build the instructions from the context. A run may call it more than once."""
+        return self.instructions  # `| Any` admits an async override, and still lets a sync one extend this text
+
+    def choose_tools(self, tools: Sequence[Tool], context: Context[Any]) -> Iterable[Tool] | Awaitable[Iterable[Tool]]:
+        """Override, sync or async, to say which tools the next step has. `tools` are its own, handoffs included."""
+        return tools
 
     def check(self, output: OutputT, context: Context[Any]) -> object:
         """Override, sync or async, to raise ValueError for an answer that should go back to the model."""
@@ -140,14 +144,17 @@ class Agent(Generic[OutputT]):
         """The loop that the runtime calls. It adds to `messages` until it has an answer, or raises `Stopped`."""
         agent: Agent[OutputT] = self
         host, repairs = context._host, 0
-        conversation = host.converse(agent._prepared.settings(context), messages)
+        conversation = host.converse(await agent._prepared.settings(context), messages)
         while True:
+            toolbox = agent._prepared.toolbox
+            if agent._prepared.chooses_tools:
+                toolbox = await agent._prepared.offer_tools(context, conversation)
             reply = await conversation.reply()
             if reply.tool_calls and reply.finish == "complete" and not conversation.is_over:
-                await agent._prepared.toolbox.answer(reply.tool_calls, host, conversation)
-                if agent.handoffs and (successor := agent._prepared.successor(reply)):
+                await toolbox.answer(reply.tool_calls, host, conversation)
+                if agent.handoffs and (successor := agent._prepared.successor(reply, messages[-1])):
                     agent, repairs = successor, 0
-                    conversation = host.converse(agent._prepared.settings(context), messages)
+                    conversation = host.converse(await agent._prepared.settings(context), messages)
                 continue
             if reply.tool_calls:
                 conversation.add(ToolResults(not_run(reply.tool_calls, "This call was not run.")))
@@ -170,6 +177,10 @@ class Agent(Generic[OutputT]):
         output = self._prepared.parse_answer(reply, messages)
         await resolved(self.check(output, context))
         return output
+
+    @property
+    def _chooses_tools(self) -> bool:
+        return getattr(self.choose_tools, "__func__", None) is not Agent.choose_tools
 
     @cached_property
     def _prepared(self) -> PreparedAgent[OutputT]:

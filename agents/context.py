@@ -56,6 +56,11 @@ class Context(Generic[DepsT]):
         return self._host.branch.path
 
     @property
+    def step(self) -> int:
+        """How many replies the agent has had."""
+        return self._host.branch.steps
+
+    @property
     def run_id(self) -> str:
         return self._host.branch.run_id
 

@@ -69,6 +69,10 @@ def hosted_tool_name(tool: Mapping[str, Any]) -> str:
     return str(tool.get("name") or tool.get("type"))
 
 
+OFFERED = "tools"
+"""The record of a step's tool names, for an agent that chooses them."""
+
+
 class StepRecords(Protocol):
     """What a store keeps of the present step, so that a resumed run need not take it again."""
 
@@ -102,6 +106,9 @@ class Conversation(Protocol):
     def built_in_tool(self, name: str) -> "Tool | None":
         """A tool that the runtime has offered the model."""
 
+    def offer(self, tools: Sequence[ToolSpec]) -> None:
+        """The tools of the next reply. The request is left alone unless they differ from the last."""
+
     def enforce_schema(self, enforced: bool) -> None:
         """The rest of a cut-off answer is not itself valid JSON, so it is asked for without the schema."""
 
@@ -116,6 +123,7 @@ class BranchView(Protocol):
 
     path: str
     history: History
+    steps: int
     watched: bool
     """Whether anyone reads the run's events."""
 

@@ -1,18 +1,20 @@
 """An agent's configuration, checked and compiled once into what its loop and the runtime need."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from inspect import isawaitable, iscoroutine
 from typing import TYPE_CHECKING, Any, Generic
 
 from pydantic import TypeAdapter
 
+from earmark.agents.callbacks import resolved
 from earmark.agents.context import Context
 from earmark.agents.continuation import CONTINUE, last_reply
 from earmark.agents.delegation import handover
 from earmark.agents.errors import SetupError
-from earmark.agents.host import Settings, hosted_tool_name
-from earmark.agents.messages import Message, Reply
+from earmark.agents.host import OFFERED, Conversation, Settings, hosted_tool_name
+from earmark.agents.messages import Message, Reply, ToolResults
 from earmark.agents.output import Output
 from earmark.agents.result import OutputT
 from earmark.agents.text import as_text
@@ -36,9 +38,20 @@ class PreparedAgent(Generic[OutputT]):
         self.output, self.toolbox = output, Toolbox([*agent.tools, *handovers])
         self._successors = {tool.name: other for tool, other in zip(handovers, agent.handoffs, strict=True)}
         self._agent, self._settings = agent, _settings(agent, self.toolbox, output)
+        self.chooses_tools = agent._chooses_tools
 
-    def settings(self, context: Context[Any]) -> Settings:
-        instructions = self._agent.system_prompt(context)
+    async def settings(self, context: Context[Any]) -> Settings:
+        return self._with_instructions(await resolved(self._agent.system_prompt(context)))
+
+    def settings_at_once(self, context: Context[Any]) -> Settings:
+        """For a caller that can't wait: `instructions` stand in for an async `system_prompt`."""
+        if iscoroutine(instructions := self._agent.system_prompt(context)):
+            instructions.close()
+        return self._with_instructions(self._agent.instructions if isawaitable(instructions) else instructions)
+
+    def _with_instructions(self, instructions: object) -> Settings:
+        if not isinstance(instructions := instructions or "", str):
+            raise SetupError(f"The system_prompt of {self._agent.name} must return text, not {instructions!r:.60}.")
         if self.output.request and not self.output.schema:
             instructions = f"{instructions}\n\n{self.output.request}".lstrip()
         settings = self._settings  # read once: another thread may replace it, with another tenant's instructions
@@ -47,9 +60,25 @@ class PreparedAgent(Generic[OutputT]):
             settings = self._settings = replace(settings, instructions=instructions)
         return settings
 
-    def successor(self, reply: Reply) -> "Agent[Any] | None":
-        """The agent that a reply hands over to."""
-        return next((self._successors[call.name] for call in reply.tool_calls if call.name in self._successors), None)
+    async def offer_tools(self, context: Context[Any], conversation: Conversation) -> Toolbox:
+        """The tools of the next step, in a fixed order. A step that is replayed has those that it had before."""
+        own, records = self.toolbox.tools, conversation.records
+        chosen = await resolved(self._agent.choose_tools(tuple(own.values()), context))
+        chosen = list(chosen) if isinstance(chosen, Iterable) else [chosen]
+        if not all(isinstance(tool, Tool) for tool in chosen):
+            raise SetupError(f"The choose_tools of {self._agent.name} must return a list of Tool objects.")
+        tools = Toolbox(chosen).tools
+        if records is not None and (names := records.recall(OFFERED)) is not None:
+            tools = {name: tool for name, tool in (own | tools).items() if name in names}
+        toolbox = Toolbox(tools[name] for name in dict.fromkeys([*own, *sorted(tools)]) if name in tools)
+        conversation.offer(tuple(toolbox.tools.values()))
+        return toolbox
+
+    def successor(self, reply: Reply, answers: Message) -> "Agent[Any] | None":
+        """The agent that a reply hands over to, if the call was allowed to run."""
+        results = answers.results if isinstance(answers, ToolResults) else ()
+        ran = (call.name for call, result in zip(reply.tool_calls, results, strict=False) if not result.failed)
+        return next((self._successors[name] for name in ran if name in self._successors), None)
 
     def team(self) -> Iterator["PreparedAgent[Any]"]:
         """This agent and all that it can hand over or delegate to."""

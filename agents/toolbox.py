@@ -106,7 +106,9 @@ class Toolbox:
             branch.emit(ToolStarted, call_id=call.id, tool=name, arguments=call.arguments)
         try:
             if tool is None:
-                raise _Failed(f"There is no tool named {call.name!r}. The tools are: {', '.join(self.tools)}.")
+                raise _Failed(
+                    f"There is no tool named {call.name!r}. The tools are: {', '.join(self.tools) or 'none'}."
+                )
             await _call(tool, use)
             return
         except (*FAULTS, BaseExceptionGroup) as error:

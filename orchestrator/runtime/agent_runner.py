@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
 from earmark.agents.agent import Agent, prepared
-from earmark.agents.callbacks import FAULTS
+from earmark.agents.callbacks import FAULTS, is_async
 from earmark.agents.context import Context
 from earmark.agents.continuation import can_be_continued, last_reply, marked_as_cut_off
 from earmark.agents.errors import GuardRefused, RunNotPermitted, Stopped
@@ -77,13 +78,22 @@ class BranchHost:
 
 
 def settings_of(state: BranchState, agent: Agent[Any]) -> Settings:
-    return prepared(agent).settings(Context(BranchHost(state)))
+    """Without waiting for an async `system_prompt`."""
+    return prepared(agent).settings_at_once(Context(BranchHost(state)))
+
+
+async def full_settings_of(state: BranchState, agent: Agent[Any]) -> Settings:
+    """For measuring a prompt. If the branch is interrupted first, the agent itself will meet that."""
+    if is_async(agent.system_prompt) and not state.stop_reason:
+        with suppress(Stopped), state.interruptible():
+            return await prepared(agent).settings(Context(BranchHost(state)))
+    return settings_of(state, agent)
 
 
 def check_models(state: BranchState, agent: Agent[Any]) -> None:
     """Raise now if any model that the agent could come to use has no key or no price, or conflicts with it."""
     for member in prepared(agent).team():
-        settings = member.settings(Context(BranchHost(state)))
+        settings = member.settings_at_once(Context(BranchHost(state)))
         for model in (settings.model, *settings.fallbacks):
             if unpriced := (route := state.settings.routes[model]).unpriced:
                 raise state.refuse(unpriced)

@@ -8,7 +8,7 @@ import anyio
 
 from earmark.agents.callbacks import FAULTS
 from earmark.agents.errors import GuardRefused, RunNotPermitted, Stopped
-from earmark.agents.host import Settings
+from earmark.agents.host import OFFERED, Settings, ToolSpec
 from earmark.agents.messages import Message, Reply, ToolResults
 from earmark.agents.toolbox import not_run
 from earmark.agents.tools import Tool
@@ -65,6 +65,7 @@ class Conversation:
         self._remedies = Remedies(state, transcript, self._notes, self.records)
         self._timing, self._cache_lifetime = Timing(state), caching.CacheLifetime()
         self._warned_at, self._was_told_low = 0, False
+        self._offered: list[str] | None = None
         self._siblings_wait: anyio.Event | None = None
 
     @property
@@ -84,6 +85,10 @@ class Conversation:
         if name != earlier_text.NAME:
             return None
         return earlier_text.tool_over(transcript.messages, transcript.route.tariff.context_window)
+
+    def offer(self, tools: Sequence[ToolSpec]) -> None:
+        self._offered = [tool.name for tool in tools]
+        self._transcript.offer(tools)
 
     def enforce_schema(self, enforced: bool) -> None:
         settings, schema = self._transcript.settings, self._schema if enforced else None
@@ -258,9 +263,9 @@ class Conversation:
         if self._ignored_the_write_up(reply):
             return ()
         steps, bounds = self._state.steps + call.is_step, (row.input_bound, row.output_limit)
-        return RecordedReply(reply, steps, self._transcript.mark, bounds, call.stop_reason, call.budget_lines).entries(
-            records
-        )
+        recorded = RecordedReply(reply, steps, self._transcript.mark, bounds, call.stop_reason, call.budget_lines)
+        offered = () if self._offered is None or call.stop_reason else records.entries(OFFERED, self._offered)
+        return [*recorded.entries(records), *offered]
 
     async def _replayed(self, records: RecordedMessages) -> Reply | None:
         """The reply that this step has already paid for. A write-up is passed over if the agent can now go on."""

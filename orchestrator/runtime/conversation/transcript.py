@@ -2,11 +2,12 @@
 
 import copy
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import NamedTuple
 
-from earmark.agents.host import Settings
+from earmark.agents.host import Settings, ToolSpec, hosted_tool_name
 from earmark.agents.messages import Message, Reply, ToolResults, User
 from earmark.orchestrator.providers.history import HistoryWriter
 from earmark.orchestrator.providers.route import Route
@@ -22,6 +23,7 @@ from earmark.orchestrator.wire.api import PrefixVariant
 from earmark.orchestrator.wire.request import FRAMING, Request, replay_allowance
 
 _PLAIN = PrefixVariant()
+_definition = attrgetter("name", "description", "parameters")
 _MANY_RESULTS = 8
 """A cache marker looks back 20 blocks, and each call with its result is two."""
 
@@ -137,6 +139,15 @@ class Transcript:
         if route:
             self.variant = self.variant._replace(tier=self.variant.tier and route.flex_tier)
         self._show(self.shown)
+
+    def offer(self, tools: Sequence[ToolSpec]) -> None:
+        """Tools come first in a prompt, so other ones void its cache, its thinking and its measured size."""
+        settings, names = self.settings, {tool.name for tool in tools}
+        tools = (*tools, *(each for each in settings.tools if each.name == earlier_text.NAME not in names))
+        if list(map(_definition, tools)) != list(map(_definition, settings.tools)):
+            names.update(map(hosted_tool_name, settings.hosted_tools))
+            choice = settings.tool_choice if names and settings.tool_choice in ("required", *names) else None
+            self.change(settings=replace(settings, tools=tools, tool_choice=choice))
 
     def offer_earlier_text(self) -> None:
         if (offering := earlier_text.offering_it(self.settings)) is not self.settings:

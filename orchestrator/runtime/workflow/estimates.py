@@ -15,7 +15,7 @@ from earmark.guards.limits import narrow
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.money import Pico, scaled, shown, to_pico, to_usd
 from earmark.orchestrator.funding import Estimates, WorkerEstimate
-from earmark.orchestrator.runtime.agent_runner import check_models, settings_of
+from earmark.orchestrator.runtime.agent_runner import check_models, full_settings_of, settings_of
 from earmark.orchestrator.runtime.attempt.quote import Quote
 from earmark.orchestrator.runtime.conversation.agent_call import AgentCall
 from earmark.orchestrator.runtime.conversation.pace import LEAST_ROOM
@@ -38,7 +38,7 @@ async def measured_call(
     branch: BranchState, agent: Agent[Any], messages: Sequence[Message], money: Pico | None
 ) -> AgentCall:
     """An agent's first call, uncached. The provider counts it if caution about its size is a tenth of `money`."""
-    settings = settings_of(branch, agent)
+    settings = await full_settings_of(branch, agent)
     call = AgentCall(branch, Transcript(branch.settings.routes[settings.model], settings, list(messages)))
     request, window = call.request, call.route.tariff.context_window
     caution = (request.bound - request.likely) * call.price().per_input
