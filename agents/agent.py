@@ -21,7 +21,7 @@ from earmark.agents.result import OutputT
 from earmark.agents.text import explain
 from earmark.agents.toolbox import not_run
 from earmark.agents.tools import Tool
-from earmark.guards import Effort, Limits
+from earmark.guards import AnyGuard, Effort, Limits
 from earmark.guards.amounts import Amount
 
 DEFAULT_TOKENS = 8_192
@@ -56,6 +56,7 @@ class AgentOptions(TypedDict, total=False):
     extra_body: Mapping[str, Any] | None
     ceiling: Amount | None
     limits: Limits | None
+    guards: Sequence[AnyGuard]
 
 
 class Agent(Generic[OutputT]):
@@ -100,6 +101,8 @@ class Agent(Generic[OutputT]):
     ceiling: Amount | None = None
     """The most that you declare one call can cost, for features that have no provable bound."""
     limits: Limits | None = None
+    guards: Sequence[AnyGuard] = ()
+    """For its own calls, tool calls and replies, after the run's. Its helpers and successors have their own."""
 
     def __init__(
         self, model: Model, *, output_type: type[OutputT] | None = None, **options: Unpack[AgentOptions]

@@ -1,11 +1,13 @@
 """Calling the application's functions, which may be sync or async."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any, TypeVar
 
 import anyio
 from anyio.lowlevel import RunVar
+
+from earmark.agents.errors import SetupError
 
 T = TypeVar("T")
 
@@ -17,6 +19,12 @@ _threads = RunVar[anyio.CapacityLimiter]("earmark_threads")
 
 def is_async(function: Callable[..., Any]) -> bool:
     return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
+
+
+def functions(given: Iterable[T], name: str) -> tuple[T, ...]:
+    if callable(given) or not all(map(callable, listed := tuple(given))):
+        raise SetupError(f"{name} must be a list of functions or callable objects.")
+    return listed
 
 
 async def resolved(value: T | Awaitable[T]) -> T:

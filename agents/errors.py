@@ -31,7 +31,7 @@ class Stopped(Exception):
 
 
 class RunNotPermitted(Stopped):
-    """A guard, the ledger or the observer refused. Nothing was sent for the refused attempt."""
+    """A guard, the ledger or the observer refused. Nothing was sent, unless it is a `ReplyRefused`."""
 
     def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal.code, str(refusal))
@@ -39,6 +39,10 @@ class RunNotPermitted(Stopped):
 
 class GuardRefused(RunNotPermitted):
     """It was one of the application's own guards, which may have refused the prompt for its text."""
+
+
+class ReplyRefused(RunNotPermitted):
+    """A guard refused a reply. It was paid for, and is not kept."""
 
 
 class InvalidOutput(Stopped):

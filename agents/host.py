@@ -9,7 +9,7 @@ from earmark.agents.approval import Approval, Approver
 from earmark.agents.events import Event
 from earmark.agents.messages import Message, Reply
 from earmark.agents.result import AgentResult, OutputT
-from earmark.guards import History, Limits, Refusal
+from earmark.guards import AnyGuard, Chain, History, Limits, Refusal
 from earmark.guards.amounts import Amount
 
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ class Settings:
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     ceiling: Decimal | None = None
     limits: Limits | None = None
+    guards: tuple[AnyGuard, ...] = ()
 
 
 def hosted_tool_name(tool: Mapping[str, Any]) -> str:
@@ -122,6 +123,7 @@ class BranchView(Protocol):
     """An agent's place in a run, and its share of the money."""
 
     path: str
+    chain: Chain
     history: History
     steps: int
     watched: bool
@@ -162,6 +164,9 @@ class AgentHost(Protocol):
         self, agent: "Agent[OutputT]", task: str, usd: Amount | None, cut_short: list[str]
     ) -> AgentResult[OutputT]:
         """Run a helper. If this is cancelled, what the helper had found is added to `cut_short`."""
+
+    async def check_tool(self, name: str, arguments: Mapping[str, Any]) -> Refusal | None:
+        """Ask the guards of tool calls."""
 
     async def charge_for(self, name: str, usd: Amount, work: Callable[[], Awaitable[Any]]) -> Any:
         """Hold `usd`, await `work`, and charge it."""

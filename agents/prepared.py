@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from pydantic import TypeAdapter
 
-from earmark.agents.callbacks import resolved
+from earmark.agents.callbacks import functions, resolved
 from earmark.agents.context import Context
 from earmark.agents.continuation import CONTINUE, last_reply
 from earmark.agents.delegation import handover
@@ -141,6 +141,7 @@ def _settings(agent: "Agent[Any]", toolbox: Toolbox, output: Output[Any]) -> Set
         extra_body=agent.extra_body or {},
         ceiling=None if agent.ceiling is None else parse_usd(agent.ceiling, "ceiling"),
         limits=limits,
+        guards=functions(agent.guards, f"The guards of {agent.name}"),
     )
 
 

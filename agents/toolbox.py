@@ -146,10 +146,13 @@ def not_run(calls: Sequence[ToolCall], why: str) -> tuple[ToolResult, ...]:
 
 async def _call(tool: Tool, use: _ToolUse) -> None:
     arguments, note = _parse(tool, use.call.arguments), ""
+    if use.host.branch.chain.for_tools:
+        await _guarded(tool, arguments, use)
     if tool.approval and (tool.approval is True or tool.approval(arguments)):
         changes = await _approved(tool, arguments, use)
         if changes:
             arguments = _parse(tool, as_text({**arguments, **changes}))
+            await _guarded(tool, arguments, use)
             note = f"[Approved with changed arguments: {as_text(changes)}]\n"
 
     async def run() -> None:
@@ -168,6 +171,11 @@ def _parse(tool: Tool, arguments: str) -> dict[str, Any]:
         return tool.parse(arguments or "{}")
     except ValueError as error:
         raise _Failed(f"Invalid arguments for {tool.name}: {explain(error)}") from None
+
+
+async def _guarded(tool: Tool, arguments: dict[str, Any], use: _ToolUse) -> None:
+    if refusal := await use.host.check_tool(tool.name, arguments):
+        raise _Failed(f"The call was refused ({refusal.code}). {refusal.message}".strip())
 
 
 async def _approved(tool: Tool, arguments: dict[str, Any], use: _ToolUse) -> Mapping[str, Any]:

@@ -1,8 +1,24 @@
-"""Pure decisions about a proposed model call."""
+"""Pure decisions about a proposed model call, a tool call or a reply."""
 
+from earmark.guards.actions import ModelReply, ReplyGuard, ToolGuard, ToolUse
 from earmark.guards.call import Call, Refusal
-from earmark.guards.chain import Chain, Guard
+from earmark.guards.chain import AnyGuard, Chain, Guard
 from earmark.guards.history import Action, History, Progress
 from earmark.guards.limits import Effort, Limits
 
-__all__ = ["Action", "Call", "Chain", "Effort", "Guard", "History", "Limits", "Progress", "Refusal"]
+__all__ = [
+    "Action",
+    "AnyGuard",
+    "Call",
+    "Chain",
+    "Effort",
+    "Guard",
+    "History",
+    "Limits",
+    "ModelReply",
+    "Progress",
+    "Refusal",
+    "ReplyGuard",
+    "ToolGuard",
+    "ToolUse",
+]

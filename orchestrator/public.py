@@ -1,6 +1,6 @@
 """What `earmark.orchestrator` exports."""
 
-from earmark.agents.errors import InvalidOutput, RunNotPermitted, SetupError, Stopped
+from earmark.agents.errors import InvalidOutput, ReplyRefused, RunNotPermitted, SetupError, Stopped
 from earmark.guards.amounts import Amount
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.prices import Price
@@ -41,6 +41,7 @@ __all__ = [
     "Price",
     "Provider",
     "RateLimit",
+    "ReplyRefused",
     "Result",
     "RunNotPermitted",
     "Runtime",

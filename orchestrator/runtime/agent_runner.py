@@ -1,7 +1,7 @@
 """Running an agent on its branch, so that it always hands something back."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,10 +15,11 @@ from earmark.agents.host import Settings
 from earmark.agents.messages import Message, Reply, User
 from earmark.agents.result import COMPLETED, AgentResult, OutputT
 from earmark.agents.text import as_text, clip
-from earmark.guards import Refusal
+from earmark.guards import AnyGuard, Refusal
 from earmark.guards.amounts import Amount
 from earmark.orchestrator import events
 from earmark.orchestrator.budget.money import optional_usd, to_pico, to_usd
+from earmark.orchestrator.runtime.attempt.guarding import check_tool
 from earmark.orchestrator.runtime.attempt.priced_work import charge_for
 from earmark.orchestrator.runtime.conversation.conversation import Conversation
 from earmark.orchestrator.runtime.opening import opening_messages
@@ -45,7 +46,7 @@ class BranchHost:
 
     def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
         if self.branch.role:
-            self.branch.adopt_limits(settings.limits)
+            self.branch.adopt_rules(settings.limits, settings.guards)
         self._task = len(messages) - 1 if self._task is None else self._task  # it stays the task after a handoff
         return Conversation(self.branch, settings, messages, task=self._task)
 
@@ -67,6 +68,9 @@ class BranchHost:
             raise RunNotPermitted(state.wait_for(None))
         await state.commit()
         return result
+
+    async def check_tool(self, name: str, arguments: Mapping[str, Any]) -> Refusal | None:
+        return await check_tool(self.branch, name, arguments)
 
     async def charge_for(self, name: str, usd: Amount, work: Callable[[], Awaitable[T]]) -> T:
         return await charge_for(self.branch, name, to_pico(usd, f"price of {name}"), work)
@@ -102,13 +106,19 @@ def check_models(state: BranchState, agent: Agent[Any]) -> None:
 
 
 def open_for_agent(
-    parent: BranchState, agent: Agent[Any], messages: Sequence[Message], usd: Amount | None
+    parent: BranchState,
+    agent: Agent[Any],
+    messages: Sequence[Message],
+    usd: Amount | None,
+    guards: Sequence[AnyGuard] = (),
 ) -> BranchState:
     check_models(parent, agent)
     key = ""
     if parent.run_state.journal:  # an agent may give a helper the same task at two of its steps
         key = f"{parent.steps if parent.role else 0} {fingerprint.of_messages(messages)}|{fingerprint.of_agent(agent)}"
-    return parent.open(agent.name, None if usd is None else to_pico(usd, "share"), role=agent.role, key=key)
+    return parent.open(
+        agent.name, None if usd is None else to_pico(usd, "share"), role=agent.role, key=key, guards=guards
+    )
 
 
 async def run_agent(

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Literal, TypeVar, Unpack, overload
 from weakref import WeakValueDictionary
 
 from earmark.agents.agent import Agent
+from earmark.agents.callbacks import functions
 from earmark.agents.host import Model
 from earmark.agents.messages import Attachment, Message, Reply
 from earmark.agents.result import Adaptation, AgentResult, OutputT
-from earmark.guards import Limits
+from earmark.guards import AnyGuard, Limits
 from earmark.guards.amounts import Amount
 from earmark.orchestrator.budget.money import optional_usd, to_pico, to_usd
 from earmark.orchestrator.ledger import CallSettlement
@@ -101,10 +102,11 @@ class Branch:
 
     @asynccontextmanager
     async def child(
-        self, name: str, *, usd: Amount | None = None, limits: Limits | None = None
+        self, name: str, *, usd: Amount | None = None, limits: Limits | None = None, guards: Sequence[AnyGuard] = ()
     ) -> AsyncIterator["Branch"]:
         """Set `usd` aside until the block ends. Without it, the child spends from, and queues on, this branch."""
-        child = self._state.open(name, None if usd is None else to_pico(usd, "share"), limits=limits)
+        share = None if usd is None else to_pico(usd, "share")
+        child = self._state.open(name, share, limits=limits, guards=functions(guards, "guards"))
         try:
             yield branch_of(child)
         finally:
@@ -132,10 +134,12 @@ class Branch:
         usd: Amount | None = None,
         history: Sequence[Message] = (),
         attachments: Sequence[Attachment] = (),
+        guards: Sequence[AnyGuard] = (),
     ) -> AgentResult[OutputT]:
         """Run an agent on a child of this branch. A stop is part of the result, and is not raised."""
         messages = opening_messages(task, history, attachments)
-        result = await run_agent(open_for_agent(self._state, agent, messages, usd), agent, messages, task)
+        child = open_for_agent(self._state, agent, messages, usd, functions(guards, "guards"))
+        result = await run_agent(child, agent, messages, task)
         await self._state.commit()
         return result
 

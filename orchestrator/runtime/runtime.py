@@ -12,12 +12,12 @@ from typing_extensions import TypedDict
 
 from earmark.agents.agent import Agent
 from earmark.agents.approval import Approver
-from earmark.agents.callbacks import is_async
+from earmark.agents.callbacks import functions, is_async
 from earmark.agents.errors import RunNotPermitted, SetupError
 from earmark.agents.messages import Attachment, Message
 from earmark.agents.result import OutputT
 from earmark.agents.shield import to_completion
-from earmark.guards import Chain, Guard, Limits, Refusal
+from earmark.guards import AnyGuard, Chain, Limits, Refusal
 from earmark.guards.amounts import Amount
 from earmark.guards.limits import Named, narrow
 from earmark.orchestrator.budget.envelope import Envelope
@@ -69,6 +69,8 @@ class EnvelopeOptions(TypedDict, total=False):
     patient: bool
     """Whether to use a provider's cheaper, slower tier where it has one."""
     limits: Limits | None
+    guards: Sequence[AnyGuard]
+    """They run after the runtime's."""
     observer: CallCostObserver | None
     policy: Policy | None
     approver: Approver | None
@@ -101,7 +103,7 @@ class Runtime:
         self,
         *,
         store: Store | str | Path | None = None,
-        guards: Iterable[Guard] = (),
+        guards: Iterable[AnyGuard] = (),
         providers: Iterable[Provider] = (),
         clients: "Mapping[str, str | SdkClient] | None" = None,
         prices: Mapping[str, Price] | None = None,
@@ -113,7 +115,7 @@ class Runtime:
         listeners: Iterable[Listener] = (),
         logger: "BindableLogger | None" = None,
     ) -> None:
-        self._guards, self._listeners = _functions(guards, "guards"), _functions(listeners, "listeners")
+        self._guards, self._listeners = functions(guards, "guards"), _listeners(listeners)
         self._routes = Routes(providers, clients=clients, prices=prices, rate_limits=rate_limits)
         self._limits, self._logger = limits or Limits(), logger
         self._observer, self._policy, self._approver = observer, policy, approver
@@ -239,7 +241,8 @@ class Runtime:
             None if (name := options.get(key)) is None else check_name(name, key)
             for key in ("tenant", "feature", "run_id")
         )
-        listeners = [*self._listeners, *_functions(options.get("listeners", ()), "listeners")]
+        listeners = [*self._listeners, *_listeners(options.get("listeners", ()))]
+        guards = functions(options.get("guards", ()), "guards")
         log = find_log(self._logger, tenant=tenant, feature=feature)
         return RunSettings(
             id=run_id or f"run_{secrets.token_hex(8)}",
@@ -251,8 +254,8 @@ class Runtime:
             patient=bool(options.get("patient")),
             limits=narrow(self._limits, options.get("limits")),
             routes=self._routes,
-            guards=self._guards,
-            chains=self._chains if len(self._chains) < _MAX_CHAINS else {},
+            guards=self._guards + guards,
+            chains=self._chains if len(self._chains) < _MAX_CHAINS and not guards else {},
             observer=None if observer is None else _BranchObserver(observer),
             policy=_first(options.get("policy"), self._policy),
             approver=_first(options.get("approver"), self._approver),
@@ -292,9 +295,7 @@ def _first(own: T | None, fallback: T | None) -> T | None:
     return fallback if own is None else own
 
 
-def _functions(given: Iterable[T], name: str) -> tuple[T, ...]:
-    if callable(given) or not all(map(callable, functions := tuple(given))):
-        raise SetupError(f"{name} must be a list of functions or callable objects.")
-    if name == "listeners" and any(callable(each) and is_async(each) for each in functions):
+def _listeners(given: Iterable[Listener]) -> tuple[Listener, ...]:
+    if any(map(is_async, listeners := functions(given, "listeners"))):
         raise SetupError("A listener is a plain function; to await something for each event, use runtime.stream().")
-    return functions
+    return listeners

@@ -1,13 +1,22 @@
-"""Putting a proposed call before the guards."""
+"""Putting a proposed call, a tool call or a reply before the guards."""
 
-from earmark.agents.errors import GuardRefused
-from earmark.guards import Call, Refusal
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+from earmark.agents.errors import GuardRefused, ReplyRefused, RunNotPermitted, Stopped
+from earmark.agents.messages import Reply
+from earmark.guards import Call, ModelReply, Refusal, ToolUse
+from earmark.guards.actions import Verdict
 from earmark.guards.call import Kind
-from earmark.guards.chain import GuardFailed
+from earmark.guards.chain import GuardFailed, first_refusal
 from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.runtime.attempt.quote import Quote
 from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.wire.request import Request
+
+T = TypeVar("T")
+_GUARD_FAILED = "guard_failed"
 
 
 async def check_guards(
@@ -52,9 +61,36 @@ async def check_guards(
     )
     if refusal := chain.check_built_in(call):
         raise state.refuse(refusal)
+    if chain.custom:
+        await _ask(state, chain.custom, call, GuardRefused)
+
+
+async def check_tool(state: BranchState, tool: str, arguments: Mapping[str, Any]) -> Refusal | None:
+    """Why a tool may not run. A guard that breaks also stops the agent."""
     try:
-        refusal = await chain.check_custom(call) if chain.custom else None
+        use = ToolUse(tool, MappingProxyType(arguments), *_caller(state))
+        await _ask(state, state.chain.for_tools, use, GuardRefused)
+    except Stopped as stop:
+        return state.stop(stop.refusal) if stop.reason == _GUARD_FAILED else stop.refusal
+    return None
+
+
+async def check_reply(state: BranchState, model: str, reply: Reply) -> None:
+    """Raises `ReplyRefused` unless every guard agrees."""
+    calls = [(call.name, call.arguments) for call in reply.tool_calls]
+    await _ask(state, state.chain.for_replies, ModelReply(reply.text, calls, model, *_caller(state)), ReplyRefused)
+
+
+def _caller(state: BranchState) -> tuple[str, str, str, str | None, str | None]:
+    return state.path, state.role, state.run_id, state.tenant, state.settings.feature
+
+
+async def _ask(
+    state: BranchState, guards: Iterable[Callable[[T], Verdict]], facts: T, kind: type[RunNotPermitted]
+) -> None:
+    try:
+        refusal = await first_refusal(guards, facts)
     except GuardFailed as error:
-        raise state.refuse(Refusal("guard_failed", str(error)), GuardRefused) from error.__cause__
+        raise state.refuse(Refusal(_GUARD_FAILED, str(error)), kind) from error.__cause__
     if refusal:
-        raise state.refuse(refusal, GuardRefused)
+        raise state.refuse(refusal, kind)

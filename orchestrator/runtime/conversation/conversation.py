@@ -7,7 +7,8 @@ from functools import partial
 import anyio
 
 from earmark.agents.callbacks import FAULTS
-from earmark.agents.errors import GuardRefused, RunNotPermitted, Stopped
+from earmark.agents.continuation import CONTINUE, last_reply
+from earmark.agents.errors import GuardRefused, ReplyRefused, RunNotPermitted, Stopped
 from earmark.agents.host import OFFERED, Settings, ToolSpec
 from earmark.agents.messages import Message, Reply, ToolResults
 from earmark.agents.toolbox import not_run
@@ -15,9 +16,10 @@ from earmark.agents.tools import Tool
 from earmark.guards import Refusal
 from earmark.guards.amounts import EXACT
 from earmark.orchestrator import events
-from earmark.orchestrator.budget.money import to_usd
+from earmark.orchestrator.budget.money import Pico, to_usd
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.transport import ChunkSink, StreamChunk
+from earmark.orchestrator.runtime.attempt.guarding import check_reply
 from earmark.orchestrator.runtime.attempt.retry import attempt_with_retries
 from earmark.orchestrator.runtime.conversation import caching, earlier_text
 from earmark.orchestrator.runtime.conversation.agent_call import AgentCall, CallDoesNotFit, Shortage
@@ -164,7 +166,7 @@ class Conversation:
             try:
                 reply = await attempt_with_retries(call)
                 if not self._ignored_the_write_up(reply):
-                    return self._accept(reply, began)
+                    break
                 call.is_step = False
                 call.turn_tools_off()
             except CallDoesNotFit as short:
@@ -172,6 +174,8 @@ class Conversation:
                     call.stop_asking(short.of)
             except ObserverError as error:
                 error.spent = to_usd(call.spent)
+                if state.chain.for_replies:
+                    error.reply = None  # no guard has seen it
                 self._keep(error.reply, began)
                 raise
             except Stopped as stop:
@@ -185,6 +189,21 @@ class Conversation:
                     raise
             may_flex &= call.flex_timeout_s is not None or call.route is not self._transcript.route
             call, tries = self._new_call(may_flex=may_flex).following(call), tries + 1
+        if state.chain.for_replies:
+            await self._check(reply, call.spent)
+            if call.sink and call.row:
+                await self._pass_on(StreamChunk(reply.text), call.row.call_id)
+        return self._accept(reply, began)
+
+    async def _check(self, reply: Reply, spent: Pico) -> None:
+        """Put a reply before the guards, with the cut-off ones that it continues."""
+        messages = self._transcript.messages
+        whole = last_reply([*messages, reply]) if messages[-1] == CONTINUE else None
+        try:
+            await check_reply(self._state, self._transcript.route.name, whole or reply)
+        except ReplyRefused as refused:
+            refused.spent = to_usd(spent)
+            raise
 
     def _new_call(self, *, may_flex: bool = True) -> AgentCall:
         state = self._state
@@ -230,12 +249,15 @@ class Conversation:
 
     async def _on_chunk(self, chunk: StreamChunk) -> None:
         self._let_siblings_start()
-        if chunk.text and (row := self._call.row):
-            if self._state.settings.streams_text:
-                self._state.emit(events.TextDelta, call_id=row.call_id, text=chunk.text)
-            if self._reader:
-                self._call.delivered = True
-                await self._reader(chunk)
+        if (row := self._call.row) and not self._state.chain.for_replies:  # else it is held until they have seen it
+            await self._pass_on(chunk, row.call_id)
+
+    async def _pass_on(self, chunk: StreamChunk, call_id: str) -> None:
+        if chunk.text and self._state.settings.streams_text:
+            self._state.emit(events.TextDelta, call_id=call_id, text=chunk.text)
+        if chunk.text and self._reader:
+            self._call.delivered = True
+            await self._reader(chunk)
 
     def _ignored_the_write_up(self, reply: Reply) -> bool:
         return self._call.is_write_up and bool(reply.tool_calls) and not self._transcript.variant.tools_off
@@ -278,6 +300,8 @@ class Conversation:
             self._was_told_low = not self._was_told_low
             transcript.tell(line)
         reply, limit = recorded.reply, transcript.settings.max_tokens
+        if state.chain.for_replies:  # it was recorded with its charge, before they had seen it
+            await self._check(reply, 0)
         # Only for the very same request do its thinking and its usage still hold.
         transcript.add_reply(reply, recorded.bounds if recorded.request == transcript.mark else None)
         self.has_more_room = (

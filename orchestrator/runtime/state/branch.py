@@ -11,7 +11,7 @@ from earmark.agents.events import Event
 from earmark.agents.result import Adaptation
 from earmark.agents.shield import to_completion
 from earmark.agents.text import encode
-from earmark.guards import Chain, History, Limits, Refusal
+from earmark.guards import AnyGuard, Chain, History, Limits, Refusal
 from earmark.guards.limits import ceilings_of, narrow
 from earmark.guards.spending import OUT_OF_MONEY, out_of_money
 from earmark.orchestrator import events
@@ -67,7 +67,7 @@ class BranchState(Lifetime):
         """`role` is empty unless an agent works here."""
         self.identity = Identity(run.settings.id, run.settings.tenant, run.settings.feature, path)
         self.inherited, self.chain = chain, chain if role else chain.without_default_steps
-        """`chain` also has the limits of the agent at work here."""
+        """`chain` also has the limits and the guards of the agent at work here."""
         self.call_lock: CallLock | None = (
             CallLock() if account.cap is not None else parent.call_lock if parent else None
         )
@@ -87,7 +87,7 @@ class BranchState(Lifetime):
 
     @classmethod
     def root(cls, run: RunState) -> Self:
-        root = cls(run, run.account, run.settings.chain(run.settings.limits))
+        root = cls(run, run.account, run.settings.chain(run.settings.limits, run.settings.guards))
         root.end_by(run.settings.deadline)
         return root
 
@@ -145,9 +145,11 @@ class BranchState(Lifetime):
     def forget_retries(self) -> None:
         self.retries = 0
 
-    def adopt_limits(self, limits: Limits | None) -> None:
-        """Apply the limits of the agent that works here."""
-        self.chain = self.settings.chain(narrow(self.inherited.limits, limits)) if limits else self.inherited
+    def adopt_rules(self, limits: Limits | None, guards: tuple[AnyGuard, ...]) -> None:
+        """Apply the limits and the guards of the agent that works here."""
+        self.chain = inherited = self.inherited
+        if limits or guards:
+            self.chain = self.settings.chain(narrow(inherited.limits, limits), inherited.guards + guards)
 
     def work_beside(self, siblings: Siblings) -> None:
         self.siblings = siblings
@@ -244,6 +246,7 @@ class BranchState(Lifetime):
         *,
         role: str = "",
         limits: Limits | None = None,
+        guards: Sequence[AnyGuard] = (),
         is_reserve: bool = False,
         top_up_source: TopUpSource | None = None,
         opened: float = 0,
@@ -253,7 +256,7 @@ class BranchState(Lifetime):
         self.run_state.set_result(path, None)
         carried = (earlier.spent, earlier.assumed) if earlier else (0, 0)
         account = Account(share, self.account, *carried, is_reserve=is_reserve)
-        child = BranchState(self.run_state, account, self._chain_for_child(limits), self, path, role)
+        child = BranchState(self.run_state, account, self._chain_for_child(limits, guards), self, path, role)
         self._children[child] = None
         child.key, child.earlier, child._opened = key, earlier, earlier.opened if earlier else opened
         child.top_up_source, child.adaptations = (
@@ -270,13 +273,15 @@ class BranchState(Lifetime):
         """Whether such a child was opened before the run was resumed, and has not been opened again."""
         return bool(self.run_state.recovery and self.run_state.recovery.knows(self.path, f"{name} {key}"))
 
-    def _chain_for_child(self, own: Limits | None) -> Chain:
+    def _chain_for_child(self, own: Limits | None, guards: Sequence[AnyGuard]) -> Chain:
         """Of an agent's own limits, its helpers inherit only those on money and effort."""
         limits = self.inherited.limits
         if self.role and self.chain is not self.inherited:
             limits = narrow(limits, ceilings_of(self.chain.limits))
         limits = narrow(limits, own)
-        return self.inherited if limits is self.inherited.limits else self.settings.chain(limits)
+        if limits is self.inherited.limits and not guards:
+            return self.inherited
+        return self.settings.chain(limits, (*self.inherited.guards, *guards))
 
     def _child_refusal(self, name: str, share: Pico | None) -> Refusal | None:
         limits, available = self.chain.limits, self.account.available

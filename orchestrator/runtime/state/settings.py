@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from earmark.agents.approval import Approver
 from earmark.agents.callbacks import FAULTS
 from earmark.agents.events import Event
-from earmark.guards import Chain, Guard, Limits
+from earmark.guards import AnyGuard, Chain, Limits
 from earmark.guards.limits import Named, named
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.policy import Policy
@@ -28,7 +28,7 @@ class RunSettings:
     limits: Limits
     routes: Routes = field(default_factory=Routes)
     """It reaches nothing until a model is looked up in it."""
-    guards: tuple[Guard, ...] = ()
+    guards: tuple[AnyGuard, ...] = ()
     observer: Any = None
     """Its two methods take a `BranchState`."""
     policy: Policy | None = None
@@ -44,7 +44,9 @@ class RunSettings:
     chains: dict[Named, Chain] = field(default_factory=dict)
     """A cache, which runs with the same guards may share."""
 
-    def chain(self, limits: Limits) -> Chain:
+    def chain(self, limits: Limits, guards: tuple[AnyGuard, ...]) -> Chain:
+        if guards != self.guards:
+            return Chain(limits, guards)
         if (chain := self.chains.get(key := named(limits))) is None:
             chain = self.chains[key] = Chain(limits, self.guards)
         return chain

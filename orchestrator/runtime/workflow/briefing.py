@@ -41,7 +41,8 @@ class Briefing:
         branch = self._branch
         if not (self._reports or branch.account.is_reserve):
             return self._write(())
-        branch.adopt_limits(settings_of(branch, self._agent).limits)
+        settings = settings_of(branch, self._agent)
+        branch.adopt_rules(settings.limits, settings.guards)
         call = await self._fitted()
         *history, request = call.transcript.messages
         if branch.account.is_reserve and isinstance(request, User):
