@@ -137,6 +137,13 @@ class Agent(Generic[OutputT]):
         """This agent as another's tool. Each call takes a share of `usd` from the caller; see `Context.spawn`."""
         return delegate(self, self.description, usd)
 
+    def find(self, name: str) -> "Agent[OutputT]":
+        """This agent, or one that it can come to hand over to. It takes a stored `last_agent_name`."""
+        agents = self._prepared.successors()
+        if name not in agents:
+            raise SetupError(f"{self.name} can't hand over to {name!r:.80}; the names are {', '.join(agents)}.")
+        return agents[name]
+
     def replace(self, **attributes: object) -> Self:
         """A copy with other attributes."""
         copy = object.__new__(type(self))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from inspect import isawaitable, iscoroutine
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Generic
 
 from pydantic import TypeAdapter
@@ -79,6 +80,21 @@ class PreparedAgent(Generic[OutputT]):
         results = answers.results if isinstance(answers, ToolResults) else ()
         ran = (call.name for call, result in zip(reply.tool_calls, results, strict=False) if not result.failed)
         return next((self._successors[name] for name in ran if name in self._successors), None)
+
+    def successors(self) -> "dict[str, Agent[OutputT]]":
+        """This agent and all that it can come to hand over to. Of two with one name, the nearer."""
+        agents = [self._agent]
+        for agent in agents:
+            agents.extend(other for other in agent.handoffs if other not in agents)
+        return {agent.name: agent for agent in reversed(agents)}
+
+    def last_agent(self, messages: Sequence[Message]) -> "Agent[OutputT]":
+        """Who has the conversation after these messages, if this agent had it before them."""
+        agent = self._agent
+        for reply, answers in pairwise(messages if agent.handoffs else ()):
+            if isinstance(reply, Reply):
+                agent = agent._prepared.successor(reply, answers) or agent
+        return agent
 
     def team(self) -> Iterator["PreparedAgent[Any]"]:
         """This agent and all that it can hand over or delegate to."""

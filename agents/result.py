@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Generic, NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple
 
 from typing_extensions import TypeVar
 
 from earmark.agents.messages import Message
+
+if TYPE_CHECKING:
+    from earmark.agents.agent import Agent
 
 OutputT = TypeVar("OutputT", default=str)
 
@@ -20,6 +23,16 @@ class Adaptation(NamedTuple):
     agent: str
     kind: str
     detail: str
+
+
+class AgentReference(Generic[OutputT]):
+    """An agent holds functions and clients, so it stays behind when a result is pickled or copied."""
+
+    def __init__(self, agent: "Agent[OutputT]") -> None:
+        self.agent = agent
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,6 +59,16 @@ class AgentResult(Generic[OutputT]):
     adaptations: Sequence[Adaptation]
     messages: Sequence[Message] = field(repr=False)
     error: BaseException | None = field(repr=False)
+    last_agent_name: str = ""
+    """Who had the conversation at the end, after any handoffs. `Agent.find` takes it."""
+    _last_agent: "AgentReference[OutputT] | None" = field(default=None, repr=False, compare=False)
+
+    @property
+    def last_agent(self) -> "Agent[OutputT]":
+        """The agent to give the conversation's next turn to."""
+        if self._last_agent is None:
+            raise LookupError("This result was read without its agent; use agent.find(result.last_agent_name).")
+        return self._last_agent.agent
 
     @property
     def completed(self) -> bool:

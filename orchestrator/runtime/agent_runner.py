@@ -13,7 +13,7 @@ from earmark.agents.errors import GuardRefused, RunNotPermitted, Stopped
 from earmark.agents.findings import gather
 from earmark.agents.host import Settings
 from earmark.agents.messages import Message, Reply, User
-from earmark.agents.result import COMPLETED, AgentResult, OutputT
+from earmark.agents.result import COMPLETED, AgentReference, AgentResult, OutputT
 from earmark.agents.text import as_text, clip
 from earmark.guards import AnyGuard, Refusal
 from earmark.guards.amounts import Amount
@@ -190,6 +190,7 @@ def _result(
             text = _findings(agent, work[:newest])
         elif agent.output_type is str and (draft := last_reply(work)) and can_be_continued(draft):
             output = marked_as_cut_off(draft.text)
+    last = prepared(agent).last_agent(messages[start:]) if agent.handoffs else agent
     return AgentResult(
         path=state.path,
         role=state.role,
@@ -206,6 +207,8 @@ def _result(
         adaptations=state.adaptations,
         messages=list(messages),
         error=error,
+        last_agent_name=last.name,
+        _last_agent=AgentReference(last),
     )
 
 

@@ -6,6 +6,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias
 
+from earmark.agents.agent import Agent
 from earmark.agents.approval import Approval
 from earmark.agents.messages import Message
 from earmark.agents.result import Adaptation, AgentResult, OutputT
@@ -64,6 +65,23 @@ class Result(Generic[OutputT]):
             if parent_of(agent.path) == ROOT
         ]
         return found[0][1] if len(found) == 1 else "\n\n".join(f"## {path}\n{text}" for path, text in found if text)
+
+    @property
+    def last_agent(self) -> Agent[OutputT]:
+        """The agent to give the conversation's next turn to: the run's own, or the one that it handed over to."""
+        return self._last.last_agent
+
+    @property
+    def last_agent_name(self) -> str:
+        """To store beside the messages. `Agent.find` takes it."""
+        return self._last.last_agent_name
+
+    @property
+    def _last(self) -> AgentResult[Any]:
+        for agent in self.agents[::-1]:
+            if parent_of(agent.path) == ROOT:
+                return agent
+        raise LookupError("The run ended before any agent had started.")
 
     @property
     def adaptations(self) -> list[Adaptation]:

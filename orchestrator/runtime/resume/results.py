@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from earmark.agents.agent import Agent, prepared
 from earmark.agents.errors import Stopped
 from earmark.agents.messages import Message, Reply
-from earmark.agents.result import COMPLETED, AgentResult
+from earmark.agents.result import COMPLETED, AgentReference, AgentResult
 from earmark.agents.roles import PLANNER, SYNTHESIZER, WORKER
 from earmark.agents.saving import from_saved, to_saved
 from earmark.orchestrator.budget.money import optional_usd, to_pico, to_usd
@@ -26,6 +26,8 @@ def agent_entry(journal: Journal, result: AgentResult[Any]) -> Entry:
     is_kept = final or result.output is not None
     saved = {name: getattr(result, name) for name in ("name", "stop_reason", "message", "text", "steps")}
     saved |= {"answered": result.error is None, "messages": [to_saved(each) for each in result.messages if is_kept]}
+    if result.last_agent_name != result.name:
+        saved["last_agent_name"] = result.last_agent_name
     if result.findings != result.text and not result.completed:
         saved["findings"] = result.findings
     if isinstance(result.output, str) and not result.completed:
@@ -46,7 +48,9 @@ def restore_agent(journal: Journal, path: str, agent: Agent[Any] | None = None) 
         output = prepared(agent).stored_answer(messages, answer)
     elif answered and output is None and messages and isinstance(messages[-1], Reply):
         output = messages[-1].text.strip() or None  # a write-up, which format 1 kept only in its transcript
+    last_name = saved.setdefault("last_agent_name", saved["name"])
     return AgentResult(
+        _last_agent=AgentReference(prepared(agent).successors().get(last_name, agent)) if agent else None,
         path=path,
         role=earlier.role,
         output=output,
