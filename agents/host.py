@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
+import anyio
+
 from earmark.agents.approval import Approval, Approver
 from earmark.agents.events import Event
 from earmark.agents.messages import Message, Reply
@@ -156,6 +158,10 @@ class AgentHost(Protocol):
 
     @property
     def branch(self) -> BranchView: ...
+
+    @property
+    def tool_lock(self) -> anyio.Lock:
+        """For the run's sequential tools."""
 
     def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
         """Carry on from `messages`, adding to that same list."""

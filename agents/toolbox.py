@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from decimal import Decimal
+from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
@@ -17,6 +18,7 @@ from earmark.agents.events import ToolFinished, ToolStarted
 from earmark.agents.host import AgentHost, Conversation
 from earmark.agents.messages import ToolCall, ToolResult, ToolResults
 from earmark.agents.saving import loaded_attachments, saved_attachments
+from earmark.agents.sequential import batches, one_at_a_time
 from earmark.agents.shield import abandonable
 from earmark.agents.text import as_text, clip, decode, explain
 from earmark.agents.timeouts import Timeout
@@ -61,9 +63,10 @@ class Toolbox:
             tool = each if isinstance(each, Tool) else as_tool(each)
             if self.tools.setdefault(tool.name, tool) is not tool:
                 raise SetupError(f"Two tools are named {tool.name}; rename one with tool(name=...).")
+        self._sequential = {name for name, tool in self.tools.items() if tool.sequential}
 
     async def answer(self, calls: Sequence[ToolCall], host: AgentHost, conversation: Conversation) -> None:
-        """Run the calls at once and add their results. Each gets one, even if the agent is cancelled midway."""
+        """Run the calls and add their results. Each gets one, even if the agent is cancelled midway."""
         results = not_run(calls, "The agent was stopped before this call finished.")
         actions: list[Action] = []
         branch = host.branch
@@ -80,9 +83,12 @@ class Toolbox:
                     await self._answer(use(0, None), actions)
                 else:
                     funds = branch.available
-                    async with anyio.create_task_group() as group:
-                        for place in range(len(calls)):
-                            group.start_soon(self._answer, use(place, funds), actions)
+                    for batch in batches([call.name in self._sequential for call in calls]):
+                        async with anyio.create_task_group() as group:
+                            for place in batch:
+                                group.start_soon(self._answer, use(place, funds), actions)
+                        if conversation.is_over:  # as when a call awaits approval: later ones must not overtake it
+                            break
         finally:
             conversation.add(ToolResults(results))
         branch.history.record(actions)
@@ -163,7 +169,12 @@ async def _call(tool: Tool, use: _ToolUse) -> None:
             use.result.text, use.result.whole = clip(text, tool.max_chars), text
         use.record()  # before a priced tool is settled, so that no crash keeps the charge and loses the result
 
-    await (run() if tool.usd is None else use.host.charge_for(tool.name, tool.usd, run))
+    work = run if tool.usd is None else partial(use.host.charge_for, tool.name, tool.usd, run)
+    if not tool.sequential:
+        await work()
+        return
+    async with one_at_a_time(use.host.tool_lock):
+        await work()
 
 
 def _parse(tool: Tool, arguments: str) -> dict[str, Any]:

@@ -53,6 +53,8 @@ class Tool:
     """The price of one call, held and settled like a model call."""
     approval: bool | Callable[[Mapping[str, Any]], bool] = False
     """Whether a person must agree first; a function decides from the arguments."""
+    sequential: bool = False
+    """It runs alone and in order among the calls of its reply, and never beside another such tool of the run."""
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
@@ -75,6 +77,7 @@ class ToolOptions(TypedDict, total=False):
     polling: bool
     usd: Amount | None
     approval: bool | Callable[[Mapping[str, Any]], bool]
+    sequential: bool
 
 
 @overload

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
+import anyio
+
 from earmark.agents.agent import Agent, prepared
 from earmark.agents.callbacks import FAULTS, is_async
 from earmark.agents.context import Context
@@ -43,6 +45,10 @@ class BranchHost:
     def __init__(self, branch: BranchState) -> None:
         self.branch = branch
         self._task: int | None = None
+
+    @property
+    def tool_lock(self) -> anyio.Lock:
+        return self.branch.run_state.tool_lock
 
     def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
         if self.branch.role:

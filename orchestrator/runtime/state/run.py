@@ -92,6 +92,10 @@ class RunState:
         return Purchases(self.journal) if self.journal else None
 
     @cached_property
+    def tool_lock(self) -> anyio.Lock:
+        return anyio.Lock()
+
+    @cached_property
     def policy_lock(self) -> anyio.Lock:
         """The policy is asked one question at a time, so that it may ask a person."""
         return anyio.Lock()

@@ -1,0 +1,30 @@
+"""Tools that must run one at a time."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+
+import anyio
+
+_inner_lock: ContextVar[anyio.Lock | None] = ContextVar("earmark_sequential_tools", default=None)
+
+
+def batches(is_sequential: Sequence[bool]) -> list[list[int]]:
+    """The places of a reply's calls, in the groups that may run at once."""
+    groups: list[list[int]] = []
+    for place, is_alone in enumerate(is_sequential):
+        if is_alone or not place or is_sequential[place - 1]:
+            groups.append([])
+        groups[-1].append(place)
+    return groups
+
+
+@asynccontextmanager
+async def one_at_a_time(lock: anyio.Lock) -> AsyncIterator[None]:
+    """The helpers of a tool that has the run's lock would wait for it for ever, so they share a new one."""
+    async with _inner_lock.get() or lock:
+        token = _inner_lock.set(anyio.Lock())
+        try:
+            yield
+        finally:
+            _inner_lock.reset(token)
