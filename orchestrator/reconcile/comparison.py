@@ -42,12 +42,9 @@ class WrongPrice(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Line:
-    """One UTC day of one model. But for `rounding` and `notes`, `billed = ledger + mispriced - unbilled + outside`."""
+class Difference:
+    """But for rounding and what notes explain, `billed = ledger + mispriced - unbilled + outside`."""
 
-    vendor: Vendor
-    day: date
-    model: str
     ledger: Decimal
     billed: Decimal
     outside: Decimal
@@ -58,6 +55,15 @@ class Line:
     """Assumed charges that were never billed. It is negative if more was released than the bill now allows."""
     rounding: Decimal
     """How far `billed` may be from the exact figure, in an export that rounds its amounts."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Line(Difference):
+    """One UTC day of one model."""
+
+    vendor: Vendor
+    day: date
+    model: str
     wrong_prices: list[WrongPrice]
     notes: list[str]
     """Why the line can't be explained or corrected in full."""

@@ -112,7 +112,7 @@ def _table(text: str, source: str) -> tuple[str, list[str], Any, Iterator[tuple[
 
 def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    return ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    return ((reader.line_num, [" ".join(cell.split()) for cell in cells]) for cells in reader)
 
 
 def _column(cell: str) -> str:

@@ -62,7 +62,7 @@ def _flat(result: dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in result.items():
         flat |= {f"{name}_{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
-    return {name: value for name, value in flat.items() if value is not None}
+    return {name: each.strip() if isinstance(each, str) else each for name, each in flat.items() if each is not None}
 
 
 def _seconds(given: Any) -> float:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import date, timedelta
 from decimal import Decimal
 from functools import partial
@@ -15,7 +15,16 @@ from earmark.orchestrator.budget.money import Pico, to_usd
 from earmark.orchestrator.reconcile.bill import Bill, Vendor, model_key
 from earmark.orchestrator.reconcile.billed import Billed, LineKey, billed_lines
 from earmark.orchestrator.reconcile.charged import Charged, charged_lines, is_late, rows_of
-from earmark.orchestrator.reconcile.comparison import NO_COSTS, NOISE, Line, Surroundings, Verdict, WrongPrice, compare
+from earmark.orchestrator.reconcile.comparison import (
+    NO_COSTS,
+    NOISE,
+    Difference,
+    Line,
+    Surroundings,
+    Verdict,
+    WrongPrice,
+    compare,
+)
 from earmark.orchestrator.store import corrections
 from earmark.orchestrator.store.corrections import Correction
 from earmark.orchestrator.store.database import Database
@@ -26,7 +35,6 @@ MAX_DAYS = 366
 _REPORT_LAG_S = 3_600
 _CORRECTED_AT_ONCE = 500
 _FIRST_DAY = date(1970, 1, 1)
-_AMOUNTS = ("ledger", "billed", "outside", "mispriced", "unbilled", "rounding")
 
 _NOT_COVERED = "The cost report doesn't cover this day."
 _TOO_RECENT = "The report was made before this day had been over for an hour, so it may be incomplete."
@@ -35,17 +43,11 @@ _UNKNOWN_MODEL = "The vendor's reports never name this model, so its calls may h
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reconciliation:
+class Reconciliation(Difference):
     """The totals of `lines`, which are as they were before any correction."""
 
     first: date
     last: date
-    ledger: Decimal
-    billed: Decimal
-    outside: Decimal
-    mispriced: Decimal
-    unbilled: Decimal
-    rounding: Decimal
     lines: list[Line]
     corrected_calls: int
     corrected_by: Decimal
@@ -80,7 +82,7 @@ async def reconcile(
             before, compared, planned = await store._backend.read(read)
             lines += compared
             changes += await _apply(store, planned)
-    totals: dict[str, Any] = {name: _sum(lines, name) for name in _AMOUNTS}
+    totals: dict[str, Any] = {field.name: _sum(lines, field.name) for field in fields(Difference)}
     lines.sort(key=lambda line: (line.day, line.vendor, line.model))
     totals |= {"corrected_calls": len(changes), "corrected_by": to_usd(sum(changes))}
     return Reconciliation(first=first, last=last, lines=lines, **totals)

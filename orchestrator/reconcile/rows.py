@@ -95,7 +95,7 @@ def _cost(row: Row, vendor: Vendor, number: ReadNumber) -> Item | None:
         model, words = model or named.strip(), words or last.strip()
     if re.search(r"web.search", description, re.IGNORECASE):
         return Item(WEB_SEARCH, {}, cost, is_model=False)
-    if not (model or description):
+    if not model and (words or not description):
         if not cost:
             return None
         grouping = "line item" if vendor == "openai" else "model (in the API, by description)"

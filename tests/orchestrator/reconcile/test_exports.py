@@ -91,6 +91,7 @@ def test_openai_line_items_idle_days_and_spoilt_timestamps_are_read(read):
         (CLEAN[:-8], "line 3: it has 4 cells"),
         (HEADER.replace(",", ";") + "2026-03-02;m;output;1,234;token", "line 2: '1,234' could have a decimal mark"),
         (HEADER + "3/2/2026,m,output,1,token", "line 2: '3/2/2026' could have its day or its month first"),
+        (HEADER + "2026-03-02,--,output,1,token", "line 2: .* grouped by model"),
         (HEADER + "2026-03,m,output,1,token", "line 2: '2026-03' is not a day"),
         (OPENAI + "1772409600,1772496000,,,2.5,usd,", "line 2: .* grouped by line item"),
         (OPENAI + "1772409600,1773014400,,,2.5,usd,x", "line 2: its period is not within one UTC day"),
