@@ -52,6 +52,8 @@ class Settings:
     """What to add to the instructions of a model that can't be given `schema`."""
     schema_needs_showing: bool = True
     """Whether to add that too where a server enforces `schema` without showing it to the model."""
+    read_partial: Callable[[str], tuple[object, object] | None] | None = None
+    """For a typed answer: `Output.partial`."""
     effort: str | None = None
     temperature: float | None = None
     tool_choice: str | None = None

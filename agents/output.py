@@ -6,8 +6,10 @@ from typing import Any, Generic
 
 import orjson
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import from_json
 from typing_extensions import TypedDict
 
+from earmark.agents.callbacks import FAULTS
 from earmark.agents.errors import SetupError
 from earmark.agents.result import OutputT
 from earmark.agents.schema import NotStrict, adapter_for, is_recursive, mended, schema_of, strict
@@ -15,6 +17,7 @@ from earmark.agents.text import decode, encode
 
 _THINKING = re.compile(r"<(think|thinking|thought)>.*?(?:</\1>|\Z)|.*?</think>(?=[ \r]*[\n{\[`])", re.DOTALL)
 """Some chat templates write the opening tag themselves, so the reply has only the closing one."""
+_START = re.compile(r"\s*(?:```\w*\s*)?(?=\{)")
 _FENCE = re.compile(r"^[ \t]*```.*$|```[A-Za-z]*[ \t\r]*$", re.MULTILINE)
 
 
@@ -64,6 +67,25 @@ class Output(Generic[OutputT]):
             value = value["value"] if self._wrapped else value
         output: OutputT = value
         return output
+
+    def partial(self, text: str) -> tuple[object, OutputT | None] | None:
+        """An unfinished answer as JSON values, and as the type if it is valid so far. None if nothing can be read."""
+        if self._adapter is None or not (start := _START.match(text)):
+            return None
+        json = text[start.end() :].encode(errors="replace")
+        try:
+            data = from_json(json, allow_inf_nan=False, allow_partial="trailing-strings")
+        except ValueError:
+            return None
+        if self._wrapped and not (isinstance(data, dict) and "value" in data):
+            return None
+        try:
+            value = self._adapter.validate_json(
+                self._mended(encode(data).decode()), experimental_allow_partial="trailing-strings"
+            )
+            return (data["value"], value["value"]) if self._wrapped else (data, value)
+        except FAULTS:  # the application's validators were written for whole answers
+            return data["value"] if self._wrapped else data, None
 
     def _found_in(self, text: str, adapter: TypeAdapter[Any]) -> Any:
         """The one valid value in an answer that is not just that value."""

@@ -142,6 +142,7 @@ def _settings(agent: "Agent[Any]", toolbox: Toolbox, output: Output[Any]) -> Set
         tools=tuple(toolbox.tools.values()),
         schema=output.schema,
         schema_in_words=output.request,
+        read_partial=output.partial if output.request else None,
         schema_needs_showing=output.needs_showing,
         max_tokens=agent.max_tokens,
         min_tokens=agent.min_tokens,

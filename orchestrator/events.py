@@ -9,10 +9,12 @@ from earmark.orchestrator.ledger import CallReservation, CallSettlement
 __all__ = [
     "Adapted",
     "AgentStarted",
+    "Delta",
     "Ended",
     "Event",
     "Held",
     "Missed",
+    "PartialOutput",
     "ProgressReported",
     "Refused",
     "RunEnded",
@@ -20,6 +22,7 @@ __all__ = [
     "Settled",
     "Spawned",
     "TextDelta",
+    "ThinkingDelta",
     "ToolFinished",
     "ToolStarted",
     "ToppedUp",
@@ -81,10 +84,31 @@ class Held(Event):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class TextDelta(Event):
+class Delta(Event):
+    """A piece of a reply that is still being written. These are not logged, traced or stored."""
+
     call_id: str
-    """A retry has a new id, and starts its text again."""
+    """A retry has a new id, and starts its reply again."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TextDelta(Delta):
     text: str = field(metadata=CONTENT)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ThinkingDelta(Delta):
+    text: str = field(metadata=CONTENT)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PartialOutput(Delta):
+    """A typed answer so far. Each replaces the last, and none has passed the agent's `check`."""
+
+    data: object = field(metadata=CONTENT)
+    """As JSON values. The last string in it may be unfinished."""
+    output: object | None = field(metadata=CONTENT)
+    """As the agent's `output_type`; None until it has all that the type requires."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -36,7 +36,7 @@ class OpenTelemetry:
 
     def __call__(self, event: events.Event) -> None:
         match event:
-            case events.TextDelta():
+            case events.Delta():
                 return
             case events.RunStarted():
                 _begun_here.set(id(event))

@@ -30,7 +30,8 @@ async def read_stream(response: httpx2.Response, prefix: RequestPrefix, sink: Ch
     assembler, edit, tail = prefix.api.assembler(), prefix.dialect.edit_event, []
     async with aclosing(response), aclosing(_events(response)) as events:
         async for name, data in events:
-            chunk = StreamChunk(_feed(assembler, edit, name, data), name, data)
+            chunk = StreamChunk(_feed(assembler, edit, name, data), name, data, assembler.thinking)
+            assembler.thinking = ""
             if assembler.done:
                 tail.append(chunk)
                 break

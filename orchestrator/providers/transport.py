@@ -18,6 +18,8 @@ class StreamChunk(NamedTuple):
     """The name of the server-sent event that carried it, if one did."""
     data: str = ""
     """That event's data."""
+    thinking: str = ""
+    """What it adds to the model's readable thinking."""
 
 
 ChunkSink: TypeAlias = Callable[[StreamChunk], Awaitable[None]]

@@ -26,7 +26,7 @@ class Log:
         self._logger, self.verbose = bound_logger, verbose
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, events.TextDelta):
+        if isinstance(event, events.Delta):
             return
         name = _snake(type(event).__name__)
         write = self._logger.debug if name in _DETAIL else self._logger.info

@@ -6,6 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from earmark.agents.text import encode
 
+SIMULATED_THINKING = "Simulated thinking."
+"""What a fake model shows of its thinking."""
+
 
 class Line(NamedTuple):
     """One message of a request, as plain text."""

@@ -12,7 +12,16 @@ import orjson
 from earmark.orchestrator.budget.prices import Price
 from earmark.orchestrator.providers.failures import CallFailed, rejected
 from earmark.orchestrator.providers.transport import ChunkSink, ModelRequest, ModelResponse, StreamChunk
-from earmark.orchestrator.testing.script import Fault, Line, Prompt, Say, Script, player, spelled_out
+from earmark.orchestrator.testing.script import (
+    SIMULATED_THINKING,
+    Fault,
+    Line,
+    Prompt,
+    Say,
+    Script,
+    player,
+    spelled_out,
+)
 from earmark.orchestrator.wire.encoding import Json, encode
 
 _BYTES_PER_TOKEN = 4
@@ -84,6 +93,8 @@ class ScriptedModel:
             await self._fail(fault)
         body = _body(say, number, say.input_tokens or _tokens(seen.size), limit)
         if sink:
+            if say.thinking_tokens:
+                await sink(StreamChunk("", thinking=SIMULATED_THINKING))
             text = body["choices"][0]["message"]["content"]
             for start in range(0, len(text), _CHUNK_CHARS):
                 await sink(StreamChunk(text[start : start + _CHUNK_CHARS]))

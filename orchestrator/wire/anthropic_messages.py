@@ -302,6 +302,7 @@ class _Stream(StreamAssembler):
         for name in ("text", "thinking", "signature", "partial_json"):
             if name in delta:
                 pieces.setdefault(name, []).append(delta[name])
+        self.thinking = delta.get("thinking", "")
         text: str = delta.get("text", "")
         return text
 

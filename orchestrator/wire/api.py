@@ -69,6 +69,8 @@ class StreamAssembler(ABC):
 
     done = False
     """Set by the terminal event. Until then, usage is not known."""
+    thinking = ""
+    """Set by an event that carries readable thinking. Whoever reads it empties it."""
 
     @abstractmethod
     def feed(self, event: Json) -> str:

@@ -68,6 +68,12 @@ def _text(parts: list[Json]) -> str:
     return "".join([part["text"] for part in parts if part.get("type", "text") in ("text", "output_text")])
 
 
+def _readable(thoughts: list[Json]) -> str:
+    return "".join(
+        [_text(_parts([said] if isinstance(said := each.get("thinking"), str) else said)) for each in thoughts]
+    )
+
+
 def _listed(value: Any) -> list[Any]:
     return [value] if isinstance(value, dict) else value or []
 
@@ -140,10 +146,14 @@ class ChatStream(StreamAssembler):
                 if not isinstance(value, str):
                     value, thoughts, _ = _content(value, is_whole=False)
                     self._add_thoughts(_listed(thoughts))
+                    self.thinking = _readable(_listed(thoughts))
                 self._texts.setdefault(name, []).append(value)
-                text = self._answer.passed(value)
+                text, thought = self._answer.split(value)
+                self.thinking = thought or self.thinking
             elif name == "refusal" or name in _PLAIN_THINKING:
                 self._texts.setdefault(name, []).append(value)
+                if name != "refusal":
+                    self.thinking = value  # a server that fills several of these fields repeats itself
             elif name == "tool_calls":
                 for piece in _listed(value):
                     self._calls.add(piece)
@@ -258,32 +268,33 @@ def _arguments(pieces: list[str]) -> str:
 
 
 class _AfterThinking:
-    """Keeps a `<think>` block at the start of a stream from the stream's reader."""
+    """Tells a `<think>` block at the start of a stream from the answer after it."""
 
     def __init__(self) -> None:
         self._held = ""
         self._closing = ""
         self._state = "start"
 
-    def passed(self, text: str) -> str:
+    def split(self, text: str) -> tuple[str, str]:
+        """What a piece adds to the answer, and to the thinking."""
         if self._state == "answer":
-            return text
-        text, self._held = self._held + text, ""
+            return text, ""
+        text, self._held, thought = self._held + text, "", ""
         if self._state == "start":
             start = text.lstrip()
             if tag := next((tag for tag in _THINK_TAGS if start.startswith(tag)), None):
-                self._state, self._closing = "thinking", f"</{tag[1:]}"
+                self._state, self._closing, text = "thinking", f"</{tag[1:]}", start.removeprefix(tag)
             elif any(tag.startswith(start) for tag in _THINK_TAGS):
                 self._held = text
-                return ""
+                return "", ""
         if self._state == "thinking":
             thought, closed, text = text.partition(self._closing)
             if not closed:
                 self._held = thought[-len(self._closing) :]
-                return ""
+                return "", thought[: -len(self._closing)]
             self._state = "gap"
         if self._state == "gap":
             text = text.lstrip()
         if text:
             self._state = "answer"
-        return text
+        return text, thought

@@ -227,6 +227,10 @@ class _Stream(StreamAssembler):
             case "response.output_text.delta" if not self._is_commentary:
                 text: str = event["delta"]
                 return text
+            case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
+                self.thinking = event.get("delta") or ""
+            case "response.reasoning_summary_part.added" if event.get("summary_index"):
+                self.thinking = "\n\n"
             case "response.output_item.done":  # only this copy of a reasoning item is sure to be whole
                 self._items.append(event["item"])
             case "response.completed" | "response.incomplete" | "response.failed":

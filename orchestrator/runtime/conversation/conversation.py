@@ -15,7 +15,6 @@ from earmark.agents.toolbox import not_run
 from earmark.agents.tools import Tool
 from earmark.guards import Refusal
 from earmark.guards.amounts import EXACT
-from earmark.orchestrator import events
 from earmark.orchestrator.budget.money import Pico, to_usd
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.transport import ChunkSink, StreamChunk
@@ -23,6 +22,7 @@ from earmark.orchestrator.runtime.attempt.guarding import check_reply
 from earmark.orchestrator.runtime.attempt.retry import attempt_with_retries
 from earmark.orchestrator.runtime.conversation import caching, earlier_text
 from earmark.orchestrator.runtime.conversation.agent_call import AgentCall, CallDoesNotFit, Shortage
+from earmark.orchestrator.runtime.conversation.deltas import Deltas
 from earmark.orchestrator.runtime.conversation.notes import NoteTaker
 from earmark.orchestrator.runtime.conversation.remedies import Remedies
 from earmark.orchestrator.runtime.conversation.timing import Timing
@@ -67,6 +67,7 @@ class Conversation:
         self._remedies = Remedies(state, transcript, self._notes, self.records)
         self._timing, self._cache_lifetime = Timing(state), caching.CacheLifetime()
         self._warned_at, self._was_told_low = 0, False
+        self._deltas: Deltas | None = None
         self._offered: list[str] | None = None
         self._siblings_wait: anyio.Event | None = None
 
@@ -193,6 +194,8 @@ class Conversation:
             await self._check(reply, call.spent)
             if call.sink and call.row:
                 await self._pass_on(StreamChunk(reply.text), call.row.call_id)
+        if self._deltas:
+            self._deltas.flush()
         return self._accept(reply, began)
 
     async def _check(self, reply: Reply, spent: Pico) -> None:
@@ -253,8 +256,10 @@ class Conversation:
             await self._pass_on(chunk, row.call_id)
 
     async def _pass_on(self, chunk: StreamChunk, call_id: str) -> None:
-        if chunk.text and self._state.settings.streams_text:
-            self._state.emit(events.TextDelta, call_id=call_id, text=chunk.text)
+        if self._state.settings.streams_text:
+            if self._deltas is None or self._deltas.call_id != call_id:
+                self._deltas = Deltas(self._state, self._transcript, call_id)
+            self._deltas.add(chunk)
         if chunk.text and self._reader:
             self._call.delivered = True
             await self._reader(chunk)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+from earmark.orchestrator.testing.script import SIMULATED_THINKING
 from earmark.orchestrator.testing.simulator import tokens
 from earmark.orchestrator.testing.simulator.api import Answer, Json, Request, Stream, frame
 from earmark.orchestrator.testing.simulator.billing import ApiName, Usage
@@ -16,7 +17,6 @@ from earmark.orchestrator.testing.simulator.seal import seal, unseal
 from earmark.orchestrator.testing.simulator.transcript import Role, Transcript
 
 MAX_MARKERS = 4
-THINKING_SUMMARY = "Simulated thinking."
 ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -66,8 +66,8 @@ class Messages:
         request, reply, usage = answer
         content: list[Json] = []
         if reply.thinking_tokens:
-            signature = seal(reply.thinking_tokens, THINKING_SUMMARY, request.transcript.fingerprint)
-            content.append({"type": "thinking", "thinking": THINKING_SUMMARY, "signature": signature})
+            signature = seal(reply.thinking_tokens, SIMULATED_THINKING, request.transcript.fingerprint)
+            content.append({"type": "thinking", "thinking": SIMULATED_THINKING, "signature": signature})
         if reply.text:
             content.append({"type": "text", "text": reply.text})
         for name, arguments in reply.calls:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 
+from earmark.orchestrator.testing.script import SIMULATED_THINKING
 from earmark.orchestrator.testing.simulator import tokens
 from earmark.orchestrator.testing.simulator.api import Answer, Json, Request, Stream, frame
 from earmark.orchestrator.testing.simulator.billing import ApiName, Usage
@@ -104,8 +105,9 @@ def _output(answer: Answer) -> list[Json]:
     request, reply, _ = answer
     items: list[Json] = []
     if reply.thinking_tokens:
-        sealed = seal(reply.thinking_tokens, "")
-        items.append({"type": "reasoning", "id": new_id("rs_"), "summary": [], "encrypted_content": sealed})
+        sealed, is_asked = seal(reply.thinking_tokens, ""), (request.body.get("reasoning") or {}).get("summary")
+        summary = [{"type": "summary_text", "text": SIMULATED_THINKING}] if is_asked else []
+        items.append({"type": "reasoning", "id": new_id("rs_"), "summary": summary, "encrypted_content": sealed})
     if request.searches:
         action = {"type": "search", "query": "simulated search"}
         items.append({"type": "web_search_call", "id": new_id("ws_"), "status": "completed", "action": action})
@@ -145,7 +147,7 @@ def _tool_usage(usage: Usage) -> Json:
 
 def _item_events(item: Json) -> Iterator[Json]:
     blanks: dict[str, Json] = {
-        "reasoning": {"encrypted_content": None},
+        "reasoning": {"encrypted_content": None, "summary": []},
         "message": {"content": []},
         "function_call": {"arguments": ""},
     }
@@ -162,6 +164,14 @@ def _item_events(item: Json) -> Iterator[Json]:
             yield {"type": "response.output_text.delta", **at, "delta": piece, "logprobs": []}
         yield {"type": "response.output_text.done", **at, "text": part["text"], "logprobs": []}
         yield {"type": "response.content_part.done", **at, "part": part}
+    elif item["type"] == "reasoning":
+        for index, part in enumerate(item["summary"]):
+            at["summary_index"] = index
+            yield {"type": "response.reasoning_summary_part.added", **at, "part": part | {"text": ""}}
+            for piece in deltas(part["text"]):
+                yield {"type": "response.reasoning_summary_text.delta", **at, "delta": piece}
+            yield {"type": "response.reasoning_summary_text.done", **at, "text": part["text"]}
+            yield {"type": "response.reasoning_summary_part.done", **at, "part": part}
     elif item["type"] == "function_call":
         for piece in deltas(item["arguments"]):
             yield {"type": "response.function_call_arguments.delta", **at, "delta": piece}
