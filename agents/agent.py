@@ -103,6 +103,8 @@ class Agent(Generic[OutputT]):
     limits: Limits | None = None
     guards: Sequence[AnyGuard] = ()
     """For its own calls, tool calls and replies, after the run's. Its helpers and successors have their own."""
+    _helpers: Sequence["Agent[Any]"] = ()
+    """Agents that its `work` runs by itself."""
 
     def __init__(
         self, model: Model, *, output_type: type[OutputT] | None = None, **options: Unpack[AgentOptions]
@@ -187,6 +189,10 @@ class Agent(Generic[OutputT]):
         output = self._prepared.parse_answer(reply, messages)
         await resolved(self.check(output, context))
         return output
+
+    @property
+    def _as_agent(self) -> Self:
+        return self
 
     @property
     def _chooses_tools(self) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Generic, Literal, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, overload
 
 from typing_extensions import TypeVar
 
@@ -19,6 +19,13 @@ if TYPE_CHECKING:
     from earmark.agents.agent import Agent
 
 DepsT = TypeVar("DepsT", default=Any)
+
+
+class StandsForAgent(Protocol[OutputT]):
+    """A `Workflow`, which this package can't import."""
+
+    @property
+    def _as_agent(self) -> "Agent[OutputT]": ...
 
 
 @dataclass(slots=True)
@@ -83,15 +90,17 @@ class Context(Generic[DepsT]):
         self._call.progress |= progress
         self._host.branch.emit(ProgressReported, progress=progress, note=note)
 
-    async def spawn(self, agent: "Agent[OutputT]", task: str, *, usd: Amount | None = None) -> AgentResult[OutputT]:
-        """Run a helper on part of the caller's share. What it doesn't spend comes back.
+    async def spawn(
+        self, agent: "Agent[OutputT] | StandsForAgent[OutputT]", task: str, *, usd: Amount | None = None
+    ) -> AgentResult[OutputT]:
+        """Run a helper, an agent or a workflow, on part of the caller's share. What it doesn't spend comes back.
 
         Without `usd`, the caller and each tool call of this turn get equal parts, so the caller can still answer.
         """
         call = self._call
         if usd is None and (left := self.remaining) is not None:
             usd = min(left, EXACT.divide(left if call.available is None else call.available, call.siblings + 1))
-        return await self._host.spawn(agent, task, usd, call.cut_short)
+        return await self._host.spawn(agent._as_agent, task, usd, call.cut_short)
 
     @overload
     def client(self, provider: Literal["anthropic"]) -> "AsyncAnthropic": ...

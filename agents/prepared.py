@@ -102,7 +102,7 @@ class PreparedAgent(Generic[OutputT]):
         for agent in team:
             yield agent._prepared
             helpers = (getattr(tool.run, "agent", None) for tool in agent._prepared.toolbox.tools.values())
-            team.extend(other for other in (*agent.handoffs, *helpers) if other and other not in team)
+            team.extend(other for other in (*agent.handoffs, *agent._helpers, *helpers) if other and other not in team)
 
     @property
     def fingerprint_parts(self) -> object:

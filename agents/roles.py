@@ -14,6 +14,8 @@ from earmark.agents.prepared import PreparedAgent
 from earmark.agents.result import OutputT
 
 PLANNER, WORKER, SYNTHESIZER = "planner", "worker", "synthesizer"
+WORKFLOW = "workflow"
+"""The role of a branch on which a whole workflow runs."""
 
 
 class Planner(Agent[Plan]):

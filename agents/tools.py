@@ -98,7 +98,7 @@ def tool(function: F | None = None, /, **options: Unpack[ToolOptions]) -> F | Ca
 def as_tool(function: Callable[..., Any]) -> Tool:
     source = function.func if isinstance(function, partial) else function
     if not callable(source):
-        raise SetupError(f"A tool must be a function, not {source!r}; for an agent, use its as_tool().")
+        raise SetupError(f"A tool must be a function, not {source!r}; for an agent or a workflow, use its as_tool().")
     name = getattr(source, "__name__", type(source).__name__)
     doc = docstring_parser.parse(inspect.getdoc(source) or "")
     scope = AnnotationScope(source)

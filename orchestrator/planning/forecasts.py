@@ -211,7 +211,7 @@ async def _split(
     workflow: Workflow[Any], root: BranchState, envelope: Envelope, tasks: int | None
 ) -> tuple[_Split, list[str]]:
     estimates, problems = await estimate(workflow, _TASK, envelope, root), []
-    funder = Funder(workflow.funding, envelope, estimates, root.run_state)
+    funder = Funder(workflow.funding, envelope, estimates, root)
     try:
         check_affordable(funder, root)
     except RunNotPermitted as refused:

@@ -16,6 +16,7 @@ from earmark.agents.findings import gather
 from earmark.agents.host import Settings
 from earmark.agents.messages import Message, Reply, User
 from earmark.agents.result import COMPLETED, AgentReference, AgentResult, OutputT
+from earmark.agents.roles import WORKFLOW
 from earmark.agents.text import as_text, clip
 from earmark.guards import AnyGuard, Refusal
 from earmark.guards.amounts import Amount
@@ -122,9 +123,10 @@ def open_for_agent(
     key = ""
     if parent.run_state.journal:  # an agent may give a helper the same task at two of its steps
         key = f"{parent.steps if parent.role else 0} {fingerprint.of_messages(messages)}|{fingerprint.of_agent(agent)}"
-    return parent.open(
-        agent.name, None if usd is None else to_pico(usd, "share"), role=agent.role, key=key, guards=guards
-    )
+    share = None if usd is None else to_pico(usd, "share")
+    if share is None and agent.role == WORKFLOW:  # it must know how much it has to split
+        share = parent.account.available
+    return parent.open(agent.name, share, role=agent.role, key=key, guards=guards)
 
 
 async def run_agent(

@@ -24,6 +24,7 @@ from earmark.orchestrator.runtime.embedding import EmbeddingInput, Embeddings, e
 from earmark.orchestrator.runtime.opening import opening_messages
 from earmark.orchestrator.runtime.reply_stream import ReplyStream
 from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.workflow.workflow import Workflow
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
@@ -128,7 +129,7 @@ class Branch:
 
     async def run(
         self,
-        agent: Agent[OutputT],
+        agent: Agent[OutputT] | Workflow[OutputT],
         task: str,
         *,
         usd: Amount | None = None,
@@ -136,7 +137,8 @@ class Branch:
         attachments: Sequence[Attachment] = (),
         guards: Sequence[AnyGuard] = (),
     ) -> AgentResult[OutputT]:
-        """Run an agent on a child of this branch. A stop is part of the result, and is not raised."""
+        """Run an agent or a workflow on a child of this branch. A stop is part of the result, and is not raised."""
+        agent = agent._as_agent
         messages = opening_messages(task, history, attachments)
         child = open_for_agent(self._state, agent, messages, usd, functions(guards, "guards"))
         result = await run_agent(child, agent, messages, task)

@@ -89,7 +89,7 @@ class Activities:
         async def fund(root: BranchState, journal: Journal, question: Question) -> Start:
             self._check_unchanged(order, question)
             workflow, estimates = self._workflow, await estimate(self._workflow, question, order.as_envelope(), root)
-            check_affordable(Funder(workflow.funding, order.as_envelope(), estimates, root.run_state), root)
+            check_affordable(Funder(workflow.funding, order.as_envelope(), estimates, root), root)
             earlier = [each for path, each in journal.branches.items() if parent_of(path) == ROOT]
             return Start(
                 estimates,

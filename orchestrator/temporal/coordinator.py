@@ -93,7 +93,7 @@ class Coordinator:
             return list(start.refusal or ())
         root = self._root = self._tree_of_shares(start)
         policy = FUNDING_POLICIES.get(order.queue) or FundingPolicy()
-        driver = WorkflowDriver(root, Funder(policy, order.as_envelope(), start.estimates, root.run_state), self)
+        driver = WorkflowDriver(root, Funder(policy, order.as_envelope(), start.estimates, root), self)
         try:
             await driver.run(start.rounds, start.synthesis_s)
         except* (

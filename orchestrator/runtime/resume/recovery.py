@@ -8,7 +8,7 @@ import orjson
 
 from earmark.agents.errors import RunNotPermitted
 from earmark.agents.result import COMPLETED, Adaptation
-from earmark.agents.roles import PLANNER, SYNTHESIZER, WORKER
+from earmark.agents.roles import PLANNER, SYNTHESIZER, WORKER, WORKFLOW
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
@@ -75,7 +75,13 @@ def earlier_branches(past: StoredRun) -> dict[str, EarlierBranch]:
         earlier.is_final = earlier.path in ended and is_final(
             earlier.reason, earlier.role if has_kept_steps else WORKER
         )
-    _apply_workflow_order(list(branches.values()), ended, with_steps)
+    workflows: dict[str, list[EarlierBranch]] = defaultdict(list)
+    for path, earlier in branches.items():
+        while (path := parent_of(path)) != ROOT and not (path in branches and branches[path].role == WORKFLOW):
+            pass
+        workflows[path].append(earlier)
+    for members in workflows.values():
+        _apply_workflow_order(members, ended, with_steps)
     return branches
 
 

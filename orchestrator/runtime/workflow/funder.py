@@ -11,7 +11,7 @@ from earmark.guards.amounts import EXACT, MAX_USD
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.money import Pico, to_usd
 from earmark.orchestrator.funding import Estimates, FundingPolicy, Funds, PlannedTask, TopUpRequest
-from earmark.orchestrator.runtime.state.run import RunState
+from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.runtime.workflow.tasks import USUAL_WEIGHT, RoleOutcome, TaskState
 
 T = TypeVar("T")
@@ -34,10 +34,11 @@ _NONE_YET = Workers()
 class Funder:
     """It keeps the figures that a policy decides from. A policy that raises is replaced by the default one."""
 
-    def __init__(self, policy: FundingPolicy, envelope: Envelope, estimates: Estimates, run: RunState) -> None:
-        self._policy, self._run, self.envelope, self.estimates = policy, run, envelope, estimates
+    def __init__(self, policy: FundingPolicy, envelope: Envelope, estimates: Estimates, root: BranchState) -> None:
+        self._policy, self._run, self.envelope, self.estimates = policy, root.run_state, envelope, estimates
+        self._account = account = root.account
         # An envelope of "up to" an amount may have got less. Top-ups are left out, so that they don't move the split.
-        self._budget = to_usd(min(envelope.cap or 0, run.account.cap)) if run.account.cap is not None else MAX_USD
+        self._budget = to_usd(min(envelope.cap or 0, account.cap)) if account.cap is not None else MAX_USD
         self._set_aside = self._ended = self._ended_spent = self._ended_weight = 0
         self._report_chars = self._waiting_weight = 0
         self._mean_weight = Decimal(1)
@@ -141,7 +142,7 @@ class Funder:
         )
 
     def _funds(self, workers: Workers = _NONE_YET) -> Funds:
-        available = self._run.account.available
+        available = self._account.available
         return Funds(
             envelope=self.envelope,
             estimates=self.estimates,

@@ -29,12 +29,19 @@ from earmark.orchestrator.runtime.workflow.workflow import Workflow
 async def run_workflow(
     workflow: Workflow[OutputT], root: BranchState, envelope: Envelope, messages: list[Message]
 ) -> Result[OutputT]:
-    question = Question.of(messages)
-    funder = Funder(workflow.funding, envelope, await estimate(workflow, question, envelope, root), root.run_state)
-    check_affordable(funder, root)
-    work = WorkSoFar(workflow, question, root.run_state.results)
-    driver = WorkflowDriver(root, funder, LocalExecutor(workflow, question, work))
+    driver, work = await start_workflow(workflow, root, envelope, messages)
     return work.result(root, await driver.run(workflow.rounds, workflow.synthesis_s))
+
+
+async def start_workflow(
+    workflow: Workflow[Any], root: BranchState, envelope: Envelope, messages: list[Message]
+) -> tuple[WorkflowDriver, WorkSoFar]:
+    """Raises if the envelope can't pay for it. `root` is the run's, or the branch that the workflow is nested in."""
+    question = Question.of(messages)
+    funder = Funder(workflow.funding, envelope, await estimate(workflow, question, envelope, root), root)
+    check_affordable(funder, root)
+    work = WorkSoFar(workflow, question, root.run_state.results, root.path)
+    return WorkflowDriver(root, funder, LocalExecutor(workflow, question, work)), work
 
 
 class LocalExecutor:

@@ -27,12 +27,25 @@ class WorkSoFar:
     """It puts the text back into a `TaskList`, from the results of the agents."""
 
     def __init__(
-        self, workflow: Workflow[Any], question: Question, results: Mapping[str, AgentResult[Any] | None]
+        self,
+        workflow: Workflow[Any],
+        question: Question,
+        results: Mapping[str, AgentResult[Any] | None],
+        path: str = ROOT,
     ) -> None:
-        self._workflow, self._question, self._results = workflow, question, results
+        """`path` is that of the branch whose children the roles are."""
+        self._workflow, self._question, self._results, self._path = workflow, question, results, path
         self._plans_read: object = None
         self._tasks: list[Task] = []
         self._by_role: Counter[str] = Counter()
+
+    @property
+    def synthesis(self) -> AgentResult[Any] | None:
+        return self._results.get(SYNTHESIZER if self._path == ROOT else f"{self._path}/{SYNTHESIZER}")
+
+    @property
+    def _roles(self) -> list[AgentResult[Any]]:
+        return [result for path, result in self._results.items() if result and parent_of(path) == self._path]
 
     def tasks(self, task_list: TaskList) -> list[Task]:
         """Of all the plans, by their numbers less one."""
@@ -78,7 +91,7 @@ class WorkSoFar:
         return [*gaps, f"and {len(short) - _MAX_GAPS:,} more"] if len(short) > _MAX_GAPS else gaps
 
     def result(self, root: BranchState, task_list: TaskList) -> Result[Any]:
-        synthesis, notes, reports = self._results.get(SYNTHESIZER), self._notes(task_list), self.reports(task_list)
+        synthesis, notes, reports = self.synthesis, self._notes(task_list), self.reports(task_list)
         status = self._status(task_list, synthesis, bool(reports), can_wait=not root.stop_reason)
         withheld, output = withheld_by(synthesis) if synthesis else [], None
         if synthesis and status in ("complete", "partial"):
@@ -104,8 +117,8 @@ class WorkSoFar:
     def _status(
         self, task_list: TaskList, synthesis: AgentResult[Any] | None, has_reports: bool, *, can_wait: bool
     ) -> Status:
-        last = [synthesis] if synthesis else [each for path, each in self._results.items() if parent_of(path) == ROOT]
-        if can_wait and any(result and result.stop_reason == WAITING for result in last):
+        last = [synthesis] if synthesis else self._roles
+        if can_wait and any(result.stop_reason == WAITING for result in last):
             return "waiting"
         if synthesis is None or not (synthesis.completed or synthesis.output is not None):
             return "findings_only" if has_reports or (synthesis and synthesis.text) else "failed"
@@ -114,7 +127,7 @@ class WorkSoFar:
         return "complete" if synthesis.completed and any(done) and needed and not withheld_by(synthesis) else "partial"
 
     def _notes(self, task_list: TaskList) -> list[str]:
-        planners = [result for result in self._results.values() if result and result.role == PLANNER]
+        planners = [result for result in self._roles if result.role == PLANNER]
         notes = [f"The review failed: {review.message}" for review in planners[1:] if review.output is None]
         if not task_list.unplanned:
             return notes

@@ -7,6 +7,8 @@ from earmark.agents.agent import Agent
 from earmark.agents.errors import SetupError
 from earmark.agents.result import OutputT
 from earmark.agents.roles import Planner, Synthesizer, Worker
+from earmark.agents.tools import Tool
+from earmark.guards.amounts import Amount
 from earmark.orchestrator.funding import FundingPolicy
 
 
@@ -18,6 +20,7 @@ class Workflow(Generic[OutputT]):
         rounds: How many times the planner may plan. After the first, it reviews the findings while money remains.
         synthesis_s: How much of a run's deadline is kept for synthesis; by default a quarter.
         funding: Decides the shares, the order, the top-ups and how many workers run at once.
+        name, description: For a workflow that is run on a branch or as a tool, as on an agent.
     """
 
     def __init__(
@@ -29,6 +32,8 @@ class Workflow(Generic[OutputT]):
         rounds: int = 1,
         synthesis_s: float | None = None,
         funding: FundingPolicy | None = None,
+        name: str = "workflow",
+        description: str = "",
     ) -> None:
         roles = list(workers) if isinstance(workers, Sequence) else [workers]
         if not (
@@ -49,6 +54,17 @@ class Workflow(Generic[OutputT]):
         self.planner = planner.replace(roles={name: role.description for name, role in by_name.items()})
         self.workers: Mapping[str, Worker[Any]] = by_name
         self.synthesizer, self.rounds, self.synthesis_s = synthesizer, rounds, synthesis_s
+        self.name, self.description = name, description
+
+    def as_tool(self, *, usd: Amount | None = None) -> Tool:
+        """This workflow as an agent's tool. Each call splits a share of `usd` from the caller among its roles."""
+        return self._as_agent.as_tool(usd=usd)
+
+    @property
+    def _as_agent(self) -> Agent[OutputT]:
+        from earmark.orchestrator.runtime.workflow.nested import NestedWorkflow  # which imports this module
+
+        return NestedWorkflow(self)
 
     @property
     def agents(self) -> Sequence[Agent[Any]]:
