@@ -77,6 +77,7 @@ class Activities:
     def __init__(self, runtime: Runtime, store: Store, workflow: Workflow[Any], deps: Any) -> None:
         self._runtime, self._store, self._workflow, self._deps = runtime, store, workflow, deps
         self._plans: Callable[[str], dict[str, Any]] = lru_cache(_RUNS_REMEMBERED)(lambda token: {})
+        self._first_calls: Callable[[str], dict[Any, Any]] = lru_cache(_RUNS_REMEMBERED)(lambda token: {})
         self.roles = [_activity("perform", Assignment, self._perform)]
         self.bookkeeping = [
             _activity("prepare", Order, self._prepare),
@@ -162,6 +163,7 @@ class Activities:
         plans.update({path: results[path] for path in task_list.plans})
         requests = CoordinatorRequests(self._settings(order), journal, assignment)
         run = RunState.stored(requests.settings, journal, assignment.share, assignment.extra, assignment.cap)
+        run.share_first_calls(self._first_calls(order.application.claim.token))
         async with lifecycle.running(run) as root:
             branch = _branch(root, journal, assignment, requests)
             executor = LocalExecutor(self._workflow, question, WorkSoFar(self._workflow, question, results))

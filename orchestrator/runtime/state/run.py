@@ -132,6 +132,10 @@ class RunState:
     def note(self, sentence: str) -> None:
         self.notes[sentence] = None
 
+    def share_first_calls(self, first_calls: dict[object, anyio.Event]) -> None:
+        """With the other parts of the same run that this process works on."""
+        self._first_calls = first_calls
+
     def first_call(self, prefix: object) -> tuple[anyio.Event, bool]:
         """What is set once the run's first reply to a prefix has begun, and whether the caller is that first."""
         is_first = prefix not in self._first_calls
