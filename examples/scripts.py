@@ -1,5 +1,7 @@
 """The scripted models that the examples use in place of a real one. Every fact in them is made up."""
 
+import re
+
 from earmark.orchestrator.testing import Prompt, Say, ScriptedModel, use
 
 
@@ -32,3 +34,14 @@ def support(prompt: Prompt):
     if "refund" in last.text:
         return use("refund", order="A17", usd=80)
     return Say("Let me look.", tool_calls=[("look_up", {"order": "A17"})])
+
+
+def uneven_reading(prompt: Prompt):
+    if prompt.schema:
+        return {"tasks": ["Read 2 pages", "Read 3 pages", {"task": "Read 90 pages", "weight": 5}]}
+    if "read" in prompt.tools and "Your task" in prompt.task:
+        pages = int(prompt.task.rpartition("Read ")[2].split()[0])
+        page = max(map(int, re.findall(r"Page (\d+)\.", prompt.text)), default=0) + 1
+        if page <= pages and "tools are off" not in prompt.lines[-1].text.lower():
+            return use("read", page=page)
+    return "The pages say much the same."

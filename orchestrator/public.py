@@ -4,6 +4,7 @@ from earmark.agents.errors import InvalidOutput, ReplyRefused, RunNotPermitted, 
 from earmark.guards.amounts import Amount
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.prices import Price
+from earmark.orchestrator.funding import FundingPolicy
 from earmark.orchestrator.ledger import CallReservation, CallSettlement
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.provider import Provider
@@ -32,6 +33,7 @@ __all__ = [
     "Credit",
     "Embeddings",
     "Envelope",
+    "FundingPolicy",
     "InProcessModel",
     "InvalidOutput",
     "ModelRequest",

@@ -31,6 +31,7 @@ if _pending:
 SHOWN = {
     "coding_agent.py": ["progress: edited stats.py\nprogress: the tests pass", "complete"],
     "control_flow.py": ["agent_budget_exceeded: noise", "The edited report."],
+    "custom_funding.py": ["worker-3 had $1.00", "agent_budget_exceeded\nworker-1", "partial: "],
     "custom_guard.py": ["draft_in_prompt", "tenant_suspended", "sent 1 of 3"],
     "observer.py": ["completed", "org_budget_exhausted"],
     "redis_observer.py": ["Redis and the ledger agree"],
