@@ -14,6 +14,8 @@ _NOTHING = Decimal(0)
 _PICODOLLAR = Decimal("1e-12")
 _MOST_TASKS = 1_000
 _CHARS_A_TOKEN = 3
+_TWO_PLANS = Decimal("2.05")
+"""Two attempts, and a little over, since the planner's real prompt is not quite the one that was measured."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,6 +26,8 @@ class WorkerEstimate:
     """The hold of its first call, at the lowest useful output limit."""
     least: Decimal
     """The smallest share that is of use: that call and, if it has tools, a second to read their results."""
+    steps: int
+    """Of a usual task."""
     task: Decimal
     """What a usual task costs: with tools, eight steps that each read 4,000 tokens and write 600."""
     last_call: Decimal
@@ -72,6 +76,7 @@ class TopUpRequest:
     share: Decimal
     spent: Decimal
     needed: Decimal
+    """On top of its share."""
     is_urgent: bool
     """Without the money it must write up now. Otherwise its share is only running low, and it won't wait."""
     place: int
@@ -153,7 +158,9 @@ class FundingPolicy:
             share = share if funds.available - share >= envelope.workers * worker else estimates.least_plan
             return share if share < funds.available or not share else None
         is_worth_it = funds.available - estimates.least_plan >= 2 * worker  # a plan for a single worker is not
-        return min(2 * estimates.usual_plan, funds.available - 2 * worker) if is_worth_it else None
+        # More money buys a longer plan. Nobody waits for the share, since what is left of it comes back at once.
+        wanted = estimates.usual_plan * max(_TWO_PLANS, min(16, _how_many(funds.available / 5, estimates.usual_plan)))
+        return min(wanted, funds.available - 2 * worker) if is_worth_it else None
 
     def tasks_affordable(self, funds: Funds) -> int:
         """How many tasks the planner is told that the money buys."""
@@ -217,7 +224,9 @@ class FundingPolicy:
 
     def _cost(self, worker: WorkerEstimate, funds: Funds) -> Decimal:
         """Of a task of weight 1: the estimate at first, and more and more what tasks have really cost."""
-        learned = (worker.task + funds.ended_spent) / (1 + funds.ended_weight)
+        thinking = worker.steps * (funds.thinking_tokens or 0) * worker.output_token
+        estimate = min(worker.task + thinking, max(worker.task, worker.steps * worker.last_call))
+        learned = (estimate + funds.ended_spent) / (1 + funds.ended_weight)
         return learned if funds.envelope.rebalances else max(learned, worker.task)
 
     def _need(self, task: PlannedTask, funds: Funds) -> Decimal:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple, Self
 
 from earmark.agents.agent import DEFAULT_TOKENS, USEFUL_TOKENS
+from earmark.agents.roles import PLANNER
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, shown, to_pico
 from earmark.orchestrator.runtime.attempt.pending_call import PendingCall, with_margin
@@ -70,13 +71,14 @@ class AgentCall(PendingCall):
         self.min_tokens = min(settings.min_tokens or floor, self.max_tokens)
 
     def _usual_limit(self) -> int:
-        """An answer may be as long as the model allows. A step gets a sixteenth of the money, within bounds."""
+        """An answer may be as long as the model allows. A step gets a sixteenth of the money, or what it has needed."""
         route, left = self.route, self.spendable
         if self.state.account.is_reserve or self._was_cut_off:
             return route.largest_output
         rate = route.tariff.tiers[None][-1][1].output
-        affordable = _LONGEST_STEP if left is None or not rate else left // 16 // rate
-        return min(route.largest_output, _LONGEST_STEP, max(DEFAULT_TOKENS, affordable))
+        parts = 4 if self.state.role == PLANNER else 16  # a planner's share is for one reply
+        affordable = _LONGEST_STEP if left is None or not rate else left // parts // rate
+        return min(route.largest_output, max(DEFAULT_TOKENS, min(_LONGEST_STEP, affordable), self.transcript.pace.room))
 
     def following(self, earlier: "AgentCall") -> Self:
         """The same step, made again after a remedy."""
@@ -106,7 +108,7 @@ class AgentCall(PendingCall):
         """An answer gets all that is left, unless half of it is ample."""
         if self.is_write_up or self._was_cut_off or self.state.account.is_reserve:
             return min(limit, for_half) if for_half >= _AMPLE_ANSWER else limit
-        return super().sparing(limit, for_half)
+        return super().sparing(limit, max(for_half, self.transcript.pace.room))
 
     # The last reply
 
@@ -129,9 +131,9 @@ class AgentCall(PendingCall):
         quote, left = self.price(), self.spendable
         if left is None:
             return quote.limit
-        left += (
-            (self.request.bound - with_margin(self.request.likely) - _REQUEST_TOKENS) * quote.per_input * self.can_count
-        )
+        uncounted = (self.request.bound - with_margin(self.request.likely)) * self.can_count
+        left += (uncounted - _REQUEST_TOKENS) * quote.per_input
+        left -= left // 50  # the provider's count may be higher than ours
         return max(
             self.floor, self.sparing(min(quote.limit, quote.output_within(left)), quote.output_within(left // 2))
         )

@@ -7,6 +7,7 @@ from typing import get_args
 import anyio
 
 from earmark.agents.host import Settings
+from earmark.agents.roles import PLANNER
 from earmark.orchestrator.runtime.conversation.transcript import Transcript
 from earmark.orchestrator.runtime.resume.fingerprint import digest
 from earmark.orchestrator.runtime.state.branch import BranchState
@@ -24,11 +25,11 @@ def usual_variant(state: BranchState, settings: Settings) -> PrefixVariant:
     mode: CacheMode = "default"
     if settings.cache or (settings.cache is None and settings.tools):
         mode = "all"
-    elif settings.cache is None and state.account.is_reserve:
-        mode = "off"  # a final answer's prompt is never sent again
+    elif settings.cache is None and (state.account.is_reserve or state.role == PLANNER):
+        mode = "off"  # the prompt of a plan or a final answer is never sent again
     elif settings.cache is None and state.siblings.agents > 1:
         is_shared = state.siblings.shared_chars or len(settings.instructions) >= WORTH_SHARING
-        mode = "marked" if is_shared else "default"
+        mode = "marked" if is_shared else "off"
     return _VARIANTS[mode]
 
 

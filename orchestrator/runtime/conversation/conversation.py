@@ -38,7 +38,7 @@ _MAX_REMEDIES = 8
 """For one step. After that the defaults apply, whatever the policy would say."""
 _MAX_PAUSES = 10
 _WRITE_UP_AFTER = ("max_steps_exceeded", "prompt_loop", "no_progress")
-_CONTEXT = frozenset[Shortage]({"context"})
+_FOR_NOTES = frozenset[Shortage]({"context", "money"})
 _ALL = frozenset[Shortage]({"context", "money", "low"})
 
 
@@ -213,7 +213,7 @@ class Conversation:
         flex_timeout_s = self._choose_tier(may_flex) if state.settings.patient else None
         self._call = call = AgentCall(state, self._transcript)
         call.was_told_low = self._was_told_low
-        call.may_ask = _ALL if state.top_up_source or state.settings.policy is not None else _CONTEXT
+        call.may_ask = _ALL if state.top_up_source or state.settings.policy is not None else _FOR_NOTES
         if flex_timeout_s:
             call.use_flex(flex_timeout_s)
         if self._reader or state.settings.streams_text:

@@ -49,17 +49,28 @@ class NoteTaker:
         steps_ahead = max(_LEAST_STEPS_AHEAD, _STEPS_AHEAD_FOR_EACH_TAKEN * pace.steps)
         if not self._tokens and left > steps_ahead * pace.last_cost:
             return False
-        if self._has_failed or not transcript.settings.compact or state.history.idle_steps:
-            return False
-        route, context = transcript.route, usage.input_tokens
-        notes = self._tokens or pace.usual_output + _FIRST_NOTES_TOKENS
-        if (dropped := context - pace.base - notes) <= 0:
+        route, context, notes = transcript.route, usage.input_tokens, self._expected_tokens
+        if (dropped := self._droppable_tokens) <= 0:
             return False
         step = pace.cost(route, transcript.request.likely, context, pace.usual_output)
         saved = step - pace.cost(route, transcript.request.likely - dropped, context - dropped, pace.usual_output)
         cost = self._cost(route, context, notes)
         steps = min(left // max(1, step), state.chain.limits.max_steps - state.steps)
         return saved * pace.carried // (context - pace.base) >= cost and saved * (steps - 1) > cost
+
+    @property
+    def _expected_tokens(self) -> int:
+        return self._tokens or self._transcript.pace.usual_output + _FIRST_NOTES_TOKENS
+
+    @property
+    def _droppable_tokens(self) -> int:
+        """By how much notes would shorten the context of an agent that is making progress."""
+        transcript, pace = self._transcript, self._transcript.pace
+        may_write = transcript.settings.compact and not (self._has_failed or self._state.history.idle_steps)
+        is_new = self._written_at[0] < len(transcript.messages)
+        if not (may_write and is_new and pace.usage and transcript.last and transcript.last.tool_calls):
+            return 0
+        return pace.usage.input_tokens - pace.base - self._expected_tokens
 
     def _cost(self, route: Route, context: int, notes: int) -> Pico:
         pace = self._transcript.pace
@@ -72,6 +83,17 @@ class NoteTaker:
 
     async def to_save_money(self) -> None:
         await self._take(self._transcript.latest_turn, "which costs less than carrying them", must=False)
+
+    async def to_go_on(self, needed: Pico) -> bool:
+        """A hold prices the whole context as uncached, so notes can free the money for more steps than they cost."""
+        state, transcript, usage = self._state, self._transcript, self._transcript.pace.usage
+        if not usage or (dropped := self._droppable_tokens) <= 0 or state.steps >= state.chain.limits.max_steps:
+            return False
+        freed = dropped * transcript.route.highest_rates(transcript.request.billing, usage.input_tokens)[0]
+        cost = self._cost(transcript.route, usage.input_tokens, self._expected_tokens)
+        if freed < 2 * cost or needed - freed + cost > (state.account.available or 0):
+            return False
+        return await self._take(transcript.latest_turn, "to afford more steps", must=False)
 
     async def to_fit_window(self, room: int | None) -> bool:
         """Sum up as much as one call can read. `room` is the window, if it is known."""

@@ -68,6 +68,8 @@ class Remedies:
             return True
         if short.of != "low" and await self._ask_policy(short, lacking):
             return True
+        if short.of == "money":
+            return await self._notes.to_go_on(short.needed)
         return short.of == "context" and await self._notes.to_fit_window(self._transcript.route.tariff.context_window)
 
     def replay(self, records: RecordedMessages) -> None:

@@ -108,13 +108,23 @@ def withheld_by(reader: AgentResult[Any]) -> list[str]:
     return [each.detail.removeprefix("of ") for each in reader.adaptations if each.kind == _WITHHELD]
 
 
+def _history_to_shed(call: AgentCall, window: int) -> int:
+    """The tokens that notes will free. A long conversation is summed up before any report is clipped for it."""
+    transcript, request = call.transcript, call.request
+    history = request.size_of(transcript.shown[0].start, transcript.shown[-1].start) * request.likely // request.size
+    return max(0, history - window // 4) if transcript.settings.compact else 0
+
+
 def _excess_chars(call: AgentCall, room: int | None = None, attempts: int = 1) -> int:
     """How many characters the prompt must shed to leave `room` for output: by default, up to half of the money."""
     request, quote, window = call.request, call.price(), call.route.tariff.context_window
     per_token = min(6, request.size / request.likely) if request.is_counted else 1
     spare = [float(_ROOM_LINE_CHARS)]
     if window:
-        spare.append((window - call.floor - request.likely) * (per_token if request.is_counted else 3))
+        spare.append(
+            (window - call.floor - request.likely + _history_to_shed(call, window))
+            * (per_token if request.is_counted else 3)
+        )
     if (money := call.spendable) is not None and quote.per_input and not quote.declared:
         room = room or min(DEFAULT_TOKENS, money // 2 // max(1, quote.per_output))
         hold = quote.at(max(call.floor, min(call.max_tokens, room))).hold

@@ -100,6 +100,7 @@ def _worker(call: AgentCall) -> WorkerEstimate:
     return WorkerEstimate(
         first_call=to_usd(first.hold),
         least=to_usd(max(first.hold, costs[0] + second) if steps > 1 else first.hold),
+        steps=steps,
         task=to_usd(sum(costs)),
         last_call=to_usd(last.hold + max(0, grown)),
         output_token=to_usd(first.per_output),

@@ -68,11 +68,18 @@ class Funder:
     def first_split(self) -> tuple[Pico, Pico | None]:
         """The reserve and the planner's share, as they are before anything is spent, even in a resumed run."""
         whole = replace(self._funds(), available=self._budget)
-        reserve = self._ask(lambda policy: _within(policy.reserve(whole), self._budget))
+        reserve = self._ask("reserve", lambda policy: self._workable(policy.reserve(whole)))
         rest = replace(whole, available=EXACT.subtract(self._budget, to_usd(reserve)))
         planner = self._planner_share(rest)
         self._set_aside = reserve + (planner or 0)
         return reserve, planner
+
+    def _workable(self, reserve: Decimal) -> Pico:
+        """Unless it was spelled out, the reserve pays for a short answer, and leaves enough for a worker's call."""
+        if self.envelope.reserve is None:
+            most = self._budget - min(worker.first_call for worker in self.estimates.workers.values())
+            reserve = max(self.estimates.least_answer, min(Decimal(str(reserve)), most))
+        return _within(reserve, self._budget)
 
     def planner_share(self) -> Pico | None:
         """For a later round."""
@@ -82,24 +89,24 @@ class Funder:
         def ask(policy: FundingPolicy) -> Pico | None:
             return None if (share := policy.planner_share(funds)) is None else _within(share, funds.available)
 
-        return self._ask(ask)
+        return self._ask("planner_share", ask)
 
     def reserve(self, workers: Workers) -> Pico:
-        return self._ask(lambda policy: _within(policy.reserve(self._funds(workers)), self._budget))
+        return self._ask("reserve", lambda policy: _within(policy.reserve(self._funds(workers)), self._budget))
 
     def tasks_affordable(self) -> int:
-        return self._ask(lambda policy: max(1, int(policy.tasks_affordable(self._funds()))))
+        return self._ask("tasks_affordable", lambda policy: max(1, int(policy.tasks_affordable(self._funds()))))
 
     def order(self, tasks: Sequence[TaskState]) -> list[tuple[TaskState, PlannedTask]]:
         """A task that the policy leaves out goes last."""
         by_number = {task.number: (task, self._as_planned(task)) for task in tasks}
         shown = [planned for _, planned in by_number.values()]
-        ranks = self._ask(lambda policy: {task.number: rank for rank, task in enumerate(policy.order(shown))})
+        ranks = self._ask("order", lambda policy: {task.number: rank for rank, task in enumerate(policy.order(shown))})
         graph = {task.number: task.after for task in tasks}
         return [by_number[number] for number in in_dependency_order(graph, lambda each: ranks.get(each, len(tasks)))]
 
     def width(self, workers: Workers) -> int:
-        return self._ask(lambda policy: max(1, int(policy.width(self._funds(workers)))))
+        return self._ask("width", lambda policy: max(1, int(policy.width(self._funds(workers)))))
 
     def shares(self, waiting: Sequence[PlannedTask], room: int, workers: Workers) -> list[Pico]:
         funds = self._funds(workers)
@@ -112,7 +119,7 @@ class Funder:
                 yield (amount := _within(share, left))
                 left -= to_usd(amount)
 
-        return self._ask(lambda policy: list(within_the_money(policy.shares(waiting, room, funds))))
+        return self._ask("shares", lambda policy: list(within_the_money(policy.shares(waiting, room, funds))))
 
     def top_up(self, request: TopUpRequest, workers: Workers) -> Pico | None:
         funds = self._funds(workers)
@@ -120,9 +127,9 @@ class Funder:
         def ask(policy: FundingPolicy) -> Pico | None:
             return None if (amount := policy.top_up(request, funds)) is None else _within(amount, funds.available)
 
-        return self._ask(ask)
+        return self._ask("top_up", ask)
 
-    def _ask(self, question: Callable[[FundingPolicy], T]) -> T:
+    def _ask(self, method: str, question: Callable[[FundingPolicy], T]) -> T:
         with localcontext(_ROUNDING_DOWN):
             try:
                 return question(self._policy)
@@ -130,9 +137,7 @@ class Funder:
                 if type(self._policy) is FundingPolicy:
                     raise
                 name, self._policy = type(self._policy).__name__, _DEFAULT
-                self._run.note(
-                    f"The funding policy {name} raised {type(error).__name__}, so the default one took over."
-                )
+                self._run.note(f"{name}.{method} failed ({error!r:.200}), so the default funding policy took over.")
                 return question(self._policy)
 
     def _as_planned(self, task: TaskState) -> PlannedTask:

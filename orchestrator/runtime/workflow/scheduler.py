@@ -51,6 +51,9 @@ class WorkerScheduler:
         self._workers: dict[int, _Worker] = {}
         """By task number, in the order in which they were funded."""
         self._requests: dict[BranchState, _Request] = {}
+        self._lenders: list[_Worker] = []
+        self._lent: dict[int, Pico] = {}
+        """By task number, what a worker that waits for its inputs has lent to the others."""
         self._changed = asyncio.Event()
         self._skips_optional = False
 
@@ -137,6 +140,8 @@ class WorkerScheduler:
         branch.end_by(self.deadline)
         task.path = branch.path
         self._workers[task.number] = _Worker(task, planned, branch, asyncio.Event())
+        if self._awaits_inputs(task) and not self._funder.envelope.workers:
+            self._lenders.append(self._workers[task.number])
         self._group.create_task(self._work(task, branch))
 
     async def _work(self, task: TaskState, branch: BranchState) -> None:
@@ -147,6 +152,8 @@ class WorkerScheduler:
                     await worker.ended.wait()
                 if other.reason == WAITING:
                     branch.wait_for(None)
+            if repaid := min(self._lent.pop(task.number, 0), self._root.account.available or 0):
+                branch.top_up(repaid)
             outcome = await self._executor.work(branch, task.number, self._task_list.showing(inputs))
             task.reason = outcome.reason
             self.note_ending(outcome.reason)
@@ -180,6 +187,7 @@ class WorkerScheduler:
         standing, has_answered = Workers(len(self._workers), len(asking), is_stalled), False
         for place, (_, planned, branch, _) in enumerate(asking):
             needed, is_urgent, _ = self._requests[branch]
+            self._borrow(needed)
             share, spent = to_usd(branch.account.cap or 0), to_usd(branch.account.spent)
             request = TopUpRequest(
                 task=planned, share=share, spent=spent, needed=to_usd(needed), is_urgent=is_urgent, place=place
@@ -190,6 +198,18 @@ class WorkerScheduler:
                 has_answered = True
         return has_answered
 
+    def _borrow(self, needed: Pico) -> None:
+        """A worker that waits for its inputs lends half of its share, or it could starve the one that it waits for."""
+        while self._lenders and needed > (self._root.account.available or 0) and not self.is_waiting:
+            task, _, branch, _ = self._lenders.pop()
+            if task.number in self._workers and self._awaits_inputs(task):
+                self._lent[task.number] = half = (branch.account.available or 0) // 2
+                branch.account.top_up(-half)
+                branch.save()
+
+    def _awaits_inputs(self, task: TaskState) -> bool:
+        return not self._workers.keys().isdisjoint(task.after)
+
     def _answer(self, worker: BranchState, amount: Pico) -> None:
         if not (granted := self._requests.pop(worker).granted).done():
             if amount:
@@ -199,8 +219,7 @@ class WorkerScheduler:
     def _break_a_stall(self) -> None:
         """If every worker waits for money or for another, none will come. The policy says who gives way, or all do."""
         is_stalled = self._requests and all(
-            worker.branch in self._requests or not self._workers.keys().isdisjoint(worker.task.after)
-            for worker in self._workers.values()
+            worker.branch in self._requests or self._awaits_inputs(worker.task) for worker in self._workers.values()
         )
         if is_stalled and not self._answer_requests(is_stalled=True):
             for branch in list(self._requests):
@@ -214,7 +233,7 @@ class WorkerScheduler:
         for each in skipped:
             each.branch.interrupt(_SKIPPED)
         for each in skipped:
-            if self._workers.keys().isdisjoint(each.task.after):  # else it may be waiting for this very worker
+            if not self._awaits_inputs(each.task):  # else it may be waiting for this very worker
                 await each.ended.wait()
         if amount > (self._root.account.available or 0) or self.is_waiting:
             return False

@@ -1,0 +1,115 @@
+"""Money becomes an answer: one that is whole if it can be, and marked if it can't."""
+
+import random
+import re
+from decimal import Decimal
+
+import pytest
+
+from earmark.agents import Agent
+from earmark.orchestrator import Envelope, Price, RunNotPermitted, Store, Workflow
+from earmark.orchestrator.testing import Rates
+
+MODELS = ["anthropic:simulated", "openai:simulated", "openai-chat:simulated"]
+
+
+@pytest.mark.parametrize(("budget", "tokens"), [("50", 10_000), ("50", 60_000), ("0.50", 7_000), ("2.50", 20_000)])
+@pytest.mark.parametrize("page_tokens", [5_000, 30_000])
+async def test_a_long_report_is_written_whole(serve_sonnet, sonnet, library, budget, tokens, page_tokens):
+    job = library([6] * 4, page_tokens, thinking_tokens=800, answer_tokens=tokens)
+    sim, runtime = await serve_sonnet(job)
+    result = await runtime.run(job.team(sonnet), "Report", budget)
+    assert result.agents[-1].completed and len(result.output) > 4 * tokens and job.facts_in(result.output)
+    assert result.spent == sim.bill <= Decimal(budget)
+
+
+async def test_the_synthesizer_is_told_the_room_that_it_has(serve_sonnet, sonnet, library):
+    job = library([20] * 4, 5_000)
+    sim, runtime = await serve_sonnet(job)
+    await runtime.run(job.team(sonnet), "Report", "0.50")
+    last = sim.exchanges[-1].prompt
+    told = int(re.search(r"\(([\d,]+) tokens", last.task)[1].replace(",", ""))
+    assert 0.9 * last.max_tokens <= told <= last.max_tokens
+
+
+async def test_a_cut_off_answer_is_continued_and_not_bought_again(serve, model, library):
+    job = library([1], answer_tokens=5_000)
+    sim, runtime = await serve(job)
+    result = await runtime.run(Agent(model, max_tokens=2_000), "Task: report", "1")
+    assert result.output == "".join(f"w{number:06} " for number in range(2_500)) + "Found:"
+    assert [each.output_tokens for each in sim.exchanges] == [2_000, 2_000, 1_002] and result.spent == sim.bill
+
+
+async def test_an_answer_that_no_money_can_finish_is_returned_as_cut_off(serve_sonnet, sonnet, library):
+    job = library([1] * 2, answer_tokens=60_000)
+    sim, runtime = await serve_sonnet(job)
+    result = await runtime.run(job.team(sonnet), "Report", "0.50")
+    assert (result.status, result.agents[-1].completed) == ("partial", False)
+    assert result.output.startswith("w000000") and result.output.endswith("cut off by the output limit]")
+    assert Decimal("0.45") < sim.bill == result.spent <= Decimal("0.50")
+
+
+@pytest.mark.parametrize("thinking_tokens", [0, 2_500])
+async def test_resuming_with_more_room_finishes_the_answer(serve_sonnet, sonnet, library, thinking_tokens):
+    job = library([2] * 2, answer_tokens=10_000, thinking_tokens=thinking_tokens)
+    sim, runtime = await serve_sonnet(job, store=Store(":memory:"))
+    team = job.team(sonnet)
+
+    def run(max_tokens):
+        synthesizer = team.synthesizer.replace(max_tokens=max_tokens)
+        return runtime.run(Workflow(team.planner, [*team.workers.values()], synthesizer), "Report", "50", run_id="r")
+
+    assert (await run(2_000)).status != "complete"
+    result = await run(16_000)
+    assert (result.status, len(job.facts_in(result.output)), len(job.pages_read)) == ("complete", 4, 4)
+    assert result.output.count("w000000") == 1 and result.spent == sim.bill
+
+
+async def test_resuming_with_more_money_finishes_the_answer(serve_sonnet, sonnet, library):
+    job = library([1] * 2, answer_tokens=60_000)
+    sim, runtime = await serve_sonnet(job, store=Store(":memory:"))
+    short, whole = [await runtime.run(job.team(sonnet), "Report", usd, run_id="r") for usd in ("0.50", "1.50")]
+    assert (short.status, whole.status, len(job.facts_in(whole.output))) == ("partial", "complete", 2)
+    assert whole.spent == sim.bill
+
+
+@pytest.mark.parametrize("thinking_tokens", [0, 1_500])
+@pytest.mark.parametrize("page_tokens", [5_000, 30_000])
+async def test_the_budget_that_a_refusal_advises_gives_pages_and_a_report(
+    serve_sonnet, sonnet, library, thinking_tokens, page_tokens
+):
+    job = library([6] * 4, page_tokens, thinking_tokens, answer_tokens=2_000)
+    _, runtime = await serve_sonnet(job)
+    with pytest.raises(RunNotPermitted) as refused:
+        await runtime.run(job.team(sonnet), "Report", "0.05")
+    result = await runtime.run(job.team(sonnet), "Report", re.search(r"about (\$[\d.]+\d)", str(refused.value))[1])
+    assert result.agents[-1].completed and job.facts_in(result.output)
+
+
+@pytest.mark.parametrize("seed", range(24))
+async def test_any_budget_that_is_accepted_gives_an_answer(serve, library, seed):
+    chance, model = random.Random(seed), MODELS[seed % 3]
+    rate = Decimal(chance.choice(["0.10", "0.25", "1", "3", "15"]))
+    output = rate * chance.choice([2, 4, 5, 8])
+    price = Price(rate, output, cache_read=rate / 10, cache_write=rate * Decimal("1.25"))
+    job = library(
+        [chance.randint(1, 6) for _ in range(chance.choice([1, 3, 12]))],
+        page_tokens=chance.choice([200, 5_000, 30_000]),
+        thinking_tokens=chance.choice([0, 0, 600, 1_500]),
+        briefing_tokens=chance.choice([0, 0, 8_000]),
+        answer_tokens=chance.choice([0, 1_000, 6_000]),
+    )
+    sim, runtime = await serve(job, sim={"caching": True, "rates": Rates(rate, output)}, prices={model: price})
+    budget, advised = output / 500, None
+    while True:  # up to the smallest budget that is accepted
+        try:
+            smallest = await runtime.run(job.team(model), "Report", budget := budget * Decimal("1.1"))
+            break
+        except RunNotPermitted as refused:
+            advised = re.search(r"about (\$[\d.]+\d)", str(refused))[1]
+            budget = round(budget, 6)
+    larger = round(budget * Decimal(chance.uniform(1, 8)), 6)
+    results = [smallest, *[await runtime.run(job.team(model), "Report", Envelope(usd)) for usd in (larger, advised)]]
+    assert [bool(result.output) and result.spent <= result.budget for result in results] == [True] * 3
+    assert job.facts_in(results[-1].output) and results[-1].agents[-1].completed
+    assert sum(result.spent for result in results) == sim.bill and not sim.rejections
