@@ -159,7 +159,7 @@ class FundingPolicy:
             return share if share < funds.available or not share else None
         is_worth_it = funds.available - estimates.least_plan >= 2 * worker  # a plan for a single worker is not
         # More money buys a longer plan. Nobody waits for the share, since what is left of it comes back at once.
-        wanted = estimates.usual_plan * max(_TWO_PLANS, min(16, _how_many(funds.available / 5, estimates.usual_plan)))
+        wanted = min(16 * estimates.usual_plan, max(_TWO_PLANS * estimates.usual_plan, funds.available / 5))
         return min(wanted, funds.available - 2 * worker) if is_worth_it else None
 
     def tasks_affordable(self, funds: Funds) -> int:

@@ -33,6 +33,7 @@ _SUBSCRIPTION = ("plan_price", "margin", "runs")
 @click.option("--planner", metavar="USD", help="The planner's share.")
 @click.option("--reserve", metavar="USD", help="What is kept for synthesis.")
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="How many equal shares the workers get.")
+@click.option("--rebalance/--no-rebalance", default=None, help="As for `earmark run`. On without --workers.")
 @click.option("--model", metavar="API:NAME", help="anthropic:NAME, openai:NAME or openai-chat:NAME.")
 @click.option("--price", metavar="IN/OUT", help="Dollars per million tokens, like 3/15.")
 @click.option("--cache-read", metavar="USD", help="The price of cached input. It goes with --price.")
@@ -47,7 +48,7 @@ def command(json_output: bool, min_calls: int | None, **given: Any) -> None:
     """Show how a budget is split and how many calls each share buys. It needs no key and no network."""
     with explained():
         total, origin = _total(given)
-        envelope = Envelope(total, **{name: given[name] for name in ("planner", "reserve", "workers")})
+        envelope = Envelope(total, **{name: given[name] for name in ("planner", "reserve", "workers", "rebalance")})
         model, prices = _model(given)
         limit = given["max_tokens"]
         plan = asyncio.run(

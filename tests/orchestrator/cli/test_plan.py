@@ -31,6 +31,11 @@ def test_a_plain_budget_shows_what_workers_start_with_and_what_they_have_in_all(
     assert re.search(r"told that the money pays for \d+ tasks", outcome.stdout)
 
 
+def test_shares_that_are_fixed_must_each_pay_for_the_calls(earmark):
+    arguments = ["plan", "--budget", "2.50", "--price", "3/15", "--min-calls", 12]
+    assert [earmark(*arguments, *more).exit_code for more in ([], ["--no-rebalance"])] == [0, 1]
+
+
 def test_a_budget_is_derived_from_a_subscription(earmark):
     arguments = ["plan", "--plan-price", "199", "--margin", "75%", "--runs", 40, "--price", "3/15"]
     assert "50.1% if every run spent its whole budget" in earmark(*arguments).stdout
