@@ -3,13 +3,13 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Generic, Self, Unpack
+from typing import Any, Generic, Self, Unpack, overload
 
-from typing_extensions import TypedDict
+from typing_extensions import TypedDict, TypeForm
 
 from earmark.agents import findings
 from earmark.agents.callbacks import resolved
-from earmark.agents.context import Context
+from earmark.agents.context import Context, DepsT
 from earmark.agents.continuation import CONTINUE, can_be_continued
 from earmark.agents.delegation import delegate
 from earmark.agents.errors import InvalidOutput, SetupError, Stopped
@@ -59,7 +59,7 @@ class AgentOptions(TypedDict, total=False):
     guards: Sequence[AnyGuard]
 
 
-class Agent(Generic[OutputT]):
+class Agent(Generic[OutputT, DepsT]):
     """Configuration only, so one agent serves any number of runs at once. It is fixed at its first run."""
 
     role = "agent"
@@ -71,7 +71,9 @@ class Agent(Generic[OutputT]):
     tools: Sequence[Tool | Callable[..., object]] = ()
     handoffs: Sequence["Agent[Any]"] = ()
     """Agents that it may hand the conversation over to, with what is left of its share."""
-    output_type: type[OutputT] = str  # type: ignore[assignment]
+    output_type: TypeForm[OutputT] = str  # type: ignore[assignment]
+    deps_type: TypeForm[DepsT] | None = None
+    """What its tools need as `context.deps`. A type checker then refuses a run with other deps, or with none."""
     max_tokens: int | None = None
     """The output limit of each call, thinking included. By default it follows from the money and the model."""
     min_tokens: int | None = None
@@ -106,8 +108,31 @@ class Agent(Generic[OutputT]):
     _helpers: Sequence["Agent[Any]"] = ()
     """Agents that its `work` runs by itself."""
 
+    @overload  # mypy reads `A | B` as a type only where the parameter is a TypeForm and nothing else
     def __init__(
-        self, model: Model, *, output_type: type[OutputT] | None = None, **options: Unpack[AgentOptions]
+        self,
+        model: Model,
+        *,
+        output_type: TypeForm[OutputT] = ...,
+        deps_type: TypeForm[DepsT] = ...,
+        **options: Unpack[AgentOptions],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        model: Model,
+        *,
+        output_type: type[OutputT] | None,
+        deps_type: TypeForm[DepsT] | None = None,
+        **options: Unpack[AgentOptions],
+    ) -> None: ...
+    def __init__(
+        self,
+        model: Model,
+        *,
+        output_type: TypeForm[OutputT] | None = None,
+        deps_type: TypeForm[DepsT] | None = None,
+        **options: Unpack[AgentOptions],
     ) -> None:
         self.model = model
         if unknown := options.keys() - AgentOptions.__optional_keys__:
@@ -117,17 +142,21 @@ class Agent(Generic[OutputT]):
         vars(self).update(options)
         if output_type is not None:
             self.output_type = output_type
+        if deps_type is not None:
+            self.deps_type = deps_type
         self.name = self.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
 
-    def system_prompt(self, context: Context[Any]) -> str | Any:
+    def system_prompt(self, context: Context[DepsT]) -> str | Any:
         """Override, sync or async, to build the instructions from the context. A run may call it more than once."""
         return self.instructions  # `| Any` admits an async override, and still lets a sync one extend this text
 
-    def choose_tools(self, tools: Sequence[Tool], context: Context[Any]) -> Iterable[Tool] | Awaitable[Iterable[Tool]]:
+    def choose_tools(
+        self, tools: Sequence[Tool], context: Context[DepsT]
+    ) -> Iterable[Tool] | Awaitable[Iterable[Tool]]:
         """Override, sync or async, to say which tools the next step has. `tools` are its own, handoffs included."""
         return tools
 
-    def check(self, output: OutputT, context: Context[Any]) -> object:
+    def check(self, output: OutputT, context: Context[DepsT]) -> object:
         """Override, sync or async, to raise ValueError for an answer that should go back to the model."""
         return None
 
@@ -139,7 +168,7 @@ class Agent(Generic[OutputT]):
         """This agent as another's tool. Each call takes a share of `usd` from the caller; see `Context.spawn`."""
         return delegate(self, self.description, usd)
 
-    def find(self, name: str) -> "Agent[OutputT]":
+    def find(self, name: str) -> "Agent[OutputT, DepsT]":
         """This agent, or one that it can come to hand over to. It takes a stored `last_agent_name`."""
         agents = self._prepared.successors()
         if name not in agents:

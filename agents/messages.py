@@ -6,7 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeAlias
+
+from typing_extensions import TypeVar
+
+ParsedT = TypeVar("ParsedT", default=Any)
 
 MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 MAX_ATTACHMENT_BYTES = 32 * 2**20
@@ -110,7 +114,7 @@ class Opaque(NamedTuple):
 
 
 @dataclass(slots=True)
-class Reply:
+class Reply(Generic[ParsedT]):
     text: str
     tool_calls: tuple[ToolCall, ...] = ()
     finish: Literal["complete", "cut_off", "declined", "paused"] = "complete"
@@ -120,7 +124,7 @@ class Reply:
     """None when the provider did not say; the call was then charged its hold."""
     cost: Decimal = Decimal(0)
     """What was charged to get it, failed attempts included."""
-    output: Any = None
+    output: ParsedT = None  # type: ignore[assignment]
     """The parsed value, when a direct call named an `output_type`."""
     items: Sequence[dict[str, Any]] = field(default=(), repr=False)
     """The reply as the provider sent it, so that thinking and reasoning can be replayed unchanged."""

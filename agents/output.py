@@ -7,7 +7,7 @@ from typing import Any, Generic
 import orjson
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json
-from typing_extensions import TypedDict
+from typing_extensions import TypedDict, TypeForm
 
 from earmark.agents.callbacks import FAULTS
 from earmark.agents.errors import SetupError
@@ -24,7 +24,7 @@ _FENCE = re.compile(r"^[ \t]*```.*$|```[A-Za-z]*[ \t\r]*$", re.MULTILINE)
 class Output(Generic[OutputT]):
     """An output type's schema and parser."""
 
-    def __init__(self, kind: type[OutputT], adjust: Callable[[dict[str, Any]], None] | None = None) -> None:
+    def __init__(self, kind: TypeForm[OutputT], adjust: Callable[[dict[str, Any]], None] | None = None) -> None:
         """`adjust` edits the schema to leave just the fields that the model is to fill in."""
         self.needs_showing = adjust is None
         """A plan is explained by its prompt, and the smallest models copy a schema's descriptions into theirs."""

@@ -41,6 +41,11 @@ class PreparedAgent(Generic[OutputT]):
         self._agent, self._settings = agent, _settings(agent, self.toolbox, output)
         self.chooses_tools = agent._chooses_tools
 
+    def check_deps(self, deps: object) -> None:
+        kind: object = self._agent.deps_type
+        if deps is None and isinstance(kind, type) and kind not in (object, type(None), Any):
+            raise SetupError(f"{self._agent.name} needs a {kind.__name__}; give the run one as deps=.")
+
     async def settings(self, context: Context[Any]) -> Settings:
         return self._with_instructions(await resolved(self._agent.system_prompt(context)))
 

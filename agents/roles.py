@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Unpack
 
+from typing_extensions import TypeForm
+
 from earmark.agents.agent import Agent, AgentOptions
-from earmark.agents.context import Context
+from earmark.agents.context import Context, DepsT
 from earmark.agents.host import Model
 from earmark.agents.messages import Message, Reply
 from earmark.agents.output import Output
@@ -18,7 +20,7 @@ WORKFLOW = "workflow"
 """The role of a branch on which a whole workflow runs."""
 
 
-class Planner(Agent[Plan]):
+class Planner(Agent[Plan, DepsT]):
     """Splits a task into tasks for workers."""
 
     role = PLANNER
@@ -39,9 +41,10 @@ class Planner(Agent[Plan]):
         *,
         graph: bool | None = None,
         output_type: type[Plan] | None = None,
+        deps_type: TypeForm[DepsT] | None = None,
         **options: Unpack[AgentOptions],
     ) -> None:
-        super().__init__(model, output_type=output_type, **options)
+        super().__init__(model, output_type=output_type, deps_type=deps_type, **options)
         self.graph = self.graph if graph is None else graph
 
     def brief(self, task: str, affordable: int) -> str:
@@ -80,7 +83,7 @@ class Planner(Agent[Plan]):
             del fields["after"], fields["weight"]
 
 
-class Worker(Agent[OutputT]):
+class Worker(Agent[OutputT, DepsT]):
     """Does one task of a plan."""
 
     role = WORKER
@@ -96,7 +99,7 @@ class Worker(Agent[OutputT]):
         return "\n\n".join([f"The team's goal: {goal}", *inputs, f"Your task: {task}"])
 
 
-class Synthesizer(Agent[OutputT]):
+class Synthesizer(Agent[OutputT, DepsT]):
     """Writes the answer from what the workers found."""
 
     role = SYNTHESIZER

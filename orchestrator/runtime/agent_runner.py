@@ -104,6 +104,7 @@ async def full_settings_of(state: BranchState, agent: Agent[Any]) -> Settings:
 def check_models(state: BranchState, agent: Agent[Any]) -> None:
     """Raise now if any model that the agent could come to use has no key or no price, or conflicts with it."""
     for member in prepared(agent).team():
+        member.check_deps(state.deps)
         settings = member.settings_at_once(Context(BranchHost(state)))
         for model in (settings.model, *settings.fallbacks):
             if unpriced := (route := state.settings.routes[model]).unpriced:

@@ -7,6 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal, TypeVar, Unpack, overload
 from weakref import WeakValueDictionary
 
+from typing_extensions import TypeForm
+
 from earmark.agents.agent import Agent
 from earmark.agents.callbacks import functions
 from earmark.agents.host import Model
@@ -113,8 +115,20 @@ class Branch:
         finally:
             await child.close()
 
+    @overload
     async def call(
-        self, model: Model, prompt: str, *, output_type: type[T] | None = None, **options: Unpack[CallOptions]
+        self, model: Model, prompt: str, *, output_type: None = None, **options: Unpack[CallOptions]
+    ) -> Reply: ...
+    @overload
+    async def call(
+        self, model: Model, prompt: str, *, output_type: TypeForm[T], **options: Unpack[CallOptions]
+    ) -> Reply[T]: ...
+    @overload
+    async def call(
+        self, model: Model, prompt: str, *, output_type: type[T] | None, **options: Unpack[CallOptions]
+    ) -> Reply[T | None]: ...
+    async def call(
+        self, model: Model, prompt: str, *, output_type: TypeForm[T] | None = None, **options: Unpack[CallOptions]
     ) -> Reply:
         """One guarded, metered call, with its retries. With `output_type`, `reply.output` is the parsed answer."""
         return await direct_calls.call(self._state, model, prompt, output_type, options)

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from decimal import Decimal
 from typing import Any
 
-from typing_extensions import TypedDict
+from typing_extensions import TypedDict, TypeForm
 
 from earmark.agents.agent import DEFAULT_TOKENS, Agent, prepared
 from earmark.agents.context import Context
@@ -45,7 +45,7 @@ class CallOptions(TypedDict, total=False):
 
 
 async def call(
-    state: BranchState, model: Model, prompt: str, output_type: type[Any] | None, options: CallOptions
+    state: BranchState, model: Model, prompt: str, output_type: TypeForm[Any] | None, options: CallOptions
 ) -> Reply:
     agent, messages = _as_agent(state, model, prompt, output_type, options)
     with nullcontext() if state.deadline is None else state.interruptible():
@@ -63,7 +63,7 @@ def stream(state: BranchState, model: Model, prompt: str, options: CallOptions) 
 
 
 def _as_agent(
-    state: BranchState, model: Model, prompt: str, output_type: type[Any] | None, options: CallOptions
+    state: BranchState, model: Model, prompt: str, output_type: TypeForm[Any] | None, options: CallOptions
 ) -> tuple[Agent[Any], list[Message]]:
     settings: dict[str, Any] = dict(options)
     messages = opening_messages(prompt, settings.pop("history", ()), settings.pop("attachments", ()))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic
 
 from earmark.agents.agent import Agent
+from earmark.agents.context import DepsT
 from earmark.agents.errors import SetupError
 from earmark.agents.result import OutputT
 from earmark.agents.roles import Planner, Synthesizer, Worker
@@ -12,7 +13,7 @@ from earmark.guards.amounts import Amount
 from earmark.orchestrator.funding import FundingPolicy
 
 
-class Workflow(Generic[OutputT]):
+class Workflow(Generic[OutputT, DepsT]):
     """Plan, work in parallel, then synthesize. It holds configuration only, so it serves any number of runs.
 
     Args:
@@ -26,7 +27,7 @@ class Workflow(Generic[OutputT]):
     def __init__(
         self,
         planner: Planner,
-        workers: Worker[Any] | Sequence[Worker[Any]],
+        workers: Worker[Any, DepsT] | Sequence[Worker[Any, DepsT]],
         synthesizer: Synthesizer[OutputT],
         *,
         rounds: int = 1,
