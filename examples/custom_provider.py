@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from typing import Any
 
 from earmark.agents import Agent
 from earmark.orchestrator import Price, Provider, RateLimit, Runtime
@@ -11,11 +12,11 @@ from earmark.orchestrator.testing import Rates, Simulator
 class Acme(Provider):
     """It rejects `reasoning_effort`, and its models leave their thinking in the answer."""
 
-    def edit_request(self, fields):
+    def edit_request(self, fields: dict[str, Any]) -> dict[str, Any]:
         fields.pop("reasoning_effort", None)
         return fields
 
-    def edit_reply(self, body):
+    def edit_reply(self, body: dict[str, Any]) -> dict[str, Any]:
         message = body["choices"][0]["message"]
         message["content"] = re.sub(r"(?s)^<think>.*?</think>\s*", "", message.get("content") or "")
         return body

@@ -5,22 +5,22 @@ from decimal import Decimal
 from scripts import simulated
 
 from earmark.agents import Agent
-from earmark.orchestrator import CallRefused, CallReservation, CallSettlement, Runtime
+from earmark.orchestrator import Branch, CallRefused, CallReservation, CallSettlement, Runtime
 from earmark.orchestrator.testing import Say
 
 
 class Credit:
     """It holds the worst case, as the ledger does, so that concurrent runs can't overdraw a tenant together."""
 
-    def __init__(self, balances: dict[str, Decimal]) -> None:
+    def __init__(self, balances: dict[str | None, Decimal]) -> None:
         self.balances = balances
 
-    async def reserving(self, reservation: CallReservation, run) -> None:
+    async def reserving(self, reservation: CallReservation, run: Branch) -> None:
         if reservation.worst_case > self.balances[reservation.tenant]:
             raise CallRefused("org_budget_exhausted", f"{reservation.tenant} is out of credit.")
         self.balances[reservation.tenant] -= reservation.worst_case
 
-    async def settled(self, settlement: CallSettlement, run) -> None:
+    async def settled(self, settlement: CallSettlement, run: Branch) -> None:
         self.balances[settlement.tenant] += settlement.worst_case - settlement.charge
 
 

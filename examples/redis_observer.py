@@ -10,7 +10,7 @@ from redis.asyncio import Redis
 from scripts import simulated
 
 from earmark.agents import Agent
-from earmark.orchestrator import CallReservation, CallSettlement, Runtime
+from earmark.orchestrator import Branch, CallReservation, CallSettlement, Runtime
 
 NANO = 10**9
 # A call has one row, and its tenant's total is the sum of the rows. A row only moves forward, so repeats do nothing.
@@ -36,15 +36,15 @@ class RedisMirror:
     def __init__(self, redis: Redis, prefix: str = "earmark") -> None:
         self.redis, self.prefix = redis, prefix
 
-    async def reserving(self, reservation: CallReservation, run) -> None:
+    async def reserving(self, reservation: CallReservation, run: Branch) -> None:
         await self._write(reservation, reservation.worst_case, "held")
 
-    async def settled(self, settlement: CallSettlement, run) -> None:
+    async def settled(self, settlement: CallSettlement, run: Branch) -> None:
         await self._write(settlement, settlement.charge, "settled")
 
     async def sweep(self, older_than_s: float = 900) -> int:
         """Close the rows of processes that died. The provider may have billed them, so their worst case stands."""
-        return await self.redis.eval(SWEEP, 1, f"{self.prefix}:open", time.time() - older_than_s)
+        return int(await self.redis.eval(SWEEP, 1, f"{self.prefix}:open", time.time() - older_than_s))
 
     async def total(self, tenant: str) -> Decimal:
         return Decimal(int(await self.redis.get(f"{self.prefix}:tenant:{tenant}") or 0)) / NANO

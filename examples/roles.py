@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 from scripts import research, simulated
 
-from earmark.agents import Planner, Synthesizer, Worker
+from earmark.agents import Context, Planner, Synthesizer, Worker
 from earmark.orchestrator import Envelope, Runtime, Workflow
 
 ARCHIVE = {"efficiency": "It gives 2.1 units of heat per unit of power.", "price": "It costs $9,000 installed."}
@@ -33,7 +33,7 @@ class Researcher(Worker):
 class Adviser(Synthesizer[Verdict]):
     output_type = Verdict
 
-    def check(self, output: Verdict, context) -> None:
+    def check(self, output: Verdict, context: Context) -> None:
         if not output.reasons:
             raise ValueError("Give at least one reason.")
 

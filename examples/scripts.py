@@ -2,15 +2,15 @@
 
 import re
 
-from earmark.orchestrator.testing import Prompt, Say, ScriptedModel, use
+from earmark.orchestrator.testing import Move, Prompt, Say, Script, ScriptedModel, use
 
 
-def simulated(script) -> ScriptedModel:
+def simulated(script: Script) -> ScriptedModel:
     print("SIMULATED: the replies are scripted and no money is spent.\n")
     return ScriptedModel(script)
 
 
-def research(prompt: Prompt):
+def research(prompt: Prompt) -> Move:
     if prompt.task.startswith("Plan this task"):
         return {"tasks": ["Find the efficiency", "Find the price"]}
     if prompt.tools:
@@ -18,7 +18,7 @@ def research(prompt: Prompt):
     return {"buy": True, "reasons": [line for line in prompt.text.splitlines() if line.startswith("[archive]")]}
 
 
-CODING = [
+CODING: list[Move] = [
     use("run_tests"),
     use("read", name="stats.py"),
     use("edit", name="stats.py", old="return values[", new="return sorted(values)["),
@@ -27,7 +27,7 @@ CODING = [
 ]
 
 
-def support(prompt: Prompt):
+def support(prompt: Prompt) -> Move:
     last = prompt.lines[-1]
     if last.role == "tool":
         return f"Here is where things stand: {last.text.splitlines()[-1]}"
@@ -36,7 +36,7 @@ def support(prompt: Prompt):
     return Say("Let me look.", tool_calls=[("look_up", {"order": "A17"})])
 
 
-def uneven_reading(prompt: Prompt):
+def uneven_reading(prompt: Prompt) -> Move:
     if prompt.schema:
         return {"tasks": ["Read 2 pages", "Read 3 pages", {"task": "Read 90 pages", "weight": 5}]}
     if "read" in prompt.tools and "Your task" in prompt.task:

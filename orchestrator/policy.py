@@ -32,6 +32,11 @@ class Shortfall:
     tried: Sequence[str]
     """The kinds of adaptation that this agent has had so far."""
 
+    @property
+    def id(self) -> str:
+        """Tells it from all else that its run waits for, as an approval's id does."""
+        return f"shortfall_{self.agent}"
+
 
 @dataclass(frozen=True, slots=True)
 class Summarize:

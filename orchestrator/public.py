@@ -9,7 +9,7 @@ from earmark.orchestrator.ledger import CallReservation, CallSettlement
 from earmark.orchestrator.providers.failures import CallFailed
 from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.throttle import RateLimit
-from earmark.orchestrator.providers.transport import InProcessModel, ModelRequest, ModelResponse, StreamChunk
+from earmark.orchestrator.providers.transport import ChunkSink, InProcessModel, ModelRequest, ModelResponse, StreamChunk
 from earmark.orchestrator.runtime.branch import Branch
 from earmark.orchestrator.runtime.embedding import Embeddings
 from earmark.orchestrator.runtime.observer import CallCostObserver, CallRefused, ObserverError
@@ -30,6 +30,7 @@ __all__ = [
     "CallRefused",
     "CallReservation",
     "CallSettlement",
+    "ChunkSink",
     "Credit",
     "Embeddings",
     "Envelope",

@@ -119,7 +119,8 @@ class Runtime:
         self._routes = Routes(providers, clients=clients, prices=prices, rate_limits=rate_limits)
         self._limits, self._logger = limits or Limits(), logger
         self._observer, self._policy, self._approver = observer, policy, approver
-        self.store = store if store is None or isinstance(store, Store) else Store(store)
+        self.store: Store | Any = store if store is None or isinstance(store, Store) else Store(store)
+        """None without one. The type spares a program that gave a store from checking for that."""
         self._chains: dict[Named, Chain] = {}
 
     async def __aenter__(self) -> Self:

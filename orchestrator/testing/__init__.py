@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from earmark.orchestrator.testing.script import Fault, Prompt, Say, use
+from earmark.orchestrator.testing.script import Fault, Move, Prompt, Say, Script, use
 from earmark.orchestrator.testing.scripted import ScriptedModel
 
 if TYPE_CHECKING:
@@ -17,4 +17,16 @@ else:
         return getattr(importlib.import_module(f"{__name__}.simulator"), name)
 
 
-__all__ = ["BillingReports", "Exchange", "Fault", "Prompt", "Rates", "Say", "ScriptedModel", "Simulator", "use"]
+__all__ = [
+    "BillingReports",
+    "Exchange",
+    "Fault",
+    "Move",
+    "Prompt",
+    "Rates",
+    "Say",
+    "Script",
+    "ScriptedModel",
+    "Simulator",
+    "use",
+]

@@ -106,3 +106,16 @@ async def test_every_role_of_a_workflow_has_a_typed_output_with_repairs():
 async def test_a_type_with_no_schema_fails_before_any_call():
     with pytest.raises(SetupError, match="has no JSON schema"):
         await Runtime().run(Agent(ScriptedModel(), output_type=ScriptedModel), "Go.", "1")
+
+
+async def test_a_union_is_read_as_the_member_that_fits_and_restored_as_it(serve, model):
+    class Price(BaseModel):
+        usd: int
+
+    class Doubt(BaseModel):
+        ask: str
+
+    simulator, runtime = await serve([{"value": {"ask": "How large?"}}], store=":memory:")
+    for _ in range(2):
+        result = await runtime.run(Agent(model, output_type=Price | Doubt), "Quote.", "1", run_id="r")
+        assert result.output == Doubt(ask="How large?") and not simulator.rejections
