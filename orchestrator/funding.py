@@ -131,10 +131,11 @@ class FundingPolicy:
         least = estimates.least_answer + reports * estimates.report_char
         if not estimates.answer_token:
             return least
-        # An answer of the usual length, or one as long as the reports, unless that would starve the work behind it.
+        # An answer of the usual length, unless that would starve the work, or a longer one if that costs little.
         affordable = int(funds.budget / estimates.answer_token)
         usual = min(DEFAULT_TOKENS, max(affordable // 5, min(DEFAULT_TOKENS // 2, affordable // 2)))
-        tokens = max(usual, min(reports // _CHARS_A_TOKEN, affordable // 25)) + (funds.thinking_tokens or 0)
+        longer = max(min(2 * DEFAULT_TOKENS, affordable // 20), min(reports // _CHARS_A_TOKEN, affordable // 25))
+        tokens = max(usual, longer) + (funds.thinking_tokens or 0)
         wanted = (min(tokens, estimates.most_answer_tokens) - estimates.least_answer_tokens) * estimates.answer_token
         # The last worker returns what it doesn't use of its last hold, so that need not be kept twice.
         returned = worker.first_call / 2

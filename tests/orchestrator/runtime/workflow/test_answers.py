@@ -23,6 +23,17 @@ async def test_a_long_report_is_written_whole(serve_sonnet, sonnet, library, bud
     assert result.spent == sim.bill <= Decimal(budget)
 
 
+@pytest.mark.parametrize(("budget", "tokens"), [("0.50", 7_000), ("2.50", 10_000)])
+async def test_work_that_could_use_all_the_money_leaves_room_for_the_report(
+    serve_sonnet, sonnet, library, budget, tokens
+):
+    job = library([40] * 8, 5_000, thinking_tokens=800, answer_tokens=tokens)
+    sim, runtime = await serve_sonnet(job)
+    result = await runtime.run(job.team(sonnet), "Report", budget)
+    assert result.agents[-1].completed and job.facts_in(result.output) == sorted(job.pages_read)
+    assert Decimal("0.85") * Decimal(budget) < sim.bill == result.spent
+
+
 async def test_the_synthesizer_is_told_the_room_that_it_has(serve_sonnet, sonnet, library):
     job = library([20] * 4, 5_000)
     sim, runtime = await serve_sonnet(job)
