@@ -48,15 +48,16 @@ def reported_total(exchange: Json) -> int:
 
 
 def route_to(exchange: Json) -> Route:
-    """On loopback, with the request fields that the recorded host is known to take."""
+    """On loopback, with the request fields and tiers that the recorded host is known to take."""
     model = model_of(exchange["request"])
-    known = (each for each in BUILT_IN.values() if urlsplit(each.default_url or "").hostname == exchange["host"])
+    known = [each for each in BUILT_IN.values() if urlsplit(each.default_url or "").hostname == exchange["host"]]
     host = Provider(
         prefix="host",
         wire_format=exchange["api"],
         url="http://127.0.0.1:9",
         prices={model: Price("1", "1", context_window=1_000_000)},
-        free_fields=next((each.free_fields for each in known), ()),
+        free_fields=known[0].free_fields if known else (),
+        same_price_tiers=known[0].same_price_tiers if known else (),
     )
     return Routes([host])[f"host:{model}"]
 

@@ -41,7 +41,9 @@ class Limits(BaseModel):
     max_idle_steps: int = Field(default=12, ge=2)
     """Steps in a row without progress."""
     call_timeout_s: PositiveFloat = 600
-    """The longest that one attempt may take."""
+    """The longest that one attempt may take. Unless it is set, a high output limit gets a second for each 20 tokens."""
+    silence_timeout_s: PositiveFloat = 600
+    """The longest that a provider's stream may send nothing. Unless it is set, it is `call_timeout_s`."""
     observer_timeout_s: PositiveFloat = 60
     """The longest that a call waits for each method of the observer."""
     stream_idle_s: PositiveFloat = 60

@@ -54,6 +54,8 @@ class Estimates:
     """What each character of the workers' reports adds to the synthesizer's hold."""
     width: int
     """How many workers the providers' rate limits can keep busy."""
+    holds_whole_window: bool = False
+    """Whether a role's model reasons past its output limit with no ceiling, so a call holds a context window."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -24,6 +24,10 @@ _OTHER_UNITS = re.compile(
     "search|sonar|multi-agent|audio|realtime|transcribe|tts|voxtral|image|live|whisper|moderation|^ft:"
 )
 """Models that also bill for something other than one pass over text tokens. `search` covers deep research too."""
+_PEAK_ON_WEEKDAYS = re.compile("deepseek-(flash|v4)")
+"""The list can't say so. Their weekends have the off-peak price, which is the one at midnight."""
+_CHEAPEST_BAND_ONLY = {"zhipuai": re.compile(r"glm-(4\.[5-9]|[5-9])(?!.*flash)")}
+"""These cost more for longer prompts or replies, which the list leaves out."""
 _KEYS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
 _UNDERSTOOD = {*_KEYS, "web_searches_kcount", "storage_searches_kcount", "input_audio_mtok", "cache_audio_read_mtok"}
 """A newer list may bill for something else, which a hold would leave out. File search and audio need a ceiling."""
@@ -67,6 +71,8 @@ def _look_up(listing: PriceList, host: str, name: str, day: date) -> Tariff | No
     found = next((each for each in listing.models[host] if each.is_match(name)), None)
     if found is None or {found.id.lower(), *_aliases(found.match)}.isdisjoint(_without_versions(name)):
         return None
+    if host in _CHEAPEST_BAND_ONLY and _CHEAPEST_BAND_ONLY[host].match(name):
+        raise Unlisted("is listed only at its price for short calls")
     return tariff_of(found, day, listing.source)
 
 
@@ -85,7 +91,8 @@ def tariff_of(model: "ModelInfo", day: date, source: str) -> Tariff:
     tariffs = [tariff for _, tariff in hours]
     if all(tariff == tariffs[0] for tariff in tariffs):
         return tariffs[0]
-    return replace(_highest(tariffs), hours=tuple(hours))
+    weekend = tariffs[0] if _PEAK_ON_WEEKDAYS.match(model.id) else None
+    return replace(_highest(tariffs), hours=tuple(hours), weekend=weekend)
 
 
 def _changes(model: "ModelInfo") -> list[int]:

@@ -1,8 +1,10 @@
 """What a model's tokens cost."""
 
 from bisect import bisect_right
+from calendar import SATURDAY
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from time import gmtime
 from typing import NamedTuple
 
 from earmark.agents.errors import SetupError
@@ -62,6 +64,8 @@ class Tariff:
     context_window: int | None = None
     hours: Sequence[tuple[int, "Tariff"]] = ()
     """If prices change during the day, the tariff from each second of it on, in UTC. `tiers` has the highest."""
+    weekend: "Tariff | None" = None
+    """The tariff for all of Saturday and Sunday, in UTC, if `hours` is only for weekdays."""
 
     def rates(self, tier: str | None, input_tokens: int) -> Rates:
         """A prompt that crosses a threshold reprices the whole request, output included."""
@@ -75,6 +79,8 @@ class Tariff:
         """The tariff of a call between two Unix times. One that spans a change of price has the highest."""
         if not self.hours or start // DAY_S != end // DAY_S:
             return self
+        if self.weekend and gmtime(start).tm_wday >= SATURDAY:
+            return self.weekend
         first, last = (bisect_right(self.hours, time % DAY_S, key=lambda each: each[0]) for time in (start, end))
         return self.hours[first - 1][1] if first == last else self
 
@@ -85,7 +91,7 @@ class Tariff:
             tier: [(above, rates.surcharged(surcharge)) for above, rates in bands] for tier, bands in self.tiers.items()
         }
         hours = tuple([(start, each.surcharged(surcharge)) for start, each in self.hours])
-        return replace(self, tiers=tiers, hours=hours)
+        return replace(self, tiers=tiers, hours=hours, weekend=self.weekend and self.weekend.surcharged(surcharge))
 
     @property
     def largest_prompt(self) -> int | None:

@@ -111,7 +111,7 @@ async def _serve(gateway: Gateway) -> None:
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
     async with gateway:
         has_keys = any(not key.revoked for key in await gateway.store._backend.apply(lambda db, _: keys.listed(db)))
-        click.echo(f"Serving {' and '.join(gateway.served)} at {gateway.url}", err=True)
+        click.echo(f"Serving {', '.join(gateway.served)} at {gateway.url}", err=True)
         say_which(gateway.store, "Recording in the store")
         if not has_keys:
             click.echo("Every request needs a key, and there is none yet; run `earmark key create TENANT`.", err=True)

@@ -34,12 +34,13 @@ _SUBSCRIPTION = ("plan_price", "margin", "runs")
 @click.option("--reserve", metavar="USD", help="What is kept for synthesis.")
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="How many equal shares the workers get.")
 @click.option("--rebalance/--no-rebalance", default=None, help="As for `earmark run`. On without --workers.")
-@click.option("--model", metavar="API:NAME", help="anthropic:NAME, openai:NAME or openai-chat:NAME.")
+@click.option("--model", metavar="HOST:NAME", help="Like anthropic:claude-sonnet-5-6 or groq:openai/gpt-oss-120b.")
 @click.option("--price", metavar="IN/OUT", help="Dollars per million tokens, like 3/15.")
 @click.option("--cache-read", metavar="USD", help="The price of cached input. It goes with --price.")
 @click.option("--context", default="20k", show_default=True, metavar="TOKENS", help="What each call reads.")
 @click.option("--reply", default="1,200", show_default=True, metavar="TOKENS", help="What it writes, with thinking.")
 @click.option("--max-tokens", metavar="TOKENS", help="The agents' output limit, if they have one.")
+@click.option("--ceiling", metavar="USD", help="Their ceiling for one call, on a model that needs one.")
 @click.option("--tasks", type=click.IntRange(1), metavar="N", help="How many tasks the plan has.")
 @click.option("--min-calls", type=click.IntRange(1), metavar="N", help="Fail unless a worker can make this many.")
 @prices_option
@@ -58,6 +59,7 @@ def command(json_output: bool, min_calls: int | None, **given: Any) -> None:
                 context=parse_tokens(given["context"], "--context"),
                 reply=parse_tokens(given["reply"], "--reply"),
                 max_tokens=None if limit is None else parse_tokens(limit, "--max-tokens"),
+                ceiling=given["ceiling"],
                 min_calls=min_calls or 1,
                 tasks=given["tasks"],
                 prices=prices,

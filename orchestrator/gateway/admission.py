@@ -10,7 +10,7 @@ from earmark.agents.errors import Stopped
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.gateway import shared_usage
 from earmark.orchestrator.gateway.callers import Caller
-from earmark.orchestrator.gateway.config import Config
+from earmark.orchestrator.gateway.config import UNLIMITED_REASONING, Config
 from earmark.orchestrator.gateway.passed_through import PassedThrough
 from earmark.orchestrator.gateway.paths import public_path
 from earmark.orchestrator.providers.provider import Provider
@@ -42,7 +42,7 @@ class Admitted(NamedTuple):
     parsed: ClientRequest
     known: Mapping[str, EarlierReply]
     ceilings: Pico
-    """What its hosted tools may add to the cost of its own tokens."""
+    """What its hosted tools, and reasoning past its limit, may add to the cost of its own tokens."""
     unmetered_ceilings: Pico
     """The part of that which is for tools whose cost the usage doesn't show."""
 
@@ -65,7 +65,10 @@ class Admission:
                 await shared_usage.recall(self._store, caller, self.usage_cache)
                 parsed = self.usage_cache.parse(route.dialect, body, headers=headers, owner=caller.key.tenant)
             known = await self._earlier_replies(route, parsed, body.get(api.items_key), caller.key.tenant)
-        return Admitted(route, parsed, known, *self._apply_config(parsed.request))
+        ceilings, unmetered = self._apply_config(parsed.request)
+        if route.reasons_past_limit and (for_reasoning := self._config.ceilings.get(UNLIMITED_REASONING)):
+            route, ceilings = replace(route, reasons_past_limit=False), ceilings + for_reasoning
+        return Admitted(route, parsed, known, ceilings, unmetered)
 
     def _route(self, api: Api, body: Json) -> Route:
         prefix, body["model"], largest_output = self._upstream(api, model_of(body))

@@ -18,6 +18,8 @@ from earmark.orchestrator.store.tenants import stored
 from earmark.orchestrator.wire.billing_facts import Feature
 
 BUDGET_STATUSES = (429, 402)
+UNLIMITED_REASONING = "unlimited_reasoning"
+"""The name of the ceiling for models whose output limit leaves their reasoning out."""
 _ADVICE = 'Put text in quotes, and name each table once, like [ceilings] followed by web_search = "0.50".'
 _SETTINGS = ("budget_status", "upstreams", "allow", "ceilings", "largest_output", "provider_ids")
 _NAME = re.compile(r"[\w.-]{1,100}", re.ASCII)

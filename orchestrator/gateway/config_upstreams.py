@@ -40,9 +40,9 @@ def upstream_providers(
         providers = [_at(each, url) for each in _starting_from(prefix, settings, url, known)]
         at = "key_variable"
         changes = {"api_key": _key_in(settings[at])} if at in settings else {}
-        changes |= {name: settings[name] for name in _COPIED if name in settings}
-        at = "limit_field" if "limit_field" in settings else "key_header"
         providers = [_changed(each, changes) for each in providers]
+        for at in filter(settings.__contains__, _COPIED):
+            providers = [_changed(each, {at: settings[at]}) for each in providers]
     except ValueError as error:
         raise file.error((*where, at), str(error)) from None
     if not is_set_up(first := providers[0]):

@@ -13,12 +13,13 @@ from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.gateway import shared_usage
 from earmark.orchestrator.gateway.admission import Admission, Admitted
 from earmark.orchestrator.gateway.callers import Caller
+from earmark.orchestrator.gateway.config import UNLIMITED_REASONING
 from earmark.orchestrator.gateway.holds import GatewayHolds, NeedsCount
 from earmark.orchestrator.gateway.relay import Relay
 from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.providers import gateway_headers
 from earmark.orchestrator.providers.streaming import final_events
-from earmark.orchestrator.runtime.attempt.client_errors import error_frame
+from earmark.orchestrator.runtime.attempt.client_errors import OVER_BUDGET, error_frame
 from earmark.orchestrator.runtime.attempt.client_requests import ClientCall
 from earmark.orchestrator.runtime.attempt.quote import Quote
 from earmark.orchestrator.runtime.state.branch import BranchState
@@ -26,6 +27,10 @@ from earmark.orchestrator.store.journal import Entry
 
 _VERSION = re.compile(r"_(\d{8}|preview|options)\b.*")
 """What a tool's type has after the name of its ceiling."""
+_HOLDS_A_WINDOW = (
+    "This model reasons past its output limit, so a call holds a whole context window; "
+    f"have the gateway's operator add {UNLIMITED_REASONING} to [ceilings] in --config FILE."
+)
 
 
 class GatewayCall(ClientCall):
@@ -76,7 +81,7 @@ class GatewayCall(ClientCall):
             quote = self.lowered(await self.counted(always=True))
         holds.is_rough = not (is_tight or self._counted) and route.countable and route.transport.can_count
         least = quote if self.min_tokens == self.max_tokens else quote.at(min(quote.limit, self.floor))
-        holds.least, holds.per_output = least.hold, quote.per_output
+        holds.least, holds.per_output, holds.names_limit = least.hold, quote.per_output, self.parsed.limit is not None
         return quote._replace(declared=True) if self._ceilings else quote
 
     async def forward(self, client: web.BaseRequest) -> web.StreamResponse:
@@ -86,6 +91,8 @@ class GatewayCall(ClientCall):
         try:
             reply = await self.attempt()
         except Stopped as stop:
+            if self.route.reasons_past_limit and stop.reason in OVER_BUDGET:
+                raise Stopped(stop.reason, f"{stop} {_HOLDS_A_WINDOW}") from None
             if relay.fetched is None and relay.stream is None:
                 raise
             ending = b"" if relay.said_error else error_frame(self.route.api, stop)

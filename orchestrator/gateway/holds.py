@@ -48,7 +48,7 @@ class GatewayHolds:
         self.store, self._queues, self._caller = store, queues, caller
         self._names = (caller.key.tenant, caller.run, caller.agent)
         self.account = Account(None)
-        self.least, self.per_output, self.is_rough = 0, 0, False
+        self.least, self.per_output, self.is_rough, self.names_limit = 0, 0, False, True
         """As in `HoldRequest`, for the next hold."""
         self.decision: HoldDecision | None = None
         self._maybe_held: Row | None = None
@@ -110,7 +110,15 @@ class GatewayHolds:
         gives_up = bool(self._queue) and asyncio.get_running_loop().time() >= self._deadline
         leaves_room = not caller.input_bound  # a runtime, which sends its bound, has shared out its money itself
         request = HoldRequest(
-            row, caller.key, caller.run_cap, self.least, self.is_rough, gives_up, self.per_output, leaves_room
+            row,
+            caller.key,
+            caller.run_cap,
+            self.least,
+            self.is_rough,
+            gives_up,
+            self.per_output,
+            leaves_room,
+            self.names_limit,
         )
         decision: HoldDecision = await self.store._backend.commit(
             Write(caller.key.tenant, caller.run, gateway_hold=request)

@@ -115,6 +115,7 @@ async def forecast(
     context: int,
     reply: int,
     max_tokens: int | None = None,
+    ceiling: Amount | None = None,
     min_calls: int = 1,
     tasks: int | None = None,
     prices: Mapping[str, Price] | None = None,
@@ -125,6 +126,7 @@ async def forecast(
         model: A model's name, or only a price, for a provider that charges no more unless it is asked to cache.
         context, reply: The tokens that go into each call, and that come out of it, thinking included.
         max_tokens: The agents' output limit, if they have one. Without one, a call's hold is for `reply` tokens.
+        ceiling: What they declare for each call, on a model whose reasoning the output limit leaves out.
         min_calls: How many calls a worker must be able to make, without caching, for the plan to fit.
         tasks: How many tasks the plan has, all of which must then be paid for. By default, as many as the planner is
             told that the money buys, of which only the first must be.
@@ -139,7 +141,7 @@ async def forecast(
     if limit < reply:
         raise SetupError(f"A reply of {reply:,} tokens would be cut off at the output limit of {limit:,}.")
     root, route = _unstarted(model, prices or {}, cap)
-    workflow = _workflow(root, route, max_tokens)
+    workflow = _workflow(root, route, max_tokens=max_tokens, ceiling=ceiling)
     split, problems = await _split(workflow, root, envelope, tasks)
     calls = _calls(root, route, workflow.synthesizer, context, reply)
     plain, is_planned = calls.plain, split.planner is not None
@@ -185,17 +187,17 @@ def _unstarted(model: str | Price, prices: Mapping[str, Price], cap: Pico) -> tu
     return BranchState.root(run), priced(routes[model])
 
 
-def _workflow(root: BranchState, route: Route, max_tokens: int | None) -> Workflow[str]:
+def _workflow(root: BranchState, route: Route, **options: Any) -> Workflow[str]:
     def look_up(query: str) -> str:
         """Stands in for the tools of a worker, which is funded to read what they return."""
         return query
 
-    worker: Worker[str] = Worker(model := route.name, max_tokens=max_tokens, tools=[look_up])
+    worker: Worker[str] = Worker(model := route.name, tools=[look_up], **options)
     try:
         route.request_prefix(settings_of(root, worker), PrefixVariant())
     except SetupError:  # the model takes no tools on this API
         worker = worker.replace(tools=())
-    return Workflow(Planner(model, max_tokens=max_tokens), worker, Synthesizer[str](model, max_tokens=max_tokens))
+    return Workflow(Planner(model, **options), worker, Synthesizer[str](model, **options))
 
 
 class _Split(NamedTuple):
@@ -247,11 +249,12 @@ def _short_of_calls(split: _Split, envelope: Envelope, call: _Call, min_calls: i
 
 def _calls(root: BranchState, route: Route, agent: Agent[str], context: int, reply: int) -> _Calls:
     settings, limit = settings_of(root, agent), agent.max_tokens or reply
+    ceiling = None if settings.ceiling is None else to_pico(settings.ceiling)
 
     def call(*, cache: bool, read: int = 0) -> _Call:
         request = Request(route.request_prefix(settings, PrefixVariant("all" if cache else "default")))
         request.anchor(with_margin(context), context)
-        call = PendingCall(root, route, request, limit, min(limit, USEFUL_TOKENS), None)
+        call = PendingCall(root, route, request, limit, min(limit, USEFUL_TOKENS), ceiling)
         usage = Usage(
             context, reply, read, context - read if request.billing.cache and (cache or route.name != _UNNAMED) else 0
         )

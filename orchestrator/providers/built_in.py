@@ -70,7 +70,11 @@ VERTEX = Provider(
     counts_tokens=True,
 )
 
-_AZURE_DOMAINS = ("*.openai.azure.com", "*.cognitiveservices.azure.com", "*.services.ai.azure.com")
+_AZURE_DOMAINS = tuple(
+    f"*.{service}.azure.{cloud}"
+    for service in ("openai", "cognitiveservices", "services.ai")
+    for cloud in ("com", "us")
+)
 
 FOUNDRY = Provider(
     prefix="foundry",
@@ -130,7 +134,7 @@ OPENROUTER = Provider(
     reported_cost=openrouter_cost,
     limit_rates=openrouter_max_price,
     limit_field="max_tokens",
-    free_fields=("provider", "reasoning", "include_reasoning", "usage", "transforms", "session_id", "top_a"),
+    free_fields=("provider", "include_reasoning", "usage", "transforms", "session_id", "top_a"),
 )
 
 DEEPSEEK = Provider(
@@ -140,7 +144,6 @@ DEEPSEEK = Provider(
     key_variable="DEEPSEEK_API_KEY",
     price_list="deepseek",
     limit_field="max_tokens",
-    free_fields=("thinking",),
 )
 
 GROQ = Provider(
@@ -192,7 +195,7 @@ TOGETHER = Provider(
     key_variable="TOGETHER_API_KEY",
     price_list="together",
     limit_field="max_tokens",
-    free_fields=("reasoning", "context_length_exceeded_behavior"),
+    free_fields=("context_length_exceeded_behavior",),
 )
 
 FIREWORKS = Provider(
@@ -202,7 +205,7 @@ FIREWORKS = Provider(
     key_variable="FIREWORKS_API_KEY",
     price_list="fireworks",
     limit_field="max_tokens",
-    free_fields=("thinking", "reasoning_history", "context_length_exceeded_behavior"),
+    free_fields=("reasoning_history", "context_length_exceeded_behavior"),
 )
 
 OLLAMA = Provider(
@@ -214,7 +217,7 @@ OLLAMA = Provider(
     key_variable="OLLAMA_API_KEY",
     is_local=True,
     limit_field="max_tokens",
-    free_fields=("reasoning", "keep_alive"),
+    free_fields=("keep_alive",),
 )
 
 VLLM = Provider(
@@ -239,6 +242,16 @@ BUILT_IN = {
     )
 }
 
+ALIBABA = Provider(
+    prefix="alibaba",
+    wire_format="openai-chat",
+    default_url="https://dashscope.aliyuncs.com/compatible-mode/v1",
+    own_domains=("dashscope-*.aliyuncs.com", "*.dashscope.aliyuncs.com", "*.*.maas.aliyuncs.com"),
+    unlimited_reasoning=r"^(?!qwen[124-9]|qwen-(max|long|vl|mt|math)|.*(instruct|coder|embedding))",
+    limit_field="max_tokens",
+    free_fields=("enable_thinking", "thinking_budget", "preserve_thinking"),
+)
+"""It has no listed prices and no prefix, and is known only by its URLs."""
 
 _FAMILIES = {"claude": ANTHROPIC, "gemini": GEMINI, "grok": XAI, "deepseek": DEEPSEEK, "stral": MISTRAL}
 

@@ -25,7 +25,11 @@ SdkClient: TypeAlias = (
 
 _PREFIX = re.compile(r"[a-z][a-z0-9_-]{0,39}")
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_REGION = re.compile(r"[\w -]*", re.ASCII)
 _HEADER = re.compile(r"[\w-]+", re.ASCII)
+_GROK = r"\bgrok-(?!2|3(?!-mini)|.*non-reasoning)"
+_CLOSED_QWEN = r"\b(qwen3[\d.]*(-vl|-omni)?-(max|plus|flash)|qwen-(plus|flash|turbo)|q[wv]q-(max|plus))"
+"""From Qwen 4 on, the limit covers reasoning."""
 _LISTS = ("free_fields", "own_domains", "same_price_tiers")
 
 
@@ -68,7 +72,8 @@ class Provider:
     cloud: Literal["bedrock", "vertex"] | None = None
     """The cloud whose credentials and paths it needs. Its client is made from that cloud's usual settings."""
     region: str | None = None
-    """The cloud's region, in place of the one in the environment. Empty stands for that one."""
+    """The cloud's region, in place of the one in the environment. Empty stands for that one. At Azure it is where
+    the deployment runs: `global`, `us` for that Data Zone, or any other."""
     is_local: bool = False
     """Whether it is a server that you run. It needs no key, and a model that you give no price is free."""
 
@@ -92,9 +97,9 @@ class Provider:
     """A cheaper, slower `service_tier`, which a patient run uses for the models that have a price in it."""
     same_price_tiers: Collection[str] = ()
     """Values of `service_tier` that cost the standard price."""
-    unlimited_reasoning: str | None = r"\bgrok-(?!2|3(?!-mini)|.*non-reasoning)"
-    """A regular expression for the models whose reasoning the output limit leaves out: by default xAI's, wherever
-    they are served. A call to one holds all that its context window has room for, or else its declared ceiling."""
+    unlimited_reasoning: str | None = f"{_GROK}|{_CLOSED_QWEN}"
+    """A regular expression for the models whose reasoning the output limit leaves out: by default those that only
+    xAI or Alibaba runs, whoever sells them. A call holds a context window of output, or else its declared ceiling."""
     reported_cost: Callable[[dict[str, JsonValue]], Amount | None] | None = None
     """Reads the dollars that a call cost from its reply's `usage`. The call is charged that, if it is there."""
     limit_rates: Callable[[dict[str, JsonValue], Rates], dict[str, JsonValue]] | None = None
@@ -177,6 +182,7 @@ class Provider:
             (not isinstance(self.rate_limit, RateLimit | None), "needs a rate_limit like RateLimit(concurrent=4)"),
             (self.limit_field not in (None, *limit_keys), f"needs a limit_field of {' or '.join(limit_keys)}"),
             (self.cloud not in (None, "bedrock", "vertex"), "needs a cloud of bedrock or vertex"),
+            (not _REGION.fullmatch(self.region or ""), "needs a region like global or us-east-1"),
             *((isinstance(getattr(self, name), str), f"needs {name} as a list of names") for name in _LISTS),
         ]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from earmark.orchestrator.budget import pricelist
 from earmark.orchestrator.providers.access import is_own_url, key_for, named_url, pointed_at
-from earmark.orchestrator.providers.built_in import BUILT_IN
+from earmark.orchestrator.providers.built_in import ALIBABA, BUILT_IN
 from earmark.orchestrator.providers.provider import Provider, origin
 
 _CLIENT_HOSTS = {
@@ -22,8 +22,6 @@ _OF_THE_CONNECTION = frozenset(
     | {"api_key", "key_variable", "key_header", "headers", "uses_sdk_environment", "rate_limit"}
 )
 _OF_ONE_API = frozenset({"limit_field", "counts_tokens", "listed_models", "standard_tier"})
-_PRICED_ELSEWHERE = frozenset({"reasoning", "thinking"})
-"""Fields that a host has made its own on one API, and that another API defines."""
 _DEFAULTS: dict[str, Any] = {
     each.name: each.default if each.default_factory is MISSING else each.default_factory() for each in fields(Provider)
 }
@@ -57,6 +55,8 @@ def other_host(provider: Provider, url: str, providers: Mapping[str, Provider]) 
     if found:
         host = next((each for each in found if each.wire_format == provider.wire_format), found[0])
         return None if (host.same_host_as or host.prefix) == own else host
+    if is_own_url(ALIBABA, url):
+        return ALIBABA
     if (listed := pricelist.host_at(url)) not in (None, provider.price_list):
         return Provider(prefix="listed", wire_format=provider.wire_format, url=url, price_list=listed)
     return None
@@ -67,7 +67,6 @@ def with_facts_of(host: Provider, provider: Provider) -> Provider:
     facts = {name: getattr(host, name) for name in _DEFAULTS.keys() - _OF_THE_CONNECTION}
     if host.wire_format != provider.wire_format:
         facts |= {name: _DEFAULTS[name] for name in _OF_ONE_API}
-        facts["free_fields"] = set(host.free_fields) - _PRICED_ELSEWHERE
     unset = vars(original) if (original := _original(provider)) else _DEFAULTS
     return replace(provider, **{name: fact for name, fact in facts.items() if getattr(provider, name) == unset[name]})
 

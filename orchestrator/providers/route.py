@@ -80,6 +80,8 @@ class Route:
         return f"{self.server or self.name} {self.rules.family}"
 
     def request_prefix(self, settings: Settings, variant: PrefixVariant) -> RequestPrefix:
+        if variant.container:  # each has its own id, so it is not kept
+            return self._build_prefix(settings, variant)
         if (prefixes := self._prefixes.get(settings)) is None:
             prefixes = self._prefixes[settings] = {}
         if variant not in prefixes:
@@ -104,6 +106,8 @@ class Route:
             fields["tool_choice"] = self.api.tool_choice(settings.tool_choice, settings)
         if variant.tier:
             fields["service_tier"] = variant.tier
+        if variant.container:
+            fields["container"] = variant.container
         check_unmanaged(self.api, settings.extra_body, "extra_body")
         if "n" in settings.extra_body:
             raise SetupError("extra_body can't set n, which Earmark sets itself.")

@@ -21,7 +21,13 @@ from earmark.orchestrator.providers.provider import Provider, SdkClient, origin
 from earmark.orchestrator.providers.recognition import other_host, with_facts_of, with_key_of_host
 from earmark.orchestrator.providers.registry import by_prefix, split_name
 from earmark.orchestrator.providers.route import Route
-from earmark.orchestrator.providers.tariffs import UPSTREAM_HEADROOM, cost_reader, reasons_past_limit, tariff_at
+from earmark.orchestrator.providers.tariffs import (
+    UPSTREAM_HEADROOM,
+    cost_reader,
+    deployment_surcharge,
+    reasons_past_limit,
+    tariff_at,
+)
 from earmark.orchestrator.providers.throttle import RateLimit, Throttle
 from earmark.orchestrator.providers.transport import HostTransport, InProcessModel
 from earmark.orchestrator.wire import APIS
@@ -113,6 +119,7 @@ class Routes:
         is_known_server = host is not None or is_own_url(provider, url)
         # Another server that you priced yourself has none of the host's tiers and regions.
         bills_as_host = price is None or is_known_server
+        has_region_price = price is None and deployment_surcharge(provider, url, model)
         routes_cache, rates = provider.routes_cache and bills_as_host, tariff.rates(None, 0)
         charges_for_writes = price is None and rates.cache_write > rates.input
         knows_limit_field = provider.limit_field or transport.is_gateway or (is_known_server and provider.standard_tier)
@@ -140,7 +147,7 @@ class Routes:
             throttle=self._throttle(provider, host, url),
             tariff=tariff,
             unpriced=unpriced,
-            regional_surcharge=to_pico(provider.regional_surcharge) if bills_as_host else 0,
+            regional_surcharge=to_pico(provider.regional_surcharge) if bills_as_host and not has_region_price else 0,
             is_regional=is_regional_url(host or provider, url),
             headroom=UPSTREAM_HEADROOM if provider.limit_rates else 1,
             reasons_past_limit=reasons_past_limit(provider, model),

@@ -22,6 +22,7 @@ from earmark.orchestrator.providers.pools import Pools
 from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.recognition import client_kind
 from earmark.orchestrator.providers.sdk_connection import SdkConnection
+from earmark.orchestrator.providers.silence import unless_silent, until_silent
 from earmark.orchestrator.providers.streaming import read_stream
 from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse
 from earmark.orchestrator.wire.api import SHAPE_ERRORS, ErrorInReply
@@ -106,7 +107,8 @@ class HttpTransport:
         headers = request.prefix.headers | request.labels
         request.is_unsent, token = True, being_sent.set(request)
         try:
-            response = await self._connection.open(path, headers, body, stream=stream)
+            opening = self._connection.open(path, headers, body, stream=stream)
+            response = await (unless_silent(opening, request.silence_timeout_s) if stream else opening)
             request.is_unsent, request.request_id = False, self._request_id(response.headers)
             try:
                 return await self._receive(response, request, sink)
@@ -135,7 +137,9 @@ class HttpTransport:
     async def _receive(self, response: Response, request: Request, sink: ChunkSink | None) -> ModelResponse:
         is_stream = "text/event-stream" in response.headers.get("content-type", "")
         if response.status < 300 and (sink is not None or is_stream):
-            streamed = await read_stream(response.streamed(), request.prefix, sink)
+            streamed = await read_stream(
+                until_silent(response.streamed(), request.silence_timeout_s), request.prefix, sink
+            )
             return self._without_keys(streamed)
         return self._whole(response.status, response.headers, await response.read(), request.prefix.dialect.free_errors)
 

@@ -7,13 +7,15 @@ from dataclasses import replace
 from datetime import date
 
 from earmark.guards import Refusal
+from earmark.guards.amounts import Amount
 from earmark.orchestrator.budget import catalog
 from earmark.orchestrator.budget.money import Pico, to_pico
 from earmark.orchestrator.budget.pricelist import VENDORS
 from earmark.orchestrator.budget.prices import Price, Tariff
 from earmark.orchestrator.providers import clouds
 from earmark.orchestrator.providers.access import is_own_url
-from earmark.orchestrator.providers.built_in import XAI
+from earmark.orchestrator.providers.built_in import OPENROUTER, XAI
+from earmark.orchestrator.providers.environment import setting
 from earmark.orchestrator.providers.provider import Provider, origin
 from earmark.orchestrator.wire.api import SHAPE_ERRORS
 from earmark.orchestrator.wire.encoding import Json
@@ -21,6 +23,7 @@ from earmark.orchestrator.wire.encoding import Json
 UPSTREAM_HEADROOM = 2
 """A host that picks among servers lists about the cheapest. One that costs up to this many times as much may serve."""
 FREE = replace(Price(0, 0).tariff(paid_writes=True), source="local server")
+AZURE_REGION = "EARMARK_AZURE_REGION"
 _OLLAMA_CLOUD = re.compile("[:-]cloud$")
 
 
@@ -35,9 +38,7 @@ def tariff_at(
         message = f"{name} {why}; fix the name, or give its price (prices=, or --price)."
         return FREE, Refusal("unknown_model_pricing", message)
     if tariff.context_window is None and reasons_past_limit(provider, model):
-        with suppress(catalog.Unlisted):  # the window is what bounds such a model, and its maker's list has it
-            listed = catalog.look_up(XAI.price_list, model.rpartition("/")[2], day)
-            tariff = replace(tariff, context_window=listed.context_window)
+        tariff = replace(tariff, context_window=_window_elsewhere(model.rpartition("/")[2], day))
     if provider.same_price_tiers:
         tariff = replace(tariff, tiers={**tariff.tiers, **dict.fromkeys(provider.same_price_tiers, tariff.tiers[None])})
     return tariff.surcharged(to_pico(provider.surcharge)), None
@@ -46,6 +47,24 @@ def tariff_at(
 def reasons_past_limit(provider: Provider, model: str) -> bool:
     pattern = None if provider.is_local else provider.unlimited_reasoning
     return bool(pattern and re.search(pattern, model.lower()))
+
+
+def _window_elsewhere(name: str, day: date) -> int | None:
+    """The window is what bounds a model that reasons past its limit, and another host's list may have it."""
+    for host, listed_name in ((XAI, name), (OPENROUTER, f"qwen/{name}")):
+        with suppress(catalog.Unlisted):
+            return catalog.look_up(host.price_list, listed_name, day).context_window
+    return None
+
+
+def deployment_surcharge(provider: Provider, url: str, model: str) -> Amount:
+    """Azure's list has its Global prices, and no reply shows a deployment's type. Unless told, it is the dearest."""
+    if provider.price_list != "azure" or to_pico(provider.surcharge):
+        return 0
+    if origin(url)[1].endswith(".azure.us"):
+        return "0.375"
+    region = (provider.region or setting(AZURE_REGION)).strip().lower()
+    return 0 if region == "global" else "0.1" if region == "us" or "claude" in model.lower() else "0.21"
 
 
 def cost_reader(provider: Provider) -> Callable[[Json], Pico | None] | None:
@@ -72,4 +91,5 @@ def _listed(provider: Provider, url: str, model: str, day: date) -> Tariff:
     if provider.price_list in VENDORS and catalog.OPEN_WEIGHTS.search(name) and not is_own_url(provider, url):
         raise catalog.Unlisted("is an open model, and the price that this server charges for it is not known")
     tariff = catalog.look_up(provider.price_list, name, day, served=provider.listed_models)
-    return tariff.surcharged(to_pico(clouds.regional_surcharge(provider, name))) if provider.cloud else tariff
+    added = clouds.regional_surcharge(provider, name) if provider.cloud else deployment_surcharge(provider, url, name)
+    return tariff.surcharged(to_pico(added))

@@ -14,7 +14,7 @@ from earmark.agents.host import Model
 from earmark.agents.messages import Attachment, Message, Reply
 from earmark.guards import Effort
 from earmark.guards.amounts import EXACT, Amount
-from earmark.orchestrator.runtime.agent_runner import BranchHost, settings_of
+from earmark.orchestrator.runtime.agent_runner import BranchHost, check_models, settings_of
 from earmark.orchestrator.runtime.conversation.conversation import Conversation
 from earmark.orchestrator.runtime.observer import ObserverError
 from earmark.orchestrator.runtime.opening import opening_messages
@@ -70,6 +70,8 @@ def _as_agent(
     if "max_tokens" in settings:
         settings.setdefault("min_tokens", settings["max_tokens"])
     agent = Agent(model, output_type=output_type, name="call", **settings)
+    if agent.fallbacks:
+        check_models(state, agent)
     if journal := state.run_state.journal:
         parts = prepared(agent).fingerprint_parts
         asked = fingerprint.digest(

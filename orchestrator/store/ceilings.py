@@ -10,7 +10,7 @@ from earmark.orchestrator.budget.money import Pico, shown
 from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.store import calls, keys, nesting, refusals, tenants
 from earmark.orchestrator.store.database import Database
-from earmark.orchestrator.store.fair_share import output_share
+from earmark.orchestrator.store.fair_share import output_share, unasked_share
 from earmark.orchestrator.store.leases import Lease
 from earmark.orchestrator.store.periods import period_end
 
@@ -38,6 +38,8 @@ class HoldRequest(NamedTuple):
     """What each token of the output limit adds to the hold."""
     leaves_room: bool = True
     """Whether its limit is lowered for other calls' sake, and not only to fit."""
+    names_limit: bool = True
+    """Whether its client asked for an output limit."""
 
 
 class HoldDecision(NamedTuple):
@@ -247,6 +249,8 @@ def _lowered(request: HoldRequest, room: Pico, shared: Sequence[Ceiling]) -> Row
     for ceiling in shared if request.leaves_room else ():
         if ceiling.left is not None:
             for_output = min(for_output, output_share(ceiling.left - for_input, rate, is_alone=not ceiling.held))
+            if not request.names_limit:
+                for_output = min(for_output, unasked_share(ceiling.left - for_input, rate))
     limit = max(for_output, request.least - for_input) // rate
     return replace(row, hold=for_input + limit * rate, output_limit=limit) if limit < row.output_limit else None
 

@@ -15,3 +15,8 @@ def output_share(free: Pico, per_output: Pico, *, is_alone: bool) -> Pico:
     if is_alone:
         return max(free // 2, min(free, _LONG_REPLY * per_output))
     return max(free // 8, min(free // 2, _USUAL_REPLY * per_output))
+
+
+def unasked_share(free: Pico, per_output: Pico) -> Pico:
+    """The most for a client that named no limit. A server error is charged the whole hold, so that stays small."""
+    return max(free // 8, _LONG_REPLY * per_output)

@@ -103,6 +103,14 @@ class Messages(Api):
         kept = [block for block in blocks if not block["type"].endswith("_tool_use") or block["id"] in done]
         return item if kept == blocks else item | {"content": [*kept, {"type": "text", "text": "(interrupted)"}]}
 
+    def container_in_use(self, body: Json) -> str | None:
+        if not (container := body.get("container")):
+            return None
+        callers = {
+            block["caller"]["type"] for block in body["content"] if block["type"] == "tool_use" and block.get("caller")
+        }
+        return container.get("id") if body["stop_reason"] == "pause_turn" or callers - {"direct"} else None
+
     def add_caching(self, fields: Json, opening: list[Json], variant: PrefixVariant) -> None:
         marker = _MARKERS[variant.long_cache]
         if variant.cache in ("marked", "all") and "system" in fields:  # so that a role's workers share one copy
@@ -116,11 +124,13 @@ class Messages(Api):
         return item | {"content": marked_at(blocks, chars, _MARKERS[long_cache])}
 
     def inspect(self, fields: Json, billing: BillingFacts) -> None:
-        billing.allow_only(fields, _FIELDS)
-        _marker(fields, billing)
-        _blocks(fields.get("system"), billing)
         for tool in fields.get("tools") or ():
             _tool(tool, billing)
+        # The ceiling of a tool that runs code covers its container, whether that is new or is named by its id.
+        goes_on = billing.unmetered and isinstance(fields.get("container"), str)
+        billing.allow_only(fields, _FIELDS | {"container"} if goes_on else _FIELDS)
+        _marker(fields, billing)
+        _blocks(fields.get("system"), billing)
         if fields.get("tools"):
             billing.allowance += TOOL_PROMPT
         _output(fields.get("output_config") or {}, billing)

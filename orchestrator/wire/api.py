@@ -62,6 +62,8 @@ class PrefixVariant(NamedTuple):
     """A service tier in place of the standard one."""
     forces_tool: bool = False
     """Whether the settings' `tool_choice` applies. It does until the model has replied once."""
+    container: str | None = None
+    """The provider's sandbox in which the last reply's code is still running."""
 
 
 class StreamAssembler(ABC):
@@ -102,8 +104,8 @@ class Api(ABC):
     """False if it borrows the count endpoint of another API, which only its vendor is sure to have."""
     caches_on_request = False
     """Whether a request decides if it is cached, and so can avoid the price of a write."""
-    cache_lifetimes_s: tuple[int, int]
-    """How long an unused cache entry lasts: usually, and with `long_cache`."""
+    cache_lifetimes_s: tuple[int, int | None]
+    """How long an unused cache entry lasts: usually, and with `long_cache` if the API has that."""
     stream_fields = b'"stream":true,'
     call_id = re.compile(r".+")
     """The ids that it takes for a tool call."""
@@ -133,6 +135,10 @@ class Api(ABC):
     @abstractmethod
     def tool_choice(self, choice: str, settings: Settings) -> str | Json:
         """The request's `tool_choice` for `required`, or for a tool's name."""
+
+    def container_in_use(self, body: Json) -> str | None:
+        """The id of the provider's sandbox, if the next request has to name it for this reply's work to go on."""
+        return None
 
     @abstractmethod
     def add_caching(self, fields: Json, opening: list[Json], variant: PrefixVariant) -> None:

@@ -15,11 +15,16 @@ _FIELDS = openai_common.SHARED_FIELDS | {
     *("n", "response_format", "reasoning_effort", "verbosity", "modalities", "functions", "function_call"),
     *("stop", "seed", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs"),
     *("top_k", "min_p", "repetition_penalty", "chat_template_kwargs"),  # other servers' sampling options
+    *("thinking", "reasoning"),  # their switches for reasoning, which the output limit covers
 }
 _MESSAGE_FIELDS = frozenset(
     {"role", "content", "name", "tool_calls", "tool_call_id", "function_call", "refusal", "annotations", "parsed"}
-    | {"reasoning_content", "reasoning"}
+    | {"reasoning_content", "reasoning", "prefix"}
     | {"provider_specific_fields"}  # LiteLLM leaves it on the replies that its users send back
+)
+_REASONING_OPTIONS = frozenset(
+    {"type", "enabled", "effort", "budget_tokens", "max_tokens"}
+    | {"exclude", "summary", "display", "clear_thinking", "keep", "context"}
 )
 UNSIGNED = "skip_thought_signature_validator"
 """Google's stand-in for the signature of a call that another model made."""
@@ -30,6 +35,7 @@ class Chat(openai_common.OpenAIApi):
     name = "openai-chat"
     path = "/chat/completions"
     items_key = "messages"
+    cache_lifetimes_s = (1_800, None)
     text_part = "text"
     limit_keys = ("max_completion_tokens", "max_tokens")
     has_own_count = False
@@ -84,7 +90,14 @@ class Chat(openai_common.OpenAIApi):
         openai_common.inspect_format(
             ((fields.get("response_format") or {}).get("json_schema") or {}).get("schema"), billing
         )
-        billing.ask_effort(fields.get("reasoning_effort"))
+        if (effort := fields.get("reasoning_effort")) != "default":  # Groq's word for naming none
+            billing.ask_effort(effort)
+        for name in ("thinking", "reasoning"):
+            if isinstance(options := fields.get(name), dict):
+                billing.allow_only(options, _REASONING_OPTIONS, f"{name}.")
+                billing.ask_effort(options.get("effort"))
+                budget = options.get("budget_tokens") or options.get("max_tokens") or 0
+                billing.least_output = max(billing.least_output, budget + 1)
         for function in fields.get("functions") or ():
             billing.allowance += TOOL_PROMPT
             billing.schema(function.get("parameters"))
@@ -120,7 +133,7 @@ class Chat(openai_common.OpenAIApi):
                 files += [_as_input(part) for part in parts if part["type"] in ("file", "image_url")]
                 item["content"] = [part for part in parts if part["type"] not in ("file", "image_url")]
         shown = {name: fields[name] for name in ("functions", "response_format") if name in fields}
-        tools = [{"type": tool["type"], **tool[tool["type"]]} for tool in fields.get("tools") or ()]
+        tools = [{"type": (kind := tool.get("type", "function")), **tool[kind]} for tool in fields.get("tools") or ()]
         text = {"type": "input_text", "text": encode([shown, items]).decode()}
         return {"model": fields["model"], "tools": tools, "input": [{"role": "user", "content": [*files, text]}]}
 

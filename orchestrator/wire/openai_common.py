@@ -24,7 +24,6 @@ class OpenAIApi(Api):
     sdk = "openai"
     sdk_client = "AsyncOpenAI"
     count_path = "/responses/input_tokens"
-    cache_lifetimes_s = (1_800, 43_200)
     text_part: str
     """The type of a part of a message that holds text."""
 
@@ -64,7 +63,7 @@ def inspect_tools(tools: Any, billing: BillingFacts) -> None:
         billing.allowance += TOOL_PROMPT
     for tool in tools or ():
         billing.server_edits_prompt |= bool(tool.get("defer_loading"))
-        match kind := tool["type"]:
+        match kind := tool.get("type", "function") if "function" in tool else tool["type"]:  # Mistral needs no type
             case "function":
                 billing.schema(tool.get("function", tool).get("parameters"))
             case "namespace":

@@ -28,6 +28,7 @@ class Responses(openai_common.OpenAIApi):
     name = "openai"
     path = "/responses"
     items_key = "input"
+    cache_lifetimes_s = (1_800, 43_200)
     text_part = "input_text"
     limit_keys = ("max_output_tokens",)
     call_id = re.compile(r".{1,64}")

@@ -101,6 +101,7 @@ class Request:
         "labels",
         "prefix",
         "request_id",
+        "silence_timeout_s",
     )
 
     def __init__(self, prefix: RequestPrefix) -> None:
@@ -112,6 +113,8 @@ class Request:
         """Set while the attempt under way has provably sent nothing."""
         self.request_id: str | None = None
         """The provider's id of the latest attempt, once its reply has begun."""
+        self.silence_timeout_s = math.inf
+        """How long the attempt under way may wait for the next bytes of a stream."""
         self.cache_key = b""
         """Hexadecimal. Requests with the same one are routed to the same cache."""
         self._cache_points: dict[int, bytes] = {}

@@ -30,7 +30,8 @@ async def attempt(call: PendingCall) -> Reply:
         limit = hold.row.output_limit  # a gateway's store may have lowered it
         if route.via_gateway:
             request.labels = _labels(call, quote)
-        timeout_s, send, sent_at = call.timeout_s, call.transport.send, time.time()
+        timeout_s, request.silence_timeout_s = call.timeouts_s(limit)
+        send, sent_at = call.transport.send, time.time()
         call.answer = await hold.send(timeout_s, call.throttle, send, request, limit, call.sink)
         usage, is_plausible, reply = route.read(request, limit, call.answer.body)
         _settle(call, hold, usage, is_plausible, sent_at)

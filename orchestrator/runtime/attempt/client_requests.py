@@ -18,6 +18,7 @@ from earmark.orchestrator.runtime.attempt.hold import ABANDONED
 from earmark.orchestrator.runtime.attempt.pending_call import PendingCall
 from earmark.orchestrator.runtime.attempt.quote import Quote
 from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.store.fair_share import unasked_share
 from earmark.orchestrator.wire.client_requests import ClientRequest
 from earmark.orchestrator.wire.earlier_replies import EarlierReply, names_in_reply
 from earmark.orchestrator.wire.embeddings import EMBEDDINGS, EmbeddingRequest
@@ -55,7 +56,7 @@ class ClientCall(PendingCall):
         min_output: int | None = None,
     ) -> None:
         limit = (route.rules.largest_output or ANY_OUTPUT) if parsed.limit is None else parsed.limit
-        thinking = parsed.request.billing.least_output - 1 if "thinking" in parsed.request.fields else 0
+        thinking = parsed.request.billing.least_output - 1 if route.api.items_key == "messages" else 0
         floor = min(limit, min_output or thinking + USEFUL_TOKENS)  # a thinking budget must leave room to answer
         super().__init__(state, route, parsed.request, limit, floor, ceiling)
         self.parsed, self._known = parsed, known
@@ -94,6 +95,13 @@ class ClientCall(PendingCall):
         limit = max(tokens.output_within(ceiling), min(self.expected_limit, tokens.output_within(left or quote.hold)))
         tokens = tokens.at(min(quote.limit, max(limit, self.floor)))
         return tokens._replace(hold=max(tokens.hold, ceiling), declared=True)
+
+    async def quote(self) -> Quote:
+        quote, left = await super().quote(), self.state.account.available
+        if self.parsed.limit is not None or left is None or quote.declared or not (rate := quote.per_output):
+            return quote
+        affordable = unasked_share(left - quote.at(0).hold, rate) // rate
+        return quote.at(min(quote.limit, max(affordable, self.floor)))
 
     def lowered(self, quote: Quote) -> Quote:
         return quote if quote.declared else super().lowered(quote)

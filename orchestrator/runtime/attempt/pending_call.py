@@ -17,6 +17,7 @@ from earmark.orchestrator.store.journal import Entry
 from earmark.orchestrator.wire.request import Request
 
 _COUNT_SLACK = 128
+_SLOW_TOKENS_PER_S = 20
 
 
 def with_margin(count: int) -> int:
@@ -61,9 +62,12 @@ class PendingCall:
     def can_count(self) -> bool:
         return self.route.countable and self.route.transport.can_count
 
-    @property
-    def timeout_s(self) -> float:
-        return self.state.chain.limits.call_timeout_s
+    def timeouts_s(self, output_limit: int) -> tuple[float, float]:
+        """For the whole attempt, and for silence in a stream."""
+        limits = self.state.chain.limits
+        named, usual_s = limits.model_fields_set, limits.call_timeout_s
+        whole_s = usual_s if "call_timeout_s" in named else max(usual_s, output_limit / _SLOW_TOKENS_PER_S)
+        return whole_s, limits.silence_timeout_s if "silence_timeout_s" in named else usual_s
 
     def count_failure(self) -> None:
         self.failures += 1

@@ -96,9 +96,12 @@ class AgentCall(PendingCall):
     def stop_asking(self, of: Shortage) -> None:
         self.may_ask -= {of}
 
-    @property
-    def timeout_s(self) -> float:
-        return self.flex_timeout_s or self.state.chain.limits.call_timeout_s
+    def timeouts_s(self, output_limit: int) -> tuple[float, float]:
+        """A call on the flex tier is silent while it waits its turn. Only a deadline makes its timeout the shorter."""
+        usual = PendingCall.timeouts_s(self, output_limit)
+        if (flex_s := self.flex_timeout_s) is None:
+            return usual
+        return flex_s if self.state.deadline is not None else max(flex_s, usual[0]), flex_s
 
     @property
     def expected_limit(self) -> int:

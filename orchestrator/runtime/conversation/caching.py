@@ -86,12 +86,11 @@ class CacheLifetime:
         if not (has_expired and pace.usage and variant.cache == "all" and route.dialect.takes_cache_markers):
             return None
         self._expiries += 1
+        if long_s is None:
+            return _stop_writing(transcript) if self._expiries >= max(2, pace.steps - 2) else None
         if variant.long_cache:
             self._long_calls += 1
-            if waited_s > long_s or min(pace.misses, self._long_calls) > 2:
-                transcript.vary(variant._replace(cache="marked", long_cache=False))
-                return "stopped writing the transcript, which expires before it is read"
-            return None
+            return _stop_writing(transcript) if waited_s > long_s or min(pace.misses, self._long_calls) > 2 else None
         rates, context = route.rates(pace.usage), transcript.request.likely
         # The first wait counts for half, since it may be the only one.
         saved = (self._expiries - 0.5) / pace.steps * context * (rates.cache_write - rates.cache_read)
@@ -101,3 +100,8 @@ class CacheLifetime:
             return None
         transcript.vary(variant._replace(long_cache=True))
         return "took the long lifetime, because entries expire between its steps"
+
+
+def _stop_writing(transcript: Transcript) -> str:
+    transcript.vary(transcript.variant._replace(cache="marked", long_cache=False))
+    return "stopped writing the transcript, which expires before it is read"

@@ -271,6 +271,8 @@ class Conversation:
         call, state = self._call, self._state
         assert call.row
         self._transcript.add_reply(reply, (call.row.input_bound, call.row.output_limit))
+        if call.answer and call.request.billing.unmetered:
+            self._transcript.use_container(call.route.api.container_in_use(call.answer.body))
         self._was_told_low = call.was_told_low
         if state.deadline is not None and state.role:
             self._timing.end_call(began)

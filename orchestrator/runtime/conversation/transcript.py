@@ -121,6 +121,10 @@ class Transcript:
             if self._shared_chars and self._start_of_task < len(request.items):
                 request.add_cache_point(self._start_of_task, self._shared_chars, long_cache=variant.long_cache)
 
+    def use_container(self, container: str | None) -> None:
+        if container != self.variant.container:
+            self.vary(self.variant._replace(container=container))
+
     def use_cache_key(self, key: bytes) -> None:
         self.cache_key = key
         self.request.cache_key = key if self.route.dialect.takes_cache_key else b""
@@ -137,7 +141,7 @@ class Transcript:
         """Show the same messages to another model, or under other settings."""
         self.route, self.settings = route or self.route, settings or self.settings
         if route:
-            self.variant = self.variant._replace(tier=self.variant.tier and route.flex_tier)
+            self.variant = self.variant._replace(tier=self.variant.tier and route.flex_tier, container=None)
         self._show(self.shown)
 
     def offer(self, tools: Sequence[ToolSpec]) -> None:

@@ -75,6 +75,9 @@ async def estimate(workflow: Workflow[Any], question: Question, envelope: Envelo
         answer_token=Decimal(0) if least.declared else to_usd(least.per_output),
         report_char=to_usd(least.per_input // (3 if answer.can_count else 1)),
         width=int(min(root.chain.limits.max_children, *(call.route.throttle.useful_width for call in work.values()))),
+        holds_whole_window=any(
+            each.route.reasons_past_limit and each.ceiling is None for each in (*work.values(), answer)
+        ),
     )
 
 
@@ -122,7 +125,8 @@ async def _check_synthesis_is_allowed(workflow: Workflow[Any], root: BranchState
 def check_affordable(funder: Funder, root: BranchState) -> None:
     """Raises unless the envelope pays for one worker's call and an answer."""
     if root.account.cap is not None and (problem := _problem(funder, min(funder.envelope.cap or 0, root.account.cap))):
-        raise root.refuse(Refusal("envelope_too_small", f"{problem}, lower max_tokens, or use a cheaper model."))
+        remedy = "declare a ceiling" if funder.estimates.holds_whole_window else "lower max_tokens"
+        raise root.refuse(Refusal("envelope_too_small", f"{problem}, {remedy}, or use a cheaper model."))
 
 
 def _problem(funder: Funder, cap: Pico) -> str | None:

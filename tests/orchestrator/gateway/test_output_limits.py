@@ -6,11 +6,12 @@ from decimal import Decimal
 
 import pytest
 from anthropic import AsyncAnthropic
+from openai import InternalServerError
 
 from earmark.agents import Agent
 from earmark.guards import Limits
-from earmark.orchestrator import Runtime, Store
-from earmark.orchestrator.testing import Fault, Say
+from earmark.orchestrator import Price, Runtime, Store
+from earmark.orchestrator.testing import Fault, Say, Simulator
 
 
 async def test_hi_with_the_largest_limit_is_served_under_two_dollars_and_told_its_limit(start, claude):
@@ -132,3 +133,28 @@ async def test_operator_can_have_a_spent_budget_refused_with_402(start, flat, co
     assert (answer.status, answer.reason) == (402, "tenant_budget_exceeded")
     assert answer.headers["x-earmark-reason"] == "circuit_breaker_triggered"
     assert answer.json["error"]["type"] == ("billing_error" if front.api == "anthropic" else "insufficient_quota")
+
+
+@pytest.mark.parametrize("through", ["gateway", "scoped client"])
+async def test_with_no_limit_named_a_server_error_costs_an_eighth_of_the_budget(start, prices, through):
+    front = await start([Fault(500)], model="openai:flat", caps={"budget": "8"})
+    if through == "gateway":
+        lost = (await front.call(front.body(limit=None))).usd("cost")
+    else:
+        async with Runtime(clients=front.sim.clients, prices=prices).envelope("8") as run:
+            with pytest.raises(InternalServerError):
+                await run.client("openai").with_options(max_retries=0).responses.create(model="flat", input="Hi")
+        lost = run.spent
+    assert front.sim.bill < Decimal("0.99") < lost <= 1
+
+
+@pytest.mark.parametrize("text", ["", '[ceilings]\nunlimited_reasoning = "0.20"'])
+async def test_a_model_that_reasons_past_its_limit_needs_a_window_of_money_or_a_ceiling(start, config, text):
+    prices = {"openai:grok-4.7": Price("3", "15")}
+    async with Simulator() as sim:
+        options = {"upstream": sim.url, "prices": prices, "config": config(text)}
+        answer = await (await start(model="openai-chat:grok-4.7", caps={"budget": "2"}, **options)).call()
+    if text:
+        assert answer.usd("cost") == sim.bill and Decimal("0.215") < answer.usd("hold") < Decimal("0.23")
+    else:
+        assert answer.status == 429 and "add unlimited_reasoning to [ceilings]" in answer.message

@@ -183,3 +183,11 @@ async def test_a_free_model_has_no_limit_on_calls():
 async def test_what_can_not_be_planned_is_refused(envelope, model, options, said):
     with pytest.raises(SetupError, match=said):
         await forecast(envelope, model, **SIZE | options)
+
+
+async def test_a_model_that_reasons_past_its_limit_is_planned_with_a_ceiling():
+    without, declared = [
+        await forecast("4", "xai:grok-4.7", context=20_000, reply=1_200, ceiling=each) for each in (None, "0.20")
+    ]
+    assert "declare a ceiling" in without.problems[0] and "max_tokens" not in without.problems[0]
+    assert declared.fits and declared.hold == Decimal("0.20")

@@ -1,15 +1,20 @@
 """Turns that the provider pauses, and replies that take a long time to write."""
 
+import asyncio
+import json
 import socket
+from contextlib import suppress
 from dataclasses import replace
 
 import openai
 import pytest
+from aiohttp import web
 
 from earmark.agents import Agent
 from earmark.guards import Limits
 from earmark.orchestrator import Price, Provider, Runtime
 from earmark.orchestrator.testing import Fault, Say, Simulator, use
+from earmark.orchestrator.testing.simulator.listener import listen
 
 CLAUDE = "anthropic:claude-sonnet-4-6"
 SEARCHING = {"hosted_tools": [{"type": "web_search_20250305", "name": "web_search"}], "ceiling": "0.40"}
@@ -88,3 +93,51 @@ async def test_anthropics_own_500_is_not_billed_and_a_proxys_may_be(is_own, basi
         host = replace(host, default_url=sim.url) if is_own else host
         result = await Runtime(providers=[host], limits=Limits(backoff_s=0)).run(Agent(CLAUDE), "Go.", "1")
     assert [(call.basis, call.error) for call in result.calls] == [(basis, "provider_error"), ("measured", None)]
+
+
+@pytest.mark.parametrize("max_tokens", [1_000, 22_000], ids=["plain", "streamed"])
+async def test_a_paused_turn_goes_on_in_its_container(rewriting, max_tokens):
+    paused = rb'"stop_reason":"pause_turn"'
+    sim, runtime = await rewriting([PAUSE, "Seven."], (paused, paused + b',"container":{"id":"container_1"}'))
+    coding = [{"type": "code_execution_20250825", "name": "code_execution"}]
+    result = await runtime.run(Agent(CLAUDE, hosted_tools=coding, ceiling="0.40", max_tokens=max_tokens), "Go.", "5")
+    assert (result.output, [each.body.get("container") for each in sim.exchanges]) == ("Seven.", [None, "container_1"])
+
+
+async def taking(seconds):
+    """Moves the event loop's clock on."""
+    loop = asyncio.get_running_loop()
+    time = loop.time
+    loop.time = lambda: time() + seconds
+    for _ in range(5):
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize(
+    ("limits", "pauses_s", "error"),
+    [
+        (Limits(), [500] * 4, None),
+        (Limits(), [700], "sent nothing for 600 seconds"),
+        (Limits(), [500] * 7, "within 3200 seconds"),
+        (Limits(call_timeout_s=900), [700], None),
+        (Limits(call_timeout_s=900), [500] * 2, "within 900 seconds"),
+        (Limits(silence_timeout_s=30), [40], "sent nothing for 30 seconds"),
+    ],
+)
+async def test_a_long_answer_has_time_for_its_limit_unless_it_goes_silent(prices, limits, pauses_s, error):
+    async def respond(request):
+        await (response := web.StreamResponse(headers={"content-type": "text/event-stream"})).prepare(request)
+        for pause_s in pauses_s:
+            await response.write(b": still working\n\n")
+            await asyncio.sleep(0.02)
+            await taking(pause_s)
+        ending = {"choices": [{"index": 0, "delta": {"content": "Long."}, "finish_reason": "stop"}]}
+        ending["usage"] = {"prompt_tokens": 9, "completion_tokens": 60_000}
+        with suppress(ConnectionError):
+            await response.write(f"data: {json.dumps(ending)}\n\ndata: [DONE]\n\n".encode())
+        return response
+
+    async with listen({"/v1/chat/completions": respond}) as url:
+        runtime = Runtime(clients={"openai": f"{url}/v1"}, prices=prices, limits=Limits(max_attempts=1))
+        result = await runtime.run(Agent("openai-chat:simulated", max_tokens=64_000, limits=limits), "Go.", "5")
+    assert error in result.agents[0].message if error else result.output == "Long."

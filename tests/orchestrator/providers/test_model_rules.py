@@ -172,3 +172,11 @@ async def test_a_reply_ends_at_a_stop_sequence_on_every_model(acting_as, model, 
                 texts.append("".join([text async for text in stream]))
     assert texts == ["One, E, two. ", "One, E", "One, E, two. "] and run.spent == sim.bill
     assert sim.exchanges[0].body.keys() & {"stop", "stop_sequences"} == {field} - {None}
+
+
+async def test_a_direct_calls_fallback_is_checked_before_any_spend(serve, claude):
+    sim, runtime = await serve()
+    async with runtime.envelope("1") as run:
+        with pytest.raises(SetupError, match="inference_geo"):
+            await run.call(claude, "Go.", extra_body={"inference_geo": "us"}, fallbacks=["anthropic:claude-haiku-4-5"])
+    assert sim.exchanges == []

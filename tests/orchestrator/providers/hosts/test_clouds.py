@@ -181,7 +181,7 @@ async def test_vertex_uses_googles_default_credentials_and_their_project(host, t
 
 @both_ways
 async def test_the_foundry_client_completes_a_tool_loop(host, tool_loop, streamed):
-    azure = await host(*SONNET)
+    azure = await host("2.20", "11")
     async with anthropic.AsyncAnthropicFoundry(api_key="fake-key", base_url=f"{azure.url}/anthropic") as client:
         result = await tool_loop(Runtime(clients={"foundry": client}), "foundry:claude-sonnet-5-6", streamed=streamed)
     last = azure.requests[-1]
@@ -200,13 +200,28 @@ async def test_the_foundry_client_completes_a_tool_loop(host, tool_loop, streame
     ],
 )
 async def test_the_azure_client_posts_to_its_own_path(host, tool_loop, streamed, prefix, deployment, path):
-    azure = await host("2.50", "10")
+    azure = await host("3.025", "12.10")
     settings = {"api_key": "fake-key", "api_version": "2025-04-01-preview", "azure_deployment": deployment}
     async with openai.AsyncAzureOpenAI(azure_endpoint=azure.url, **settings) as client:
         runtime = Runtime(clients={prefix.removesuffix("-chat"): client})
         result = await tool_loop(runtime, f"{prefix}:gpt-4o", streamed=streamed)
     assert {each.path_qs for each in azure.requests} == {f"{path}?api-version=2025-04-01-preview"}
     assert result.spent == azure.bill and azure.requests[0].headers["api-key"] == "fake-key"
+
+
+@pytest.mark.parametrize(
+    ("said", "rates"),
+    [
+        ({}, ("3.025", "12.10")),
+        ({"region": "us"}, ("2.75", "11")),
+        ({"region": "global"}, ("2.50", "10")),
+        ({"surcharge": "0.2"}, ("3", "12")),
+    ],
+)
+async def test_an_azure_deployment_is_the_dearest_kind_unless_you_say_which(host, tool_loop, said, rates):
+    azure = await host(*rates)
+    provider = replace(Provider.built_in("azure"), url=azure.url, api_key="fake", **said)
+    assert (await tool_loop(Runtime(providers=[provider]), "azure:gpt-4o")).spent == azure.bill
 
 
 async def test_a_deployment_with_your_own_price_gets_the_limit_field_of_a_reasoning_model(host, tool_loop):
@@ -241,6 +256,7 @@ async def test_azure_needs_only_an_endpoint_and_a_key(
     host, tool_loop, monkeypatch, model, rates, variables, header, path
 ):
     azure = await host(*rates)
+    monkeypatch.setenv("EARMARK_AZURE_REGION", "Global")
     for variable, value in zip(variables.split(), (f"{azure.url}/", "fake-key"), strict=True):
         monkeypatch.setenv(variable, value)
     assert (await tool_loop(Runtime(), model)).spent == azure.bill

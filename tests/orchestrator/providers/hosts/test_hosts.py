@@ -205,11 +205,15 @@ async def test_ollama_is_found_where_its_own_variable_says(host, tool_loop, monk
     assert server.requests[0].path == "/v1/chat/completions"
 
 
-@pytest.mark.parametrize(("hour", "rates"), [(2, ("0.30", "1.20")), (12, ("0.15", "0.60"))], ids=["peak", "off-peak"])
+@pytest.mark.parametrize(
+    ("day", "hour", "rates"),
+    [(1, 2, ("0.30", "1.20")), (1, 12, ("0.15", "0.60")), (3, 2, ("0.15", "0.60"))],
+    ids=["peak", "off-peak", "weekend"],
+)
 async def test_a_price_that_changes_by_the_hour_is_held_at_its_peak_and_charged_as_billed(
-    host, monkeypatch, hour, rates
+    host, monkeypatch, day, hour, rates
 ):
-    monkeypatch.setattr(time, "time", datetime.now(UTC).replace(hour=hour).timestamp)
+    monkeypatch.setattr(time, "time", datetime(2027, 1, day, hour, tzinfo=UTC).timestamp)
     server = await host(*rates)
     async with Runtime(clients={"deepseek": server.url}).envelope("1") as run:
         await run.call("deepseek:deepseek-flash", "Hello", max_tokens=1_000)
@@ -401,3 +405,59 @@ async def test_a_gateway_takes_a_name_that_was_priced_whole_for_its_upstreams_ow
     async with openai.AsyncOpenAI(base_url=f"{front.url}/v1", api_key=key) as client:
         await client.chat.completions.create(model="mistral:7b", messages=[{"role": "user", "content": "Hello"}])
     assert server.sim.exchanges[0].body["model"] == "mistral:7b"
+
+
+@pytest.mark.parametrize(
+    ("url", "name", "is_past_limit"),
+    [
+        ("https://dashscope-intl.aliyuncs.com/compatible-mode/v1", "qwen3-32b", True),
+        ("https://dashscope.aliyuncs.com/compatible-mode/v1", "deepseek-v4-pro", True),
+        ("https://proxy.example/v1", "qwen3.6-plus", True),
+        ("https://dashscope.aliyuncs.com/compatible-mode/v1", "qwen4-max-preview", False),
+        ("https://proxy.example/v1", "qwen3-32b", False),
+    ],
+)
+async def test_reasoning_that_alibaba_leaves_out_of_the_limit_is_held(host, url, name, is_past_limit):
+    server = await host(
+        "2", "6", script=thinks_long if is_past_limit else "Hi.", before=as_xai if is_past_limit else None
+    )
+    model = f"openai-chat:{name}"
+    runtime = Runtime(clients={model: client_of(server, url)}, prices={model: Price(2, 6, context_window=200_000)})
+    (call,) = (await runtime.run(Agent(model), "Hello", "2")).calls
+    assert call.charge == server.bill <= call.worst_case and (call.worst_case > Decimal("1.20")) == is_past_limit
+
+
+def test_a_model_that_is_listed_only_at_its_cheapest_needs_your_price(monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://open.bigmodel.cn/api/paas/v4")
+    with pytest.raises(SetupError, match="price for short calls"):
+        price_of("openai-chat:glm-4.7")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [{"function": {"name": "stock", "parameters": {"type": "object"}}}]},
+        {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well", "prefix": True}]},
+        {"thinking": {"type": "enabled", "clear_thinking": False}},
+        {"reasoning": {"effort": "low"}},
+        {"reasoning_effort": "default"},
+    ],
+)
+async def test_other_hosts_ordinary_requests_need_no_ceiling(host, fields):
+    def as_plain_chat(request, body):
+        for name in fields:
+            del body[name]
+        body["messages"] = [{"role": "user", "content": "Hello"}]
+
+    server = await host("1", "2", before=as_plain_chat)
+    async with Runtime(clients={"openai": server.url}, prices={"openai:m": Price(1, 2)}).envelope("1") as run:
+        messages = [{"role": "user", "content": "Hello"}]
+        await run.client("openai").chat.completions.create(model="m", messages=messages, extra_body=fields)
+    assert run.spent == server.bill > 0 and fields.items() <= json.loads(server.requests[0].sent).items()
+
+
+async def test_an_effort_in_a_hosts_own_field_meets_the_guard(host):
+    server = await host()
+    async with Runtime(clients={"openrouter": server.url}, limits=Limits(max_effort="low")).envelope("1") as run:
+        with pytest.raises(RunNotPermitted, match="effort"):
+            await run.call("openrouter:openai/gpt-5-mini", "Hello", extra_body={"reasoning": {"effort": "high"}})

@@ -61,3 +61,11 @@ async def test_a_cache_key_is_a_conversations_own_unless_siblings_share_a_prefix
     await runtime.run(job.team("openai:gpt-6.1-sol"), "Report", "50")
     used = {(each.prompt.task, each.cache_key) for each in sim.exchanges if "Your task" in each.prompt.task}
     assert len(used) == 4 and len({key for _, key in used if key}) == keys
+
+
+async def test_chat_completions_is_never_asked_for_a_long_lifetime(serve, library):
+    job = library([12], 3_000, briefing_tokens=5_000)
+    sim, runtime = await serve(job, sim={"caching": True, "clock": lambda: 3_600 * len(job.pages_read)})
+    result = await runtime.run(job.agent("openai-chat:gpt-5.6-terra"), "Report", "50")
+    assert (result.status, sim.rejections) == ("complete", [])
+    assert all(each.cache_write_tokens < 6_000 for each in sim.exchanges[-4:])  # the briefing, and not the transcript
