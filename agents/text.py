@@ -57,3 +57,7 @@ def explain(error: Exception) -> str:
         return str(error)
     problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}".removeprefix(": ") for each in error.errors()[:10]]
     return "; ".join(problem.removeprefix("Value error, ") for problem in problems)
+
+
+def many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

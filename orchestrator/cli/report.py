@@ -1,7 +1,8 @@
 """`earmark report`"""
 
 import asyncio
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -16,17 +17,24 @@ from earmark.orchestrator.cli.runs import (
     print_heading,
     print_rows,
     print_runs,
+    print_savings,
     start_of,
     tenant_and_feature_options,
     until_option,
 )
-from earmark.orchestrator.cli.terminal import console, explained, many, money, one_line, print_json, print_table, when
-from earmark.orchestrator.review import Cost, Report, RunSummary, formatting
+from earmark.orchestrator.cli.terminal import console, explained, many, money, plain, print_json, print_table, when
+from earmark.orchestrator.review import Cost, HostSpend, ModelSpend, Report, RunSummary, formatting
+from earmark.orchestrator.review.budgets import nested
+from earmark.orchestrator.review.concerns import all_clear, concerns
 from earmark.orchestrator.review.export import as_csv, as_json
+from earmark.orchestrator.review.figures import cents, percent, precise
 from earmark.orchestrator.review.flagged_charges import FlaggedCharges
+from earmark.orchestrator.review.refusals import Refusals
+from earmark.orchestrator.review.shortlists import SpendT, shortlist
 
 _LINES_PER_LISTED_RUN = 4
-_SPARE = ("per run", "succeeded", "under 1/4", "ran out")
+_SPARE = ("per run", "succeeded", "under 1/4", "share")
+_NONE = "(none)"
 
 
 @click.command()
@@ -53,70 +61,124 @@ def command(
         click.echo(as_csv(report), nl=False)
     elif report.is_empty:
         click.echo(formatting.nothing_in(report))
+        _print_concerns(report)
     else:
-        label_simulated(report.simulated)
-        _print_totals(report)
-        _print_costs(report, limit * _LINES_PER_LISTED_RUN)
-        _print_models(report, limit * _LINES_PER_LISTED_RUN)
-        _print_budgets(report)
-        _print_envelopes(report)
-        _print_flagged_charges(report)
-        _print_suggestions(report)
+        _print_report(report, limit * _LINES_PER_LISTED_RUN)
+
+
+def _print_report(report: Report, most_lines: int) -> None:
+    """Trouble comes first."""
+    label_simulated(report.simulated)
+    _print_totals(report)
+    _print_concerns(report)
+    _print_refusals(report.refusals)
+    _print_runs_in_trouble(report)
+    _print_charges("Breaches", report.breaches, formatting.BREACH)
+    _print_charges("Stale holds", report.stale, f"{formatting.STALE} {formatting.ANY_AGE}")
+    _print_charges("Assumed spend", report.assumed, formatting.ASSUMED)
+    _print_budgets(report)
+    _print_costs(report, most_lines)
+    _print_models(report, most_lines)
+    print_savings(report.savings)
+    _print_suggestions(report)
+    _print_what_went_well(report)
 
 
 def _print_totals(report: Report) -> None:
     total, until = report.total, when(report.until.timestamp())
     period = f"{when(report.since.timestamp() or 1)} to {until} UTC" if report.since else f"all time, to {until} UTC"
-    parts = f" ({money(total.measured)} measured, {money(total.assumed)} assumed)" * bool(total.assumed)
+    assumed = f", of which {money(total.assumed)} is assumed" * bool(total.assumed)
     each = f", at {money(total.cost_per_success)} each" * bool(total.successes)
     rows = [
         ("Period", period),
         ("Tenant", total.tenant),
         ("Feature", total.feature),
-        ("Spent", f"{money(total.spent)} over {many(total.calls, 'call')}{parts}"),
+        ("Spent", f"{money(total.spent)} over {many(total.calls, 'call')}{assumed}"),
         ("Runs", f"{total.runs:,}, of which {total.successes:,} succeeded{each}"),
     ]
     print_table(None, [row for row in rows if row[1]])
+    if scope := formatting.scope(report):
+        _say(scope, "dim")
 
 
-def _print_costs(report: Report, most: int) -> None:
-    print_heading("Cost per successful run")
-    if len(report.tenants) > 1 and len(report.features) > 1:
-        print_rows([{"feature": line.feature or "(none)", **_figures(line)} for line in report.features[:most]], _SPARE)
-        _say("")
-    print_rows(
-        [{"tenant": line.tenant, "feature": line.feature, **_figures(line)} for line in report.lines[:most]], _SPARE
-    )
-    if len(report.lines) > most:
-        _say(f"and {len(report.lines) - most:,} more; --csv has them all.", "dim")
+def _print_concerns(report: Report) -> None:
+    if found := concerns(report):
+        print_heading("Needs attention")
+        print_table(None, [(each.figure, each.label, each.note) for each in found])
 
 
-def _print_models(report: Report, most: int) -> None:
-    if report.models:
-        print_heading("Spend by model")
+def _print_refusals(refusals: Refusals) -> None:
+    if refusals.times:
+        print_heading("Refusals")
+    for group in refusals.groups:
+        last = when(group.last.timestamp()) + f", in {group.run_id}" * bool(group.run_id)
+        _say(f"{group.tenant or _NONE}: {group.times:,} x {group.reason}, last at {last}", "bold")
+        _say(f"  {group.message}")
+        _say(f"  {group.advice}", "dim")
+    _print_more(refusals.omitted)
+
+
+def _print_runs_in_trouble(report: Report) -> None:
+    if report.failed:
+        print_heading("Failed")
+        _print_latest(report, report.failed, report.total.failed, "failed")
+    if (short := report.ran_out).runs:
+        print_heading("Hit their envelope")
+        _say(f"{formatting.shortage(short)}.")
+        for role, shortage in short.roles.items():
+            _say(f"  {role}: {formatting.shortage(shortage)}")
+        _print_latest(report, short.latest, short.runs, "ran-out")
+
+
+def _print_latest(report: Report, latest: Sequence[RunSummary], count: int, kind: str) -> None:
+    print_runs(latest)
+    given = {name: value for name, value in click.get_current_context().params.items() if value is not None}
+    filters = {"since": "7d" if "until" not in given else report.since and f"{report.since:%Y-%m-%dT%H:%M:%S}"}
+    filters |= {name: given[name] for name in ("since", "until", "tenant", "feature") if name in given}
+    options = " ".join(f"--{name} {shlex.quote(str(value))}" for name, value in filters.items())
+    _print_more(count - len(latest), f"`earmark runs --only {kind} {options}` lists them")
+
+
+def _print_charges(title: str, charges: FlaggedCharges, meaning: str) -> None:
+    if not charges.calls:
+        return
+    print_heading(title)
+    _say(f"{money(charges.amount)} in {many(charges.calls, 'call')}, {meaning}")
+    for name, cause in charges.causes.items():
+        _say(f"  {name}: {money(cause.amount)} in {many(cause.calls, 'call')}")
     print_rows(
         [
-            {"model": f"{each.provider}:{each.model}", "spent": money(each.spent)}
-            | {"share": formatting.percent(each.spent, report.total.spent), "calls": f"{each.calls:,}"}
-            | {"assumed": money(each.assumed or None)}
-            for each in report.models[:most]
-        ]
+            {"run": call.run_id, "started": when(call.started.timestamp()), "tenant": call.tenant, "agent": call.agent}
+            | {"hold": money(call.hold), "charge": money(call.charge), "outcome": formatting.ending(call)}
+            for call in charges.latest
+        ],
+        spare=("started", "agent", "tenant"),
     )
-    if len(report.models) > most:
-        _say(f"and {len(report.models) - most:,} more; --json has them all.", "dim")
+    _print_more(charges.calls - len(charges.latest))
 
 
 def _print_budgets(report: Report) -> None:
     if report.budgets:
         print_heading("Tenants nearest their budgets")
+        _say(formatting.BUDGETS, "dim")
     print_rows(
         [
             {"tenant": tenant.name, "inside": tenant.parent, "period": formatting.PERIODS[tenant.period]}
             | {name: money(getattr(tenant, name)) for name in ("spent", "held", "budget")}
-            | {"credit": money(tenant.credit or None), "used": formatting.percent(tenant.spent, tenant.limit)}
-            for tenant in report.budgets
+            | {"credit": money(tenant.credit or None), "used": percent(tenant.spent, tenant.limit)}
+            | {"notes": formatting.standing(tenant)}
+            for _, tenant in nested(report.budgets)
         ]
     )
+    _print_more(report.omitted["budgets"], "`earmark tenant list` has them all")
+
+
+def _print_costs(report: Report, most: int) -> None:
+    print_heading("Cost per successful run")
+    if len(report.tenants) > 1 and len(report.features) > 1:
+        _print_spend(report.features, most, lambda line: {"feature": line.feature or _NONE, **_figures(line)})
+        _say("")
+    _print_spend(report.lines, most, lambda line: {"tenant": line.tenant, "feature": line.feature, **_figures(line)})
 
 
 def _figures(line: Cost) -> dict[str, str]:
@@ -126,62 +188,65 @@ def _figures(line: Cost) -> dict[str, str]:
         "succeeded": f"{line.successes:,}",
         "per success": money(line.cost_per_success),
         "per run": money(line.cost_per_run),
-        "ran out": f"{line.ran_out:,}",
         "under 1/4": f"{line.underused:,}",
+        "trouble": ", ".join(formatting.troubles(line).values()),
     }
 
 
-def _print_envelopes(report: Report) -> None:
-    short, idle = report.ran_out, report.underused
-    print_heading("Hit their envelope")
-    _say(f"{formatting.shortage(short)}." if short.runs else "None.")
-    for role, shortage in short.roles.items():
-        _say(f"  {one_line(role)}: {formatting.shortage(shortage)}")
-    _print_latest(short.latest, short.runs, "ran-out")
-    print_heading("Used under a quarter")
-    used = f"{many(idle.runs, 'run')} spent {formatting.cents(idle.spent)} of {formatting.cents(idle.budget)}."
-    _say(used if idle.runs else "None.")
-    _print_latest(idle.latest, idle.runs, "underused")
+def _print_models(report: Report, most: int) -> None:
+    def figures(line: ModelSpend | HostSpend) -> dict[str, str]:
+        share, saved = percent(line.spent, report.total.spent), precise(line.cache_saved) * bool(line.cache_saved)
+        amounts = {"spent": money(line.spent), "share": share, "calls": f"{line.calls:,}"}
+        return amounts | {"assumed": money(line.assumed or None), "caching saved": saved}
+
+    if report.models:
+        print_heading("Spend by model")
+        _print_spend(report.models, most, lambda line: {"model": f"{line.provider}:{line.model}", **figures(line)})
+    if len(report.hosts) > 1:
+        print_heading("Spend by host")
+        _print_spend(report.hosts, most, lambda line: {"host": line.host, **figures(line)})
 
 
-def _print_latest(latest: Sequence[RunSummary], count: int, kind: str) -> None:
-    print_runs(latest)
-    if count > len(latest):
-        _say(f"and {count - len(latest):,} more; `earmark runs --only {kind}` lists them.", "dim")
-
-
-def _print_flagged_charges(report: Report) -> None:
-    _print_charges("Assumed spend", report.assumed, formatting.ASSUMED)
-    _print_charges("Breaches", report.breaches, formatting.BREACH)
-    _print_charges("Stale holds", report.stale, formatting.STALE)
-
-
-def _print_charges(title: str, charges: FlaggedCharges, meaning: str) -> None:
-    print_heading(title)
-    _say(f"{money(charges.amount)} in {many(charges.calls, 'call')}, {meaning}" if charges.calls else "None.")
-    for name, cause in charges.causes.items():
-        _say(f"  {one_line(name)}: {money(cause.amount)} in {many(cause.calls, 'call')}")
-    print_rows(
-        [
-            {"run": call.run_id, "started": when(call.started.timestamp()), "tenant": call.tenant, "agent": call.agent}
-            | {"hold": money(call.hold), "charge": money(call.charge), "outcome": formatting.ending(call)}
-            for call in charges.latest
-        ],
-        spare=("started", "agent", "tenant"),
-    )
+def _print_spend(lines: Sequence[SpendT], most: int, row_of: Callable[[SpendT], dict[str, Any]]) -> None:
+    """With the rows that make its column of spend add up."""
+    kept = shortlist(lines, most, precise)
+    rows = list(map(row_of, kept.rows))
+    sums = [(f"{kept.omitted:,} more", kept.rest, kept.omitted), ("rounding", kept.rounding, kept.rounding)]
+    for label, amount, is_needed in [*sums, ("total", kept.total, len(lines) > 1)]:
+        if is_needed:
+            rows.append(dict.fromkeys(rows[0]) | {next(iter(rows[0])): label, "spent": precise(amount)})
+    print_rows(rows, _SPARE)
+    if kept.omitted:
+        _say("Those in trouble and the dearest are shown; raise --limit to see the rest.", "dim")
 
 
 def _print_suggestions(report: Report) -> None:
     print_heading("Suggested splits")
     _say(formatting.HOW_SPLIT if report.suggestions else formatting.NO_SPLIT, "dim")
     for split in report.suggestions:
-        now = "" if split.current is None else f", in place of {formatting.cents(split.current)}"
+        usual = "" if split.current is None else f", in place of the usual {cents(split.current, exact=True)}"
         unknown = f"; {split.ran_out:,} ran out, and may need more" * bool(split.ran_out)
-        _say(f"{one_line(split.feature or 'Runs without a feature')}: {formatting.cents(split.budget)}{now}", "bold")
+        _say(f"{split.feature or 'Runs without a feature'}: {cents(split.budget, exact=True)}{usual}", "bold")
         _say(f"  {formatting.as_code(split)}", "cyan")
         covered = f"It would have covered {split.covered:,} of {many(split.runs, 'run')}{unknown}."
-        _say(f"  It allows for {many(split.workers, 'task')} of {formatting.cents(split.share)}. {covered}")
+        _say(f"  It allows for {many(split.workers, 'task')} of {cents(split.share, exact=True)}. {covered}")
+    _print_more(report.omitted["suggestions"])
+
+
+def _print_what_went_well(report: Report) -> None:
+    if (idle := report.underused).runs:
+        print_heading("Used under a quarter")
+        _say(formatting.underuse(idle))
+        _print_latest(report, idle.latest, idle.runs, "underused")
+    if sentences := all_clear(report):
+        print_heading("All clear")
+        _say(sentences)
+
+
+def _print_more(count: int, remedy: str = "raise --limit to see them") -> None:
+    if count > 0:
+        _say(f"and {count:,} more; {remedy}.", "dim")
 
 
 def _say(text: str, style: str = "") -> None:
-    console().print(text, style=style)
+    console().print(plain(text), style=style)

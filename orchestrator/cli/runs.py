@@ -10,12 +10,12 @@ from rich.text import Text
 
 from earmark.orchestrator import review
 from earmark.orchestrator.cli.options import F, end_moment, json_option, moment, store_option
-from earmark.orchestrator.cli.terminal import console, explained, money, one_line, print_json, print_table, when
-from earmark.orchestrator.review import RunSummary, formatting
+from earmark.orchestrator.cli.terminal import console, explained, many, money, one_line, print_json, print_table, when
+from earmark.orchestrator.review import RunSummary, Savings, figures, formatting
 from earmark.orchestrator.review.export import as_json
 from earmark.orchestrator.review.run_list import KINDS
 
-_WRAPPED_AT = {"notes": 16, "outcome": 16}
+_WRAPPED_AT = {"notes": 16, "outcome": 16, "trouble": 12}
 """Columns of words, which can go on in a second line."""
 
 
@@ -92,13 +92,28 @@ def print_runs(runs: Sequence[RunSummary]) -> None:
             "feature": run.feature,
             "status": run.status,
             "spent": money(run.spent),
-            "budget": "" if run.budget is None else formatting.cents(run.budget),
-            "used": formatting.percent(run.spent, run.budget),
+            "budget": "" if run.budget is None else figures.cents(run.budget, exact=True),
+            "used": figures.percent(run.spent, run.budget),
             "notes": ", ".join(formatting.remarks(run)),
         }
         for run in runs
     ]
     print_rows(rows, spare=("used", "feature", "started", "budget"))
+
+
+def print_savings(savings: Savings) -> None:
+    if not (savings.caching or savings.adaptations):
+        return
+    print_heading("What caching and fitting saved")
+    amounts = [("Caching", savings.caching, formatting.CACHING), ("Fitting", savings.fitting, formatting.FITTING)]
+    rows = [(name, figures.precise(amount), how) for name, amount, how in amounts if amount]
+    rows += [
+        (kind, many(count, "agent"), formatting.ADAPTATIONS.get(kind, ""))
+        for kind, count in savings.adaptations.items()
+    ]
+    print_table(None, rows)
+    if savings.is_partial:
+        console().print(formatting.SOME_AGENTS, style="dim")
 
 
 def print_rows(rows: Sequence[dict[str, Any]], spare: Sequence[str] = ()) -> None:
@@ -110,7 +125,11 @@ def print_rows(rows: Sequence[dict[str, Any]], spare: Sequence[str] = ()) -> Non
         for heading in rows[0]
         if (longest := max(len(row[heading] or "") for row in rows))
     }
+    dropped = []
     for heading in spare:
-        if sum(widths.values()) - 2 > console().width:
-            widths.pop(heading, None)
+        if heading in widths and sum(widths.values()) - 2 > console().width:
+            del widths[heading]
+            dropped.append(heading)
     print_table(list(widths), [[row[heading] or "" for heading in widths] for row in rows])
+    if dropped:
+        console().print(f"A wider terminal, or --json, also shows: {', '.join(dropped)}.", style="dim")

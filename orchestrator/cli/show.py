@@ -13,7 +13,7 @@ from earmark.agents.errors import SetupError
 from earmark.orchestrator import review
 from earmark.orchestrator.cli import export_file
 from earmark.orchestrator.cli.options import json_option, store_option
-from earmark.orchestrator.cli.runs import label_simulated, print_heading, print_rows
+from earmark.orchestrator.cli.runs import label_simulated, print_heading, print_rows, print_savings
 from earmark.orchestrator.cli.terminal import (
     bar,
     console,
@@ -27,6 +27,7 @@ from earmark.orchestrator.cli.terminal import (
 )
 from earmark.orchestrator.review import BranchSummary, RunDetail, formatting
 from earmark.orchestrator.review.export import as_json
+from earmark.orchestrator.review.figures import duration
 from earmark.orchestrator.review.transcripts import RunContent
 
 _WIDTH_FOR_BARS = 100
@@ -80,7 +81,7 @@ def _write_page(detail: RunDetail, path: str) -> None:
 def _print_run(detail: RunDetail) -> None:
     run, out = detail.run, console()
     label_simulated(run.simulated)
-    took = f", took {formatting.duration(run.ended - run.started)}" if run.ended else ""
+    took = f", took {duration(detail.took)}" if run.ended else ""
     rows = [
         ("Run", ", ".join([run.run_id, run.status, *formatting.remarks(run)])),
         ("Tenant", run.tenant),
@@ -89,8 +90,14 @@ def _print_run(detail: RunDetail) -> None:
         ("Spent", money(run.spent) + (f" of {money(run.budget)}" if run.budget is not None else ", with no cap")),
     ]
     print_table(None, [row for row in rows if row[1]])
+    if detail.problems:
+        print_heading("What went wrong, and what to change")
+    for problem in detail.problems:
+        out.print(Text.assemble((plain(problem.summary), "bold"), (f" ({problem.reason})", "dim")))
+        out.print(plain(f"  {problem.advice}"))
     out.print()
     out.print(_tree(detail, out.width))
+    print_savings(detail.savings)
     if changes := [change for branch in detail.branches for change in branch.adaptations]:
         print_heading("Adaptations")
         print_table(None, [(change.agent, change.kind, change.detail) for change in changes])
@@ -134,8 +141,8 @@ def _print_attempts(detail: RunDetail) -> None:
     print_rows(
         [
             {
-                "at": formatting.duration(call.started - detail.run.started),
-                "took": call.ended and formatting.duration(call.ended - call.started),
+                "at": duration(call.started - detail.run.started),
+                "took": call.ended and duration(call.ended - call.started),
                 "agent": call.agent,
                 "model": len(models) > 1 and call.model,
                 "in": call.usage and f"{call.usage.input_tokens:,}",

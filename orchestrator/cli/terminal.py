@@ -17,12 +17,13 @@ from rich.text import Text
 
 from earmark.agents.errors import RunNotPermitted
 from earmark.agents.text import explain
+from earmark.agents.text import many as many
 from earmark.guards.amounts import dollars
 
 BAR_CELLS = 14
 _PIPED_WIDTH = 120
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_FIGURE = re.compile(r"(\$?[\d,.]+%?)?")
+_FIGURE = re.compile(r"(-?\$?[\d,.]+%?)?")
 
 
 def plain(text: object) -> str:
@@ -48,10 +49,6 @@ def print_json(value: object) -> None:
 
 def money(amount: Decimal | None) -> str:
     return "" if amount is None else dollars(amount)
-
-
-def many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def when(moment: float | None) -> str:

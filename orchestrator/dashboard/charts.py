@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from earmark.guards.amounts import EXACT
 from earmark.orchestrator.review import Attempt, Report, RunDetail
+from earmark.orchestrator.store.calls import LEASE_EXPIRED
 
 _MOST_COLUMNS = 92
 _MOST_LABELS = 8
@@ -27,7 +28,8 @@ class Column(NamedTuple):
     spent: Decimal
     assumed: Decimal
     calls: int
-    is_labelled: bool
+    label: str
+    """Empty for those that have no room for one."""
 
 
 class Chart(NamedTuple):
@@ -62,9 +64,12 @@ def spend_chart(report: Report) -> Chart:
     total = ceil(days / width)
     every = ceil(total / _MOST_LABELS)
     labelled = range(total - 1 - every // 2, -1, -every)  # a label is wider than a thin column, so none is at the edge
+    starts = [first + timedelta(index * width) for index in range(total)]
+    labels = {
+        index: f"{starts[index]:%b} {starts[index].year if days > 365 else starts[index].day}" for index in labelled
+    }
     columns = [
-        Column(first + timedelta(index * width), width, Decimal(0), Decimal(0), 0, index in labelled)
-        for index in range(total)
+        Column(start, width, Decimal(0), Decimal(0), 0, labels.get(index, "")) for index, start in enumerate(starts)
     ]
     for day, spend in report.days.items():
         column = columns[index := (day - first).days // width]
@@ -82,10 +87,15 @@ def _ticks(highest: Decimal) -> list[Decimal]:
 def timeline(detail: RunDetail) -> Timeline:
     attempts = detail.attempts
     start = min(call.started for call in attempts)
-    ends = [call.ended or (call.started if call.outcome == "stale" else detail.as_of) for call in attempts]
+    ends = [call.started if _was_lost(call) else call.ended or detail.as_of for call in attempts]
     length = max(max(ends) - start, timedelta(milliseconds=1))
     rows = []
     for call, end in zip(attempts, ends, strict=True):
         size = max(_VISIBLE, 100 * ((end - call.started) / length))
         rows.append((call, Span(round(min(100 - size, 100 * ((call.started - start) / length)), 2), round(size, 2))))
     return Timeline(length, max(max(call.hold, call.charge or call.hold) for call in attempts), rows)
+
+
+def _was_lost(call: Attempt) -> bool:
+    """Nobody knows when it ended."""
+    return call.outcome == "stale" or call.error == LEASE_EXPIRED

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import re
 from collections.abc import Sequence
+from datetime import UTC, date, datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from earmark.guards.amounts import dollars
+from earmark.agents.text import many
 from earmark.orchestrator.dashboard import charts
-from earmark.orchestrator.dashboard.query import PERIODS, run_link
-from earmark.orchestrator.review import BranchSummary, RunDetail, formatting
+from earmark.orchestrator.dashboard.query import NONE, PERIODS, Query
+from earmark.orchestrator.ledger.rows import parent_of
+from earmark.orchestrator.review import BranchSummary, RunDetail, budgets, concerns, figures, formatting, shortlists
+from earmark.orchestrator.review.problems import NOT_A_PROBLEM
 
 _HERE = Path(__file__).parent
 _MOST_BRANCHES = 300
@@ -33,7 +36,9 @@ def standalone(detail: RunDetail) -> str:
     digest = base64.b64encode(hashlib.sha256(styles.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
     file = {"styles": Markup(styles), "policy": policy}
-    return render("run", detail=detail, branches=detail.branches, simulated=detail.run.simulated, file=file)
+    return render(
+        "run", detail=detail, branches=detail.branches, simulated=detail.run.simulated, file=file, query=Query()
+    )
 
 
 def is_standalone(path: Path) -> bool:
@@ -43,9 +48,16 @@ def is_standalone(path: Path) -> bool:
 
 
 def branches_to_show(branches: Sequence[BranchSummary]) -> list[BranchSummary]:
-    """As much of a large tree as a live page can bear: its top, and what is at work or went wrong."""
-    ranked = sorted(branches, key=lambda each: (each.depth, not each.held, each.stop_reason == "completed"))
-    kept = {branch.path for branch in ranked[:_MOST_BRANCHES]}
+    """As much of a large tree as a live page can bear: what went wrong, what is at work, and then its top."""
+    ranked = sorted(branches, key=lambda each: (each.stop_reason in NOT_A_PROBLEM, not each.held, each.depth))
+    kept = {branches[0].path}
+    for branch in ranked:
+        path = branch.path
+        while path not in kept:
+            kept.add(path)
+            path = parent_of(path)
+        if len(kept) >= _MOST_BRANCHES:
+            break
     return [branch for branch in branches if branch.path in kept]
 
 
@@ -67,14 +79,20 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.globals.update(formatting=formatting, charts=charts, run_link=run_link, periods=PERIODS, file=None)
+    templates.globals.update(formatting=formatting, figures=figures, shortlists=shortlists, charts=charts)
+    templates.globals.update(many=many, nested=budgets.nested, periods=PERIODS, NONE=NONE, file=None)
+    templates.globals.update(concerns=concerns.concerns, all_clear=concerns.all_clear)
     templates.filters.update(
-        cents=lambda amount: "" if amount is None else formatting.cents(amount),
-        dollars=lambda amount: "" if amount is None else dollars(amount),
-        tick=lambda amount: formatting.cents(amount).removesuffix(".00"),
+        cents=lambda amount, **how: "" if amount is None else figures.cents(amount, **how),
+        dollars=lambda amount: "" if amount is None else figures.precise(amount),
+        tick=lambda amount: figures.cents(amount).removesuffix(".00"),
         n="{:,}".format,
         spaced=lambda code: code.replace("_", " "),
-        day=lambda moment: f"{moment:%b} {moment.day}",
-        minute=lambda moment: f"{moment:%b} {moment.day}, {moment:%H:%M}",
+        day=_day,
+        minute=lambda moment: f"{_day(moment)}, {moment:%H:%M}",
     )
     return templates
+
+
+def _day(day: date) -> str:
+    return f"{day:%b} {day.day}" + f", {day.year}" * (day.year != datetime.now(UTC).year)

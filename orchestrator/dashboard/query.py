@@ -9,6 +9,8 @@ from earmark.agents.errors import SetupError
 from earmark.orchestrator.review.run_list import KINDS, ORDERS
 
 PERIODS = {"24h": timedelta(days=1), "7d": timedelta(7), "30d": timedelta(30), "90d": timedelta(90), "all": None}
+NONE = "(none)"
+"""What a filter calls the work that has no tenant, or no feature."""
 
 
 class Query(NamedTuple):
@@ -33,12 +35,19 @@ class Query(NamedTuple):
 
     @property
     def selection(self) -> dict[str, Any]:
-        return {"since": PERIODS[self.since], "tenant": self.tenant or None, "feature": self.feature or None}
+        names = {"tenant": self.tenant, "feature": self.feature}
+        chosen = {field: "" if name == NONE else name for field, name in names.items() if name.strip()}
+        return {"since": PERIODS[self.since], **chosen}
 
     def stated(self, **changes: Any) -> dict[str, Any]:
         """What differs from the defaults. Any change of filter goes back to the first page."""
         asked = self._replace(**{"page": 1, **changes})._asdict()
         return {name: value for name, value in asked.items() if value and value != self._field_defaults[name]}
+
+    def narrowed(self, line: object, fields: Collection[str]) -> Self:
+        """To the tenant or the feature of one line of a report, or to both."""
+        names: dict[str, Any] = {field: getattr(line, field) or NONE for field in fields}
+        return self._replace(**names)
 
     def link(self, path: str, **changes: Any) -> str:
         """Relative, because the pages are served under a random path."""
@@ -46,7 +55,6 @@ class Query(NamedTuple):
         stated = self.stated(**of_the_list | changes)
         return f".{path}?{urlencode(stated)}" if stated else f".{path}"
 
-
-def run_link(run_id: str, tenant: str | None) -> str:
-    """Not in the path, where an id like `..` would lead elsewhere."""
-    return f"./run?{urlencode({'id': run_id, 'tenant': tenant or ''})}"
+    def run_link(self, run_id: str, owner: str | None) -> str:
+        """The id is not in the path, where `..` would lead elsewhere. The filter goes along, for the way back."""
+        return f"./run?{urlencode({'id': run_id, 'owner': owner or '', **self.stated(only='', order='')})}"

@@ -12,7 +12,8 @@ from earmark.orchestrator.dashboard import pages
 from earmark.orchestrator.dashboard.access import Access
 from earmark.orchestrator.dashboard.query import Query
 from earmark.orchestrator.review import known_names
-from earmark.orchestrator.review.selection import NotFound, Source
+from earmark.orchestrator.review.run_search import RunNotFound
+from earmark.orchestrator.review.selection import NameNotFound, Source
 from earmark.orchestrator.store.database import StoreError, StoreUnavailable
 from earmark.orchestrator.store.store import Store
 
@@ -26,6 +27,7 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
+_SCRIPTS = ("live.js", "filters.js", "update.js")
 _RUNS_PER_PAGE = 50
 _MOST_ATTEMPTS = 500
 
@@ -44,7 +46,7 @@ class Dashboard:
     async def __aenter__(self) -> Self:
         await known_names.look_up(self._store)  # a mistyped path is told now, and not on the page
         access = Access()
-        app = web.Application(middlewares=[_with_headers, access.check, _explained])
+        app = web.Application(middlewares=[_with_headers, access.check, _explained, self._with_near_matches])
         app.add_routes(web.get(access.prefix + path, handler) for path, handler in self._routes().items())
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)  # an access log would hold the token
         await self._runner.setup()
@@ -62,12 +64,13 @@ class Dashboard:
     def _routes(self) -> dict[str, Handler]:
         return {
             "/": partial(self._report, "overview", 6),
-            "/review": partial(self._report, "review", 6),
+            "/review": partial(self._report, "review", 9),
             "/tenants": partial(self._report, "tenants", 50),
+            "/models": partial(self._report, "models", 0),
             "/runs": self._runs,
             "/run": self._run,
             "/style.css": partial(_fixed, pages.stylesheet(), "text/css"),
-            "/live.js": partial(_fixed, pages.asset("live.js"), "text/javascript"),
+            **{f"/{name}": partial(_fixed, pages.asset(name), "text/javascript") for name in _SCRIPTS},
             "/mark.svg": partial(_fixed, pages.asset("mark.svg"), "image/svg+xml"),
         }
 
@@ -86,14 +89,23 @@ class Dashboard:
 
     async def _filtered(self, template: str, request: web.Request, query: Query, **values: Any) -> web.Response:
         known = await known_names.look_up(self._store)
-        path = f"/{request.url.name}"
+        path = "/runs" if request.url.name == "run" else f"/{request.url.name}"
         return _page(template, path=path, query=query, known=known, simulated=known.simulated, **values)
 
     async def _run(self, request: web.Request) -> web.Response:
-        run_id, tenant = request.query.get("id", ""), request.query.get("tenant")
-        detail = await review.show(self._store, run_id, tenant=tenant, prompts=self._prompts, limit=_MOST_ATTEMPTS)
+        run_id, query = request.query.get("id", ""), Query.parse(request.query)
+        owner = request.query.get("owner", query.selection.get("tenant"))
+        detail = await review.show(self._store, run_id, tenant=owner, prompts=self._prompts, limit=_MOST_ATTEMPTS)
         branches = pages.branches_to_show(detail.branches)
-        return _page("run", path="/runs", detail=detail, branches=branches, simulated=detail.run.simulated)
+        return _page("run", path="/runs", query=query, detail=detail, branches=branches, simulated=detail.run.simulated)
+
+    @web.middleware
+    async def _with_near_matches(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except (NameNotFound, RunNotFound) as error:
+            values = {"error": error, "typed": request.query.get("id", ""), "status": 404}
+            return await self._filtered("not_found", request, Query.parse(request.query), **values)
 
 
 @web.middleware
@@ -107,10 +119,10 @@ async def _with_headers(request: web.Request, handler: Handler) -> web.StreamRes
 async def _explained(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except NotFound as error:
-        return _page("problem", 404, title="Not found", message=error)
     except (StoreError, StoreUnavailable) as error:
-        return _page("problem", 503, title="The store is away", message=error)
+        return _page(
+            "problem", 503, title="The store is away", message=error, retry=f"?{request.rel_url.raw_query_string}"
+        )
     except SetupError as error:
         return _page("problem", 400, title="That address can't be read", message=error)
     except web.HTTPNotFound:

@@ -4,19 +4,24 @@ from earmark.orchestrator.review.attempts import Attempt
 from earmark.orchestrator.review.branches import BranchSummary
 from earmark.orchestrator.review.costs import Cost
 from earmark.orchestrator.review.period_report import Report, report
+from earmark.orchestrator.review.problems import Problem
 from earmark.orchestrator.review.run_detail import RunDetail, show
 from earmark.orchestrator.review.run_list import RunSummary, runs
-from earmark.orchestrator.review.spending import ModelSpend, Spend
+from earmark.orchestrator.review.savings import Savings
+from earmark.orchestrator.review.spending import HostSpend, ModelSpend, Spend
 from earmark.orchestrator.review.splits import Suggestion
 
 __all__ = [
     "Attempt",
     "BranchSummary",
     "Cost",
+    "HostSpend",
     "ModelSpend",
+    "Problem",
     "Report",
     "RunDetail",
     "RunSummary",
+    "Savings",
     "Spend",
     "Suggestion",
     "report",

@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from earmark.orchestrator.budget.money import Pico, scaled, to_usd
-from earmark.orchestrator.review import run_list
+from earmark.orchestrator.review import refusals, run_list
 from earmark.orchestrator.review.selection import Selection
 from earmark.orchestrator.review.spending import Spend, Totals
 from earmark.orchestrator.review.sql_sums import join_parts, sum_in_parts
@@ -25,6 +25,10 @@ class Cost(Spend):
     successes: int
     """Runs that were marked useful, or that have no mark and ended `complete` or `closed`."""
     ran_out: int
+    failed: int
+    """Runs that began, and ended without an answer."""
+    refusals: int
+    """Runs that were not let in, and calls that a gateway turned away, in the period."""
     underused: int
     workflows: int
     """Runs of a workflow that reached synthesis, from which a split can be drawn."""
@@ -32,6 +36,12 @@ class Cost(Spend):
     """Over the runs that made a call and are no longer under way."""
     cost_per_success: Decimal | None
     """What those runs cost, failures included, divided by the successes."""
+
+    @property
+    def trouble(self) -> float:
+        """The part of its work that met its commonest trouble, from 0 to 1."""
+        tries = self.runs or self.calls + self.refusals
+        return min(1, max(self.ran_out, self.failed, self.refusals) / tries) if tries else 0
 
 
 class Costs(NamedTuple):
@@ -45,10 +55,12 @@ class _Tally(NamedTuple):
     runs: int = 0
     successes: int = 0
     ran_out: int = 0
+    failed: int = 0
     underused: int = 0
     workflows: int = 0
     paid_for: int = 0
     their_cost: Pico = 0
+    refusals: int = 0
 
 
 def costs(selection: Selection, spend: dict[TenantAndFeature, Totals]) -> Costs:
@@ -75,7 +87,7 @@ def _tallies(selection: Selection) -> dict[TenantAndFeature, _Tally]:
     succeeded = f"{is_over} AND (useful = 1 OR (useful IS NULL AND calls > 0 AND status IN ('complete', 'closed')))"
     tests = (
         succeeded,
-        *(run_list.condition(selection, kind) for kind in ("ran_out", "underused")),
+        *(run_list.condition(selection, kind) for kind in ("ran_out", "failed", "underused")),
         run_list.IS_WORKFLOW,
     )
     counts = ", ".join(f"count(*) FILTER (WHERE {test})" for test in (*tests, f"calls > 0 AND {is_over}"))
@@ -83,9 +95,9 @@ def _tallies(selection: Selection) -> dict[TenantAndFeature, _Tally]:
     found = selection.ask(
         f"SELECT tenant, feature, count(*), {counts}, {cost} FROM runs", "started", then="GROUP BY 1, 2"
     )
-    return {
-        (tenant, feature): _Tally._make([*each, join_parts(high, low)]) for tenant, feature, *each, high, low in found
-    }
+    tallies = {(tenant, feature): [*each, join_parts(high, low)] for tenant, feature, *each, high, low in found}
+    refused, no_runs = refusals.by_tenant_and_feature(selection), _Tally()[:-1]
+    return {line: _Tally._make([*tallies.get(line, no_runs), refused.get(line, 0)]) for line in {*tallies, *refused}}
 
 
 def _dearest_first(lines: Mapping[TenantAndFeature, tuple[int, ...]]) -> list[Cost]:
@@ -101,6 +113,8 @@ def _cost(line: TenantAndFeature, figures: tuple[int, ...]) -> Cost:
         runs=tally.runs,
         successes=tally.successes,
         ran_out=tally.ran_out,
+        failed=tally.failed,
+        refusals=tally.refusals,
         underused=tally.underused,
         workflows=tally.workflows,
         cost_per_run=_each(tally.their_cost, tally.paid_for),

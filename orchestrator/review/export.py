@@ -4,7 +4,7 @@ import csv
 import io
 import unicodedata
 from dataclasses import fields, is_dataclass
-from datetime import date
+from datetime import date, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -15,13 +15,15 @@ _COLUMNS += ["cost_per_success", "cost_per_run", "ran_out", "underused"]
 
 
 def as_json(value: Any) -> Any:
-    """Any of the review's figures, as plain lists and dicts."""
+    """Any of the review's figures, as plain lists and dicts. A span of time is in seconds."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, Decimal):
         return f"{value:f}"
     if isinstance(value, date):
         return value.isoformat()
+    if isinstance(value, timedelta):
+        return value.total_seconds()
     if is_dataclass(value):
         return {field.name: as_json(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, dict):

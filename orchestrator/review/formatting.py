@@ -1,15 +1,21 @@
-"""How figures read, the same in the terminal and on the page."""
+"""How states and findings are worded, the same in the terminal and on the page."""
 
-from datetime import timedelta
-from decimal import ROUND_FLOOR, Decimal
+from decimal import Decimal
 
+from earmark.agents.text import many
 from earmark.guards.amounts import EXACT, dollars
+from earmark.guards.spending import OUT_OF_MONEY
 from earmark.orchestrator.review.attempts import Attempt
 from earmark.orchestrator.review.branches import BranchSummary
-from earmark.orchestrator.review.envelopes import Shortage
+from earmark.orchestrator.review.budgets import KeyLimits
+from earmark.orchestrator.review.costs import Cost
+from earmark.orchestrator.review.envelopes import Shortage, Underused
+from earmark.orchestrator.review.figures import cents
 from earmark.orchestrator.review.period_report import Report
 from earmark.orchestrator.review.run_list import RunSummary
+from earmark.orchestrator.review.savings import MAX_AGENTS
 from earmark.orchestrator.review.splits import MIN_RUNS, PERCENTILE, Suggestion
+from earmark.orchestrator.store.tenants import Tenant
 
 SIMULATED = "SIMULATED: the sim_ runs come from `earmark demo --week`, and cost no money."
 NO_RUNS = "This store has no runs yet; `earmark run` adds one, and `earmark demo --week` simulates a week of them."
@@ -19,35 +25,41 @@ NO_SPLIT = f"A suggestion needs {MIN_RUNS} workflow runs of one feature in the p
 ASSUMED = "charged at their holds, because the provider gave no usage."
 STALE = "still held. Their process fell silent. The next runtime or gateway on this store charges them, as assumed."
 BREACH = "charged above their holds. Check prices, declared ceilings, and that the server honours output limits."
+BUDGETS = "Each is in its own current period and covers every feature, whatever period or feature is chosen."
+ANY_AGE = "These are of any age, whatever period is chosen."
+CACHING = "Measured: the recorded tokens at the recorded prices, against the same prompts with no cache. Writes count."
+FITTING = (
+    "An estimate: what the tokens dropped from prompts would have cost in later calls, less the cost of notes and of "
+    "caching again. Text that was clipped before it was ever sent is not counted."
+)
+SOME_AGENTS = f"The estimate and the counts cover the latest {MAX_AGENTS} agents that adapted."
+ADAPTATIONS = {
+    "compacted": "Earlier turns were replaced by notes. This is in the estimate.",
+    "summarized": "A policy replaced the transcript by a summary. This is in the estimate.",
+    "clipped_tool_results": "Tool results were shortened. Those that had been sent before are in the estimate.",
+    "changed_caching": "The cache's lifetime was changed. Its effect is in the figure for caching.",
+    "wrote_up": "A last call wrote up the findings. It costs a call, and keeps the work.",
+    "rebalanced": "Money that other workers left went to this one. It saves nothing.",
+    "left_flex": "A call left the flex tier, and paid the standard price.",
+    "lowered_output_limit": "A call's hold was lowered to fit. That saves nothing by itself.",
+    "trimmed_findings": "Findings were shortened for their reader. This is not in the estimate.",
+    "withheld_findings": "A guard refused a worker's report, so the answer leaves it out.",
+    "warned_of_loop": "The model was told that it was about to be stopped.",
+    "fell_back": "A fallback model took over after a failure.",
+    "switched_model": "A policy chose another model.",
+    "topped_up": "The application added to the budget.",
+    "skipped_optional": "Money for optional tasks went to a required one.",
+    "stopped": "A policy ended the agent.",
+    "replies_not_replayed": "A resumed run did not ask again for replies that it had paid for.",
+}
 PERIODS = {"day": "today", "month": "this month", "lifetime": "in all"}
+_SAID_OTHERWISE = (*OUT_OF_MONEY, "hold_breached", "refused")
 _TONES = {
     "good": ("complete", "completed", "answered"),
-    "bad": ("failed", "aborted", "refused", "agent_error", "hold_breached", "no answer"),
+    "bad": ("failed", "aborted", "refused", "agent_error", "hold_breached", "no answer", "expired"),
     "live": ("running", "calling", "working"),
     "quiet": ("", "open", "closed", "queued", "waiting", "not run"),
 }
-
-
-def cents(amount: Decimal, *, down: bool = False) -> str:
-    """For totals and budgets, where four places would be noise. What is left of a budget is rounded `down`."""
-    rounded = amount.quantize(Decimal("0.01"), ROUND_FLOOR if down else None, context=EXACT)
-    return dollars(amount) if amount < Decimal("0.1") and rounded != amount else f"${rounded:,f}"
-
-
-def percent(part: Decimal | int, whole: Decimal | int | None) -> str:
-    """Never 0% of something, and never 100% short of the whole."""
-    if not whole:
-        return ""
-    exact = 100 * float(part) / float(whole)
-    return "<1%" if 0 < exact < 1 else f"{min(99, round(exact)) if part < whole else round(exact):,}%"
-
-
-def duration(span: timedelta) -> str:
-    seconds = max(0.0, span.total_seconds())
-    for unit, size in (("d", 86_400), ("h", 3_600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{seconds:.1f} s" if seconds >= 1 or not seconds else f"{seconds * 1000:.0f} ms"
 
 
 def nothing_in(report: Report) -> str:
@@ -57,10 +69,21 @@ def nothing_in(report: Report) -> str:
     return f"Nothing happened in this period; the last call was on {report.last_active}, so {advice}."
 
 
+def scope(report: Report) -> str:
+    """A parent's budget counts the tenants inside it, and its other figures don't."""
+    if not (name := report.total.tenant) or all(tenant.parent != name for tenant in report.budgets):
+        return ""
+    return f"These figures are for the work of {name} itself. The tenants inside it count only against its budget."
+
+
 def shortage(short: Shortage) -> str:
-    parts = [f"{short.runs:,} run{'s' * (short.runs != 1)}"]
+    parts = [many(short.runs, "run")]
     parts += [f"{short.answered:,} still answered"] * bool(short.answered)
     return ", ".join(parts + [f"{short.unanswered:,} without an answer"] * bool(short.unanswered))
+
+
+def underuse(idle: Underused) -> str:
+    return f"{many(idle.runs, 'run')} spent {cents(idle.spent)} of {cents(idle.budget)}."
 
 
 def answer(run: RunSummary) -> str:
@@ -71,8 +94,42 @@ def answer(run: RunSummary) -> str:
 
 def remarks(run: RunSummary) -> list[str]:
     said = [f"{' and '.join(run.ran_out)} ran out"] if run.ran_out else []
+    said += [run.reason.replace("_", " ")] if run.reason and run.reason not in _SAID_OTHERWISE else []
     said += ["breach"] * bool(run.breaches) + [f"{dollars(run.assumed)} assumed"] * bool(run.assumed)
     return said + {True: ["useful"], False: ["not useful"], None: []}[run.useful]
+
+
+def troubles(line: Cost) -> dict[str, str]:
+    """By the kind of run that `runs(only=...)` lists them under."""
+    counts = {"refused": line.refusals, "failed": line.failed, "ran_out": line.ran_out}
+    return {kind: f"{count:,} {kind.replace('_', ' ')}" for kind, count in counts.items() if count}
+
+
+def standing(tenant: Tenant) -> str:
+    """What keeps a tenant from spending, if anything does."""
+    if tenant.limit is not None and tenant.spent > tenant.limit:
+        return f"over by {cents(EXACT.subtract(tenant.spent, tenant.limit))}"
+    if tenant.limit is not None and tenant.spent == tenant.limit:
+        return "used up" if tenant.limit else "frozen at $0"
+    if tenant.remaining == 0:
+        return "all held" if tenant.limited_by == tenant.name else f"nothing left in {tenant.limited_by}"
+    return ""
+
+
+def terms(tenant: Tenant) -> list[str]:
+    """Its caps and credits."""
+    caps = {"a run": tenant.run_cap, "an agent": tenant.agent_cap, "a call": tenant.call_cap}
+    caps |= {f"a run of {feature}": cap for feature, cap in tenant.feature_caps.items()}
+    said = [f"{cents(cap, exact=True)} {what}" for what, cap in caps.items() if cap is not None]
+    for credit in tenant.credits:
+        label, until = f" ({credit.label})" * bool(credit.label), credit.expires and f" until {credit.expires:%Y-%m-%d}"
+        said.append(f"{cents(credit.left, down=True)} left of a {cents(credit.amount)} credit{label}{until or ''}")
+    return said + ["the default limits"] * tenant.uses_default
+
+
+def key_terms(key: KeyLimits) -> list[str]:
+    limits = {"the models": key.models and ", ".join(key.models), "the run": key.run_id, "the feature": key.feature}
+    return [f"{what} {names}" for what, names in limits.items() if names]
 
 
 def state(branch: BranchSummary, run: RunSummary) -> str:

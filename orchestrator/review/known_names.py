@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from earmark.orchestrator.review.selection import Selection, Source, read
+from earmark.orchestrator.review.selection import NAMED_IN, Selection, Source, read
 from earmark.orchestrator.review.simulated import is_simulated
 
 _MOST = 500
@@ -20,6 +20,10 @@ async def look_up(store: Source) -> KnownNames:
 
 
 def _known_names(selection: Selection) -> KnownNames:
-    db, sql = selection.db, f"SELECT DISTINCT {{0}} FROM spend WHERE {{0}} <> '' ORDER BY 1 LIMIT {_MOST}"
-    tenants, features = ([name for (name,) in db.run(sql.format(column))] for column in ("tenant", "feature"))
+    def names(column: str) -> list[str]:
+        every = " UNION ".join(f"SELECT {column} FROM {table}" for table in NAMED_IN[column][:-1])
+        return [name for (name,) in db.run(f"{every} ORDER BY 1 LIMIT {_MOST}") if name]
+
+    db = selection.db
+    tenants, features = names("tenant"), names("feature")
     return KnownNames(tenants, features, bool(db.one("SELECT 1 FROM runs LIMIT 1")), is_simulated(db))

@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 
-from earmark.orchestrator.review import budgets, envelopes, flagged_charges, splits
+from earmark.orchestrator.review import budgets, envelopes, figures, flagged_charges, run_list, splits
+from earmark.orchestrator.review.budgets import KeyLimits
 from earmark.orchestrator.review.costs import Cost, costs
 from earmark.orchestrator.review.envelopes import RanOut, Underused
 from earmark.orchestrator.review.flagged_charges import FlaggedCharges
+from earmark.orchestrator.review.refusals import Refusals, refusals
+from earmark.orchestrator.review.run_list import RunSummary
+from earmark.orchestrator.review.savings import Savings, savings
 from earmark.orchestrator.review.selection import Selection, Since, Source, check_count, moment, read
 from earmark.orchestrator.review.simulated import is_simulated
-from earmark.orchestrator.review.spending import ModelSpend, Spend, spending
+from earmark.orchestrator.review.spending import HostSpend, ModelSpend, Spend, spending
 from earmark.orchestrator.review.splits import Suggestion
 from earmark.orchestrator.store.periods import DAY_S
 from earmark.orchestrator.store.tenants import Tenant
@@ -32,9 +36,15 @@ class Report:
     lines: list[Cost]
     """One for each tenant and feature."""
     models: list[ModelSpend]
-    """The dearest first."""
+    """The dearest first, like `hosts`."""
+    hosts: list[HostSpend]
+    savings: Savings
     budgets: list[Tenant]
     """The tenants that have spent the largest part of their budgets, each in its own current period."""
+    keys: list[KeyLimits]
+    refusals: Refusals
+    failed: list[RunSummary]
+    """The latest runs that began, and ended without an answer. `total.failed` counts them all."""
     ran_out: RanOut
     underused: Underused
     """Runs that went well on less than a quarter of their envelopes."""
@@ -45,10 +55,13 @@ class Report:
     stale: FlaggedCharges
     """Holds whose process has fallen silent, of any age. Its causes are models."""
     suggestions: list[Suggestion]
+    """The features that most often ran out come first."""
+    omitted: dict[str, int]
+    """How many `budgets`, `keys` and `suggestions` were left out by `limit`."""
 
     @property
     def is_empty(self) -> bool:
-        return not (self.total.calls or self.total.runs or self.stale.calls)
+        return not (self.total.calls or self.total.runs or self.stale.calls or self.refusals.times)
 
 
 async def report(
@@ -62,16 +75,19 @@ async def report(
 ) -> Report:
     """Review a period. Each of its ends is a moment, or a span back from now; `since=None` is all time.
 
-    `limit` is the length of each `latest`, of `budgets` and of `suggestions`. No count or total depends on it.
+    `limit` is the length of each `latest`, and of the other lists of examples. No count or total depends on it.
     """
     check_count(limit, "limit")
     return await read(store, lambda selection: _report(selection, limit), since, tenant, feature, until)
 
 
 def _report(selection: Selection, limit: int) -> Report:
-    days, lines, models = spending(selection)
+    days, lines, models, hosts = spending(selection)
     cost = costs(selection, lines)
     ((last_day,),) = selection.ask("SELECT MAX(day) FROM spend", None)
+    fullest, more_budgets = budgets.fullest(selection, limit)
+    keys, more_keys = budgets.key_limits(selection, limit)
+    suggestions, more_suggestions = _suggestions(selection, cost.features, limit)
     return Report(
         since=None if selection.since is None else moment(selection.since),
         until=moment(selection.now if selection.until is None else selection.until),
@@ -80,11 +96,24 @@ def _report(selection: Selection, limit: int) -> Report:
         days=days,
         models=models,
         **cost._asdict(),
-        budgets=budgets.fullest(selection, limit),
+        hosts=hosts,
+        savings=savings(selection, figures.added(host.cache_saved for host in hosts)),
+        budgets=fullest,
+        keys=keys,
+        refusals=refusals(selection, limit),
+        failed=run_list.listed(selection, "failed", limit) if cost.total.failed else [],
         ran_out=envelopes.ran_out(selection, limit),
         underused=envelopes.underused(selection, limit),
         assumed=flagged_charges.assumed(selection, limit),
         breaches=flagged_charges.breaches(selection, limit),
         stale=flagged_charges.stale(selection, limit),
-        suggestions=splits.suggest(selection, cost.features, limit),
+        suggestions=suggestions,
+        omitted={"budgets": more_budgets, "keys": more_keys, "suggestions": more_suggestions},
     )
+
+
+def _suggestions(selection: Selection, features: list[Cost], limit: int) -> tuple[list[Suggestion], int]:
+    ready = [line for line in features if line.workflows >= splits.MIN_RUNS]
+    ready.sort(key=lambda line: (-line.ran_out / line.runs, -line.workflows))
+    found = [split for line in ready[:limit] for split in splits.suggest(selection, [line], 1)]
+    return found, len(ready) - len(found)

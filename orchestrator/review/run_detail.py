@@ -1,25 +1,34 @@
 """One run: its tree, and every attempt."""
 
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from functools import partial
 
-from earmark.orchestrator.ledger.rows import check_name
-from earmark.orchestrator.review import run_list
+from earmark.orchestrator.budget.money import to_usd
+from earmark.orchestrator.review import run_search
 from earmark.orchestrator.review.attempts import Attempt, attempt
 from earmark.orchestrator.review.branches import BranchSummary, tree
+from earmark.orchestrator.review.problems import Problem, problems
 from earmark.orchestrator.review.run_list import RunSummary
-from earmark.orchestrator.review.selection import NotFound, Selection, Source, check_count, moment, read
+from earmark.orchestrator.review.savings import Savings, savings
+from earmark.orchestrator.review.selection import Selection, Source, check_count, moment, read
 from earmark.orchestrator.review.transcripts import RunContent, content
-from earmark.orchestrator.store import calls, corrections
+from earmark.orchestrator.store import calls, corrections, leases
 
-_NAMED = 5
+_WENT_WRONG = "(error IS NOT NULL OR basis = 'assumed' OR charge > hold)"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunDetail:
     run: RunSummary
     as_of: datetime
+    problems: list[Problem]
+    """Why it fell short, and what to change."""
+    took: timedelta
+    """Its time at work, without the time in a queue or before it was resumed."""
+    may_go_on: bool
+    """Whether it is under way, or running its id again would resume it."""
+    savings: Savings
     branches: list[BranchSummary]
     """Depth first. The first is the run itself."""
     attempts: list[Attempt]
@@ -37,18 +46,23 @@ async def show(
 ) -> RunDetail:
     """A run, by its id or the start of it. Ids are unique only within a tenant; `tenant=""` is a run without one.
 
-    With `limit`, only that many of the latest settled attempts are read.
+    With `limit`, only that many of the latest settled attempts are read, and as many of those that went wrong.
     """
-    check_name(run_id, "A run's id")
     check_count(limit or 0, "limit")
     return await read(store, partial(_detail, run_id=run_id, prompts=prompts, limit=limit), tenant=tenant)
 
 
 def _detail(selection: Selection, run_id: str, prompts: bool, limit: int | None) -> RunDetail:
-    db, run = selection.db, _find(selection, run_id)
+    db = selection.db
+    run, took = _working_time(selection, run_search.find(selection, run_id))
     where, key = "WHERE run = ? AND tenant = ?", (run.run_id, run.tenant or "")
     latest = "" if limit is None else f"LIMIT {limit}"
-    settled = db.run(f"SELECT {calls.SETTLED} FROM calls {where} ORDER BY at DESC {latest}", *key)
+    select = f"SELECT {calls.SETTLED} FROM calls {where}"
+    settled = set(db.run(f"{select} ORDER BY at DESC {latest}", *key))
+    if len(settled) < run.calls:
+        settled.update(db.run(f"{select} AND {_WENT_WRONG} ORDER BY at DESC {latest}", *key))
+    pruned, finished = db.one(f"SELECT pruned, finished FROM runs {where}", *key)
+    (cache_saved,) = db.one(f"SELECT COALESCE(SUM(cache_saved), 0) FROM calls {where}", *key)
     in_flight = db.run(f"SELECT {calls.HELD}, {selection.orphaned} FROM holds {where}", *key)
     holds = {calls.held_row(found): bool(found[-1]) for found in in_flight}
     rows = [*map(calls.settled_row, settled), *holds]
@@ -57,32 +71,27 @@ def _detail(selection: Selection, run_id: str, prompts: bool, limit: int | None)
     return RunDetail(
         run=run,
         as_of=moment(selection.now),
+        problems=problems(selection, run, branches),
+        took=took,
+        may_go_on=run.is_live or not (pruned or finished or run.status in ("complete", "closed")),
+        savings=savings(Selection(db, selection.now, run=key[0], tenant=key[1]), to_usd(cache_saved)),
         branches=branches,
         attempts=[
             attempt(row, is_stale=holds.get(row, False), corrected_by=corrected.get(row.call_id, 0)) for row in rows
         ],
         omitted=run.calls - len(settled),
-        pruned=bool(db.one(f"SELECT pruned FROM runs {where}", *key)[0]),
+        pruned=bool(pruned),
         content=content(selection, *key, [branch.path for branch in branches]) if prompts else None,
     )
 
 
-def _find(selection: Selection, name: str) -> RunSummary:
-    def matching(among: Selection, test: str) -> list[RunSummary]:
-        where, values = among.where(None, test)
-        sql = f"{run_list.select(among)} {where} ORDER BY run, tenant LIMIT {_NAMED + 1}"
-        return [run_list.summary(each) for each in among.db.run(sql, name, *values)]
-
-    found = matching(selection, "run = ?") or matching(selection, f"substr(run, 1, {len(name)}) = ?")
-    if len(found) == 1:
-        return found[0]
-    if len(ids := list(dict.fromkeys(run.run_id for run in found))) > 1:
-        raise NotFound(f"Several runs start with {name!r}: {_some(ids)}; give more of the id.")
-    if found := found or matching(selection._replace(tenant=None), "run = ?"):
-        owners = _some([run.tenant or "'' (no tenant)" for run in found])
-        raise NotFound(f"The id {found[0].run_id!r} belongs to {owners}; name the tenant whose run you mean.")
-    raise NotFound(f"There is no run {name!r} in this store; `earmark runs` lists those that are.")
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + " and more" * (len(names) > _NAMED)
+def _working_time(selection: Selection, run: RunSummary) -> tuple[RunSummary, timedelta]:
+    """A run whose process fell silent ended at its last sign of life, and not when that was noticed."""
+    key = run.run_id, run.tenant or ""
+    sql = "SELECT worked_s, updated, lease IS NOT NULL AND queued IS NULL FROM runs WHERE run = ? AND tenant = ?"
+    worked_s, since, is_admitted = selection.db.one(sql, *key)
+    if not is_admitted:  # a gateway, like format 1, records no working time
+        whole = (run.ended or moment(selection.now)) - run.started
+        return run, whole if worked_s is None else timedelta(seconds=worked_s)
+    until = selection.now if run.is_live else leases.last_sign_of_life(selection.db, *key[::-1])
+    return replace(run, ended=run.ended and moment(until)), timedelta(seconds=(worked_s or 0) + until - since)

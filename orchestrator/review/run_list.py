@@ -7,19 +7,29 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from earmark.agents.errors import SetupError
 from earmark.orchestrator.budget.money import optional_usd, to_usd
+from earmark.orchestrator.ledger.rows import ROOT
 from earmark.orchestrator.review.selection import Selection, Since, Source, check_count, moment, read
 from earmark.orchestrator.review.simulated import IS_SIMULATED_RUN
 from earmark.orchestrator.store.periods import DAY_S
 
-Only: TypeAlias = Literal["live", "ran_out", "underused", "unanswered", "assumed", "breached"]
+Only: TypeAlias = Literal["live", "refused", "failed", "ran_out", "underused", "unanswered", "assumed", "breached"]
 Order: TypeAlias = Literal["newest", "dearest"]
 KINDS: tuple[Only, ...] = get_args(Only)
 ORDERS = {"newest": "started DESC, run, tenant", "dearest": "spent DESC, started DESC, run, tenant"}
 
 UNDER_WAY = ("running", "queued", "waiting")
 ANSWERED = ("complete", "partial")
-UNANSWERED = ("findings_only", "failed", "aborted", "interrupted", "refused")
+FAILED = ("findings_only", "failed", "aborted", "interrupted")
+UNANSWERED = (*FAILED, "refused")
 IS_WORKFLOW = "worker_spent IS NOT NULL AND lease IS NULL AND status IN ('complete', 'partial', 'findings_only')"
+_ITS_OWN = "run = runs.run AND tenant = runs.tenant"
+_REASON = f"""CASE
+WHEN status = 'aborted' THEN abort_reason
+WHEN status IN ('refused', 'open') THEN (SELECT reason FROM refusals WHERE {_ITS_OWN} ORDER BY at DESC LIMIT 1)
+WHEN status IN ('partial', 'findings_only', 'failed') THEN (
+    SELECT reason FROM branches WHERE {_ITS_OWN} AND path <> '{ROOT}' AND reason NOT IN ('completed', 'closed')
+    ORDER BY closed DESC LIMIT 1
+) END"""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,6 +39,8 @@ class RunSummary:
     feature: str | None
     status: str
     """A result's, or `running`, `queued`, `refused`, `interrupted`, `aborted`, `closed` or a gateway's `open`."""
+    reason: str | None
+    """The code of its last refusal or stop, if it fell short. `show` has them all, with advice."""
     budget: Decimal | None
     spent: Decimal
     measured: Decimal
@@ -94,6 +106,8 @@ def condition(selection: Selection, only: Only) -> str:
     is_over = f"(status IN {(*ANSWERED, 'closed')} OR (status = 'open' AND started < {selection.now - DAY_S!r}))"
     return {
         "live": f"{status(selection)} IN {UNDER_WAY}",
+        "refused": "(run, tenant) IN (SELECT run, tenant FROM refusals)",
+        "failed": f"{status(selection)} IN {FAILED}",
         "ran_out": "ran_out <> ''",
         "underused": f"spent < (cap + 3) / 4 AND calls > 0 AND ran_out = '' AND {is_over}",
         "unanswered": f"{status(selection)} IN {UNANSWERED}",
@@ -108,16 +122,18 @@ def was_answered(state: str) -> bool | None:
 
 def select(selection: Selection) -> str:
     figures = "cap, spent, assumed, calls, breaches, ran_out, useful, started, updated"
-    return f"SELECT run, tenant, feature, {status(selection)}, {figures}, {IS_SIMULATED_RUN} FROM runs"
+    return f"SELECT run, tenant, feature, {status(selection)}, {figures}, {IS_SIMULATED_RUN}, {_REASON} FROM runs"
 
 
 def summary(found: Any) -> RunSummary:
-    run, tenant, feature, state, cap, spent, assumed, calls, breaches, ran_out, useful, started, updated, fake = found
+    run, tenant, feature, state, cap, spent, assumed, calls, breaches, ran_out, useful, started, updated, *more = found
+    is_simulated, reason = more
     return RunSummary(
         run_id=run,
         tenant=tenant or None,
         feature=feature or None,
         status=state,
+        reason=reason,
         budget=optional_usd(cap),
         spent=to_usd(spent),
         measured=to_usd(spent - assumed),
@@ -129,5 +145,5 @@ def summary(found: Any) -> RunSummary:
         useful=None if useful is None else bool(useful),
         started=moment(started),
         ended=None if state in (*UNDER_WAY, "open") else moment(max(started, updated)),
-        simulated=bool(fake),
+        simulated=bool(is_simulated),
     )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from earmark.agents.errors import SetupError
 from earmark.orchestrator.ledger.rows import check_name
+from earmark.orchestrator.review.figures import some
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.periods import seconds_of
 from earmark.orchestrator.store.store import Store
@@ -17,9 +18,24 @@ T = TypeVar("T")
 Source: TypeAlias = Store | str | Path
 Since: TypeAlias = datetime | timedelta | None
 
+_PASTED = " \t\r\n\xa0\u200b\ufeff'\"`"
+NAMED_IN = {
+    "tenant": ("spend", "refusals", "(SELECT name AS tenant FROM tenants) AS named", "keys", "runs"),
+    "feature": ("spend", "refusals", "runs"),
+}
+"""The tables that may have a name, the largest last."""
+
 
 class NotFound(SetupError):
     """The store has no such run, tenant or feature."""
+
+
+class NameNotFound(NotFound):
+    def __init__(self, message: str, column: str, names: list[str]) -> None:
+        super().__init__(message)
+        self.column = column
+        self.names = names
+        """Those that may have been meant."""
 
 
 class Selection(NamedTuple):
@@ -31,10 +47,11 @@ class Selection(NamedTuple):
     feature: str | None = None
     until: float | None = None
     """The first moment that is left out."""
+    run: str | None = None
 
     def where(self, time: str | None, *conditions: str, table: str = "") -> tuple[str, list[Any]]:
         """A WHERE clause and its values. `time` is the column that `since` and `until` apply to."""
-        given = {f"{table}tenant = ?": self.tenant, f"{table}feature = ?": self.feature}
+        given = {f"{table}tenant = ?": self.tenant, f"{table}feature = ?": self.feature, f"{table}run = ?": self.run}
         tests = {test: value for test, value in given.items() if value is not None}
         bounds = {">=": self.since, "<": self.until} if time else {}
         period = [f"{time} {test} {bound!r}" for test, bound in bounds.items() if bound is not None]
@@ -62,17 +79,24 @@ async def read(
     for what, bound in (("since", since), ("until", until)):
         if not isinstance(bound, datetime | timedelta | None):
             raise SetupError(f"{what} is a datetime or a timedelta, like timedelta(days=7), not {bound!r:.40}.")
-    for name, what in ((tenant, "A tenant's name"), (feature, "A feature")):
-        if name not in (None, ""):
-            check_name(name, what)
+    tenants = None if tenant in (None, "") else spellings(tenant, "A tenant's name")
+    features = None if feature in (None, "") else spellings(feature, "A feature")
 
     def ask(db: Database, now: float) -> T:
-        _check_known(db, "tenant", tenant, ("spend", "runs", "(SELECT name AS tenant FROM tenants) AS named"))
-        _check_known(db, "feature", feature, ("spend", "runs"))
+        whose = _known(db, "tenant", tenants) if tenants else tenant
+        what = _known(db, "feature", features) if features else feature
         start, end = _period(since, until, now)
-        return question(Selection(db, float(now), start, tenant, feature, end))
+        return question(Selection(db, float(now), start, whose, what, end))
 
     return await (store if isinstance(store, Store) else Store(store))._backend.read(ask)
+
+
+def spellings(typed: object, what: str) -> list[str]:
+    """A name as it was typed, and then without the spaces and quotes that come along when it is pasted."""
+    if not isinstance(typed, str):
+        return [check_name(typed, what)]
+    tidy = check_name(typed.strip(_PASTED) or typed, what)
+    return [typed, tidy] if typed != tidy and typed.isprintable() else [tidy]
 
 
 def moment(seconds: float) -> datetime:
@@ -98,16 +122,19 @@ def _period(since: Since, until: Since, now: float) -> tuple[float | None, float
     return start, None if end is None or end > now else end
 
 
-def _check_known(db: Database, column: str, name: str | None, tables: tuple[str, ...]) -> None:
-    """A mistyped name must not pass for a quiet week."""
-    if not name or any(db.one(f"SELECT 1 FROM {table} WHERE {column} = ? LIMIT 1", name) for table in tables):
-        return
+def _known(db: Database, column: str, names: list[str]) -> str:
+    """The first of the names that the store has. A mistyped name must not pass for a quiet week."""
+    tables = NAMED_IN[column]
+    for name in names:
+        if any(db.one(f"SELECT 1 FROM {table} WHERE {column} = ? LIMIT 1", name) for table in tables):
+            return name
     every = " UNION ".join(f"SELECT {column} FROM {table}" for table in tables)
-    known = sorted(each for (each,) in db.run(every) if each)
-    if close := get_close_matches(name, known, 1):
+    known, folded = sorted(each for (each,) in db.run(every) if each), name.casefold()
+    near = get_close_matches(folded, {each.casefold() for each in known}, 3)
+    close = [each for match in near for each in known if each.casefold() == match]
+    close += [each for each in known if folded in each.casefold() and each not in close][:5]
+    if close:
         hint = f"did you mean {close[0]!r}?"
-    elif known:
-        hint = f"it has {', '.join(known[:5])}{f' and {len(known) - 5:,} more' if len(known) > 5 else ''}."
     else:
-        hint = f"none of its runs names a {column}."
-    raise NotFound(f"There is no {column} {name!r} in this store; {hint}")
+        hint = f"it has {some(known)}." if known else f"none of its runs names a {column}."
+    raise NameNotFound(f"There is no {column} {name!r} in this store; {hint}", column, close or known[:5])

@@ -1,6 +1,6 @@
 """What was charged in a period, from the store's daily totals."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
@@ -13,6 +13,7 @@ from earmark.orchestrator.review.sql_sums import join_parts, sum_in_parts
 from earmark.orchestrator.store.periods import DAY_S
 
 _TOTALS = f"{sum_in_parts('spent')}, {sum_in_parts('assumed')}, SUM(calls), SUM(breaches)"
+_SAVED = sum_in_parts("cache_saved")
 _ASSUMED = "CASE WHEN basis = 'assumed' THEN charge ELSE 0 END"
 _OF_CALLS = (
     f"{sum_in_parts('charge')}, {sum_in_parts(_ASSUMED)}, count(*), SUM(CASE WHEN charge > hold THEN 1 ELSE 0 END)"
@@ -49,6 +50,15 @@ class Totals(NamedTuple):
 class ModelSpend(Spend):
     provider: str
     model: str
+    cache_saved: Decimal
+    """What its prompts would have cost with no cache, less what they did cost."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class HostSpend(Spend):
+    host: str
+    """A provider's prefix. `openai` takes in `openai-chat`, and `tool` is priced tools."""
+    cache_saved: Decimal
 
 
 class Spending(NamedTuple):
@@ -57,6 +67,7 @@ class Spending(NamedTuple):
     lines: dict[tuple[str, str], Totals]
     """By tenant and feature."""
     models: list[ModelSpend]
+    hosts: list[HostSpend]
 
 
 def spending(selection: Selection) -> Spending:
@@ -67,7 +78,7 @@ def spending(selection: Selection) -> Spending:
     parts = [(since, min(first * DAY_S, until or float("inf")))]
     if until is not None and end is not None and end >= first:
         parts.append((end * DAY_S, until))
-    select = f"SELECT {{}}, tenant, feature, provider, model, {_OF_CALLS} FROM calls"
+    select = f"SELECT {{}}, tenant, feature, provider, model, {_OF_CALLS}, {_SAVED} FROM calls"
     of_calls = [
         found
         for start, stop in parts
@@ -83,18 +94,38 @@ def spending(selection: Selection) -> Spending:
         ):
             groups[found[:size]].append(_totals(*found[size:]))
         for found in of_calls:
-            groups[found[in_calls]].append(_totals(*found[5:]))
+            groups[found[in_calls]].append(_totals(*found[5:-2]))
         return {names: Totals.of(each) for names, each in sorted(groups.items())}
 
     days, models = by("day", "spend", slice(0, 1)), by("provider, model", "model_spend", slice(3, 5))
+    select = f"SELECT provider, model, {_SAVED} FROM model_spend"
+    saved = Counter[tuple[str, str]]()
+    for found in selection.ask(select, None, *whole, then="GROUP BY 1, 2") + [each[3:] for each in of_calls]:
+        saved[found[:2]] += join_parts(*found[-2:])
     return Spending(
         {moment(day * DAY_S).date(): Spend(**totals.figures()) for (day,), totals in days.items()},
         by("tenant, feature", "spend", slice(1, 3)),
         [
-            ModelSpend(**totals.figures(), provider=provider, model=model)
+            ModelSpend(**totals.figures(), provider=provider, model=model, cache_saved=to_usd(saved[provider, model]))
             for (provider, model), totals in sorted(models.items(), key=lambda each: -each[1].spent)
         ],
+        _hosts(models, saved),
     )
+
+
+def _hosts(models: dict[tuple[str, str], Totals], saved: Counter[tuple[str, str]]) -> list[HostSpend]:
+    at_host = defaultdict(list)
+    for provider, model in models:
+        at_host[provider.removesuffix("-chat")].append((provider, model))
+    hosts = [
+        HostSpend(
+            **Totals.of(models[each] for each in its_models).figures(),
+            host=host,
+            cache_saved=to_usd(sum(saved[each] for each in its_models)),
+        )
+        for host, its_models in at_host.items()
+    ]
+    return sorted(hosts, key=lambda host: host.spent, reverse=True)
 
 
 def _totals(*sums: int) -> Totals:

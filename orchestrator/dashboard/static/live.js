@@ -1,6 +1,9 @@
-// Every page works without this. It keeps a live page fresh, in place, so that focus, scroll and selection stay put.
+// Every page works without its scripts. This one keeps a live page fresh.
+import { parse, update } from "./update.js";
+
 const main = document.querySelector("main");
 const toggle = document.querySelector("#live");
+const AIMING_MS = 1000;
 
 // The cookie has taken over, so the token need not stay where it could be seen or copied with a link.
 const address = new URL(location.href);
@@ -9,22 +12,10 @@ if (address.searchParams.has("token")) {
   history.replaceState(null, "", address);
 }
 
-function morph(old, fresh) {
-  if (old.nodeName !== fresh.nodeName || old.id !== fresh.id) return old.replaceWith(fresh);
-  if (old.nodeType !== Node.ELEMENT_NODE) {
-    if (old.data !== fresh.data) old.data = fresh.data;
-    return;
-  }
-  if (old.hasAttribute("data-keep") || old.isEqualNode(fresh)) return;
-  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
-    if (name === "open") continue;
-    if (fresh.hasAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
-    else old.removeAttribute(name);
-  }
-  const [had, has] = [[...old.childNodes], [...fresh.childNodes]];
-  has.forEach((child, index) => (had[index] ? morph(had[index], child) : old.append(child)));
-  had.slice(has.length).forEach((child) => child.remove());
-}
+// Nothing changes while the reader is aiming at something, or dragging over text.
+let pointedAt = -Infinity;
+main.addEventListener("pointermove", () => (pointedAt = performance.now()));
+const isAiming = () => performance.now() - pointedAt < AIMING_MS;
 
 const isPaused = () => toggle.dataset.state === "Paused";
 
@@ -41,33 +32,26 @@ function askForNewAddress() {
 }
 
 async function refresh() {
+  const asked = location.search;
   const response = await fetch(location.href, { signal: AbortSignal.timeout(10_000) });
   if (response.status === 403) return "Restarted";
   if (!response.ok) throw new Error(response.statusText);
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  if (!isPaused()) morph(main, page.querySelector("main"));
+  const page = await parse(response);
+  if (!isPaused() && !isAiming() && asked === location.search) update(main, page.querySelector("main"));
   return "Live";
 }
 
 async function follow() {
-  toggle.hidden = false;
   toggle.addEventListener("click", () => show(isPaused() ? "Live" : "Paused"));
   show("Live");
-  while (main.dataset.live) {
-    await new Promise((resolve) => setTimeout(resolve, Number(main.dataset.live)));
-    if (isPaused() || document.hidden) continue;
+  while (true) {
+    toggle.hidden = !main.dataset.live; // a change of filter can make a page live
+    await new Promise((resolve) => setTimeout(resolve, Number(main.dataset.live) || 1000));
+    if (!main.dataset.live || isPaused() || document.hidden) continue;
     const state = await refresh().catch(() => "Reconnecting");
     if (state === "Restarted") return askForNewAddress();
     if (!isPaused()) show(state);
   }
-  toggle.hidden = true;
 }
 
-if (main.dataset.live) follow();
-
-for (const input of document.querySelectorAll("input[list]")) {
-  input.addEventListener("input", (event) => {
-    const wasPicked = !event.inputType || event.inputType === "insertReplacementText";
-    if (wasPicked) input.form.requestSubmit();
-  });
-}
+follow();

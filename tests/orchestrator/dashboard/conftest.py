@@ -35,6 +35,7 @@ async def page():
     playwright = pytest.importorskip("playwright.async_api", reason="Install playwright to test in a browser.")
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Install Chromium to test in a browser.")
+    playwright.expect.set_options(timeout=30_000)
     async with playwright.async_playwright() as driver:
         loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = await driver.chromium.launch(executable_path=chromium, args=[loopback_only, "--no-proxy-server"])

@@ -7,13 +7,12 @@ from earmark.agents import Agent
 from earmark.orchestrator import Store
 from earmark.orchestrator.dashboard.pages import standalone
 from earmark.orchestrator.dashboard.server import Dashboard
-from earmark.orchestrator.review import formatting, report, runs, show
+from earmark.orchestrator.review import figures, report, runs, show
 from earmark.orchestrator.testing import Say
 
 expect = pytest.importorskip("playwright.async_api", reason="Install playwright to test in a browser.").expect
-expect.set_options(timeout=30_000)
 
-VIEWS = ["/", "/?since=90d", "/review", "/tenants", "/runs", "/run?id=sim_0014"]
+VIEWS = ["/", "/?since=90d", "/review", "/tenants", "/models", "/runs", "/run?id=sim_0014"]
 OVERFLOW = """() => [document.documentElement, ...document.querySelectorAll('.scroll')]
     .filter((box) => box.scrollWidth > box.clientWidth).length"""
 WORST_CONTRAST = """() => {
@@ -49,11 +48,11 @@ async def test_every_view_fits_reads_well_and_loads_only_from_itself(page, dashb
 
 
 async def test_the_overview_shows_the_reports_figures_and_draws_them_to_scale(page, dashboard, week):
-    figures = await report(week, since=None)
+    found = await report(week, since=None)
     await page.goto((await dashboard(week))("/?since=all"))
-    await expect(page.locator(".stats dd").first).to_have_text(formatting.cents(figures.total.spent))
+    await expect(page.locator(".stats dd").first).to_have_text(figures.cents(found.total.spent))
     heights = await page.locator(".days .measured").evaluate_all("all => all.map((bar) => bar.getBBox().height)")
-    measured = [float(day.measured) for day in figures.days.values()]
+    measured = [float(day.measured) for day in found.days.values()]
     scaled = [height * max(measured) / max(heights) for height in heights if height]
     assert scaled == pytest.approx(measured, abs=max(measured) / 50)
 
@@ -152,7 +151,7 @@ async def test_names_and_model_text_stay_text_and_long_ones_fit(page, dashboard,
     await page.set_viewport_size({"width": 360, "height": 800})
     for address in (*(url(view) for view in VIEWS[:-1]), "its link", (tmp_path / "run.html").as_uri()):
         await (page.locator("a.id").click() if address == "its link" else page.goto(address))
-        await expect(page.locator("main")).to_contain_text(markup)
+        await expect(page.locator("main")).to_contain_text("claude" if "/models" in address else markup)
         assert await page.locator("img, body script").count() == 0
         assert await page.evaluate("document.documentElement.scrollWidth") == 360
     await expect(page.locator("h1")).to_have_text(names["run_id"])

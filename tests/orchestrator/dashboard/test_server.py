@@ -9,7 +9,7 @@ from earmark.orchestrator import Envelope, Store
 from earmark.orchestrator.dashboard import charts
 from earmark.orchestrator.review import report
 
-PAGES = ["/", "/review", "/tenants", "/runs"]
+PAGES = ["/", "/review", "/tenants", "/models", "/runs"]
 
 
 async def fetch(url, method="GET", **options):

@@ -1,10 +1,10 @@
-from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 
 from earmark.agents import Planner, Synthesizer, Worker
-from earmark.orchestrator import RunNotPermitted, Store, Workflow
+from earmark.orchestrator import Store, Workflow
 from earmark.orchestrator.testing import Say
 
 MIDNIGHT = datetime(2026, 3, 10, tzinfo=UTC).timestamp()
@@ -45,17 +45,9 @@ def pay():
 
 
 @pytest.fixture
-async def spend(serve, store, pay):
-    """A run of the application's own control flow that pays each amount in turn, until it is refused."""
+async def spend(serve, store, run_paying):
     _, runtime = await serve(store=store)
-
-    async def run(*amounts, budget="10", **options):
-        with suppress(RunNotPermitted):
-            async with runtime.envelope(budget, **options) as root:
-                for amount in amounts:
-                    await pay(root, amount)
-
-    return run
+    return partial(run_paying, runtime)
 
 
 async def read_page(number: int) -> str:

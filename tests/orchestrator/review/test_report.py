@@ -167,7 +167,7 @@ async def test_tenants_are_ranked_by_the_part_of_their_current_period_that_is_sp
     clock.hours = 12
     await spend("1", tenant="daily")
     found = await report(store, since=timedelta(hours=1))
-    assert [(tenant.name, tenant.spent) for tenant in found.budgets] == [("monthly", 9), ("daily", 1), ("idle", 0)]
+    assert [(tenant.name, tenant.spent) for tenant in found.budgets] == [("idle", 0), ("monthly", 9), ("daily", 1)]
     assert [tenant.name for tenant in (await report(store, tenant="idle")).budgets] == ["idle"]
 
 

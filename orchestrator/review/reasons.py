@@ -1,0 +1,100 @@
+"""What each reason code means, and what to change. None of it needs a prompt."""
+
+from typing import NamedTuple
+
+
+class Meaning(NamedTuple):
+    what: str
+    """The rest of a sentence that starts with one agent, or with several."""
+    advice: str
+
+
+_RESUME = "run the same id again to resume it"
+_MORE_MONEY = "Raise the run's budget, or narrow the task. `earmark report` suggests a budget from past runs."
+_PROVIDER = f"Name `fallbacks` on the agent, or {_RESUME} once the provider is well."
+_STUCK = "Check that its tools return what it needs, and that its instructions say when to stop."
+_MEANINGS = {
+    ("agent_budget_exceeded", "workflow_budget_exceeded", "unfunded"): Meaning("ran out of money", _MORE_MONEY),
+    ("call_budget_exceeded",): Meaning(
+        "needed more than one call may cost", "Raise `max_call_usd` or the tenant's call cap, or lower `max_tokens`."
+    ),
+    ("tenant_budget_exceeded",): Meaning(
+        "needed more than the tenant had left",
+        "Use `earmark tenant set NAME --budget USD` or `earmark tenant credit NAME USD`, or ask for less.",
+    ),
+    ("run_cap_exceeded",): Meaning(
+        "asked for more than one run may have", "Ask for less, or use `earmark tenant set NAME --run-cap USD`."
+    ),
+    ("tenant_not_set_up",): Meaning(
+        "named a tenant that has no limits set", "Correct the name, or use `earmark tenant set NAME --budget USD`."
+    ),
+    ("model_not_allowed",): Meaning(
+        "named a model that the key may not call", "Call another model, or make a new key with `earmark key create`."
+    ),
+    ("invalid_key",): Meaning("used a key that was revoked", "Make a new key with `earmark key create`."),
+    ("envelope_too_small",): Meaning(
+        "had too little for one worker and an answer", "Raise the run's budget. `earmark plan` shows what it buys."
+    ),
+    ("refused",): Meaning(
+        "met a tenant's limits", "Compare the run's budget with `earmark tenant show NAME`, and raise the limit."
+    ),
+    ("input_missing",): Meaning("needed a task that never started", _MORE_MONEY),
+    ("skipped_optional",): Meaning("gave way to required work", "Raise the run's budget to fund optional tasks too."),
+    ("max_steps_exceeded",): Meaning("reached the limit on steps", "Raise `max_steps`, or narrow the task."),
+    ("prompt_loop",): Meaning("kept repeating the same steps", _STUCK),
+    ("no_progress",): Meaning("made no progress", f"{_STUCK} If the work is just slow, raise `max_idle_steps`."),
+    ("max_depth_exceeded", "max_children_exceeded"): Meaning(
+        "tried to start too many agents", "Raise `max_depth` or `max_children`, or delegate less."
+    ),
+    ("effort_not_allowed",): Meaning("asked for too high an effort", "Lower `effort`, or raise `max_effort`."),
+    ("unknown_model_pricing",): Meaning(
+        "named a model that has no price", "Run `earmark prices update`, or give the runtime a `Price` for it."
+    ),
+    ("unbounded_cost",): Meaning("used a feature whose cost has no bound", "Declare a `ceiling`, or leave it out."),
+    ("context_window_exceeded",): Meaning(
+        "outgrew the context window", "Have tools return less, or use a model with a larger window."
+    ),
+    ("output_cut_off",): Meaning(
+        "reached the output limit before the answer was whole", "Raise `max_tokens` or the budget, or ask for less."
+    ),
+    ("invalid_output",): Meaning("gave no valid answer", "Simplify `output_type`, or raise `repairs`."),
+    ("model_declined",): Meaning("met a refusal by the model or its filter", "Reword the task, or use another model."),
+    ("hold_breached",): Meaning(
+        "made a call that cost more than its hold",
+        "Check the prices, any declared ceiling, and that the server honours output limits.",
+    ),
+    ("provider_error", "retry_storm"): Meaning("kept getting errors from the provider", _PROVIDER),
+    ("provider_unreachable",): Meaning("could not reach the provider", f"Check its URL and the network. {_PROVIDER}"),
+    ("provider_timeout",): Meaning("timed out at the provider", f"Raise `call_timeout_s`. {_PROVIDER}"),
+    ("rate_limited", "rate_limited_by_holds"): Meaning(
+        "met the provider's rate limit", f"Give the provider a `rate_limit`. {_PROVIDER}"
+    ),
+    ("provider_rejected",): Meaning(
+        "had a request rejected by the provider",
+        "Check the key, the model's name and its settings. `earmark show RUN --prompts` has the provider's message.",
+    ),
+    ("provider_out_of_credit",): Meaning("found the provider's account empty", f"Add credit there, and {_RESUME}."),
+    ("deadline_exceeded",): Meaning("ran out of time", f"Raise `deadline_s`, or {_RESUME}."),
+    ("cancelled", "branch_closed", "stream_abandoned"): Meaning(
+        "stopped when the caller cancelled or left", f"If the work is still wanted, {_RESUME}."
+    ),
+    ("store_unavailable", "lease_lost", "evicted"): Meaning(
+        "lost touch with the store", f"Check the store and the process, and {_RESUME}."
+    ),
+    ("workflow_changed",): Meaning("had changed since the run began", "Resume it as it was, or use another run id."),
+    ("agent_error", "guard_failed", "observer_failed", "setup_error", "aborted"): Meaning(
+        "met an exception in the application's code", f"Find it in the application's log, fix it, and {_RESUME}."
+    ),
+    ("call_refused_by_host",): Meaning("had a call vetoed by the observer", "See the rules of your observer."),
+    ("interrupted",): Meaning(
+        "stopped when its process died or fell silent",
+        "Run the same id again to resume it. Replies that were recorded are not bought again.",
+    ),
+}
+_BY_CODE = {code: meaning for codes, meaning in _MEANINGS.items() for code in codes}
+
+
+def meaning(code: str) -> Meaning:
+    """A code that Earmark doesn't know comes from one of the application's guards."""
+    advice = "See the guard or the code that gives this reason. `earmark show RUN --prompts` has its message."
+    return _BY_CODE.get(code, Meaning(f"stopped with the reason {code}", advice))

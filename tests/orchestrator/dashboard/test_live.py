@@ -1,0 +1,103 @@
+"""A live page follows its run, and leaves what the reader is using where it is."""
+
+import asyncio
+import sys
+import time
+
+import pytest
+
+from earmark.agents import Agent
+from earmark.orchestrator import Runtime, Store
+from earmark.orchestrator.testing import ScriptedModel, use
+
+expect = pytest.importorskip("playwright.async_api", reason="Install playwright to test in a browser.").expect
+
+
+async def test_an_open_transcript_stays_open_and_in_place_as_others_appear(page, dashboard, serve, claude):
+    _, runtime = await serve(store=":memory:")
+    await page.set_viewport_size({"width": 1280, "height": 400})
+    async with runtime.envelope("5", run_id="live") as run, run.child("early") as early, run.child("late") as late:
+        await late.call(claude, "Go")
+        await page.goto((await dashboard(runtime.store, prompts=True))("/run?id=live"))
+        await (summary := page.locator("summary", has_text="late")).click()
+        before = await summary.bounding_box()
+        await early.call(claude, "Go")
+        await run.run(Agent(claude), "Go")
+        await expect(page.locator("#said summary")).to_have_text(["early", "late", "agent"])
+        await expect(page.locator("details[open] summary")).to_have_text(["late"])
+        await expect(summary).to_be_focused()
+        assert (await summary.bounding_box())["y"] == pytest.approx(before["y"], abs=1)
+
+
+async def test_a_focused_link_opens_its_own_run_after_the_list_has_changed(page, dashboard, serve):
+    _, runtime = await serve(store=":memory:")
+    await page.clock.install()
+    async with runtime.envelope("1", run_id="chosen"):
+        await page.goto((await dashboard(runtime.store))("/runs?only=live"))
+        await page.get_by_role("link", name="chosen").focus()
+    async with runtime.envelope("1", run_id="newer"), runtime.envelope("1", run_id="newest"):
+        await page.clock.run_for(3000)
+        await expect(page.locator("tr:not([data-gone]) a.id")).to_have_text(["newest", "newer"])
+    await page.keyboard.press("Enter")
+    await expect(page.locator("h1")).to_have_text("chosen")
+
+
+async def test_rows_that_change_places_keep_the_focus(page, dashboard, serve, run_paying):
+    _, runtime = await serve(store=":memory:")
+    await page.clock.install()
+    for run_id, amount in (("a", "3"), ("b", "2"), ("c", "1")):
+        await run_paying(runtime, amount, run_id=run_id)
+    await page.goto((await dashboard(runtime.store))("/runs?order=dearest"))
+    await (link := page.get_by_role("link", name="c", exact=True)).focus()
+    await run_paying(runtime, "1", "5", run_id="c")
+    await page.clock.run_for(3000)
+    await expect(page.locator("a.id")).to_have_text(["c", "a", "b"])
+    await expect(link).to_be_focused()
+
+
+async def think() -> str:
+    return "Thought."
+
+
+def thinker(reply):
+    return Agent(ScriptedModel(lambda prompt: reply() if prompt.step else use("think")), tools=[think])
+
+
+async def test_a_killed_run_took_until_its_last_sign_and_its_page_follows_the_resumption(
+    page, dashboard, shared_location
+):
+    victim = await asyncio.create_subprocess_exec(sys.executable, __file__, shared_location, stdout=-1)
+    try:
+        assert await victim.stdout.readline()
+    finally:
+        victim.kill()
+        await victim.wait()
+    later = Store(shared_location, clock=lambda: time.time() + 600)
+    status, took = page.locator(".title .pill"), page.locator(".stats > div", has_text="Took").locator("dd").first
+    await page.clock.install()
+    await page.goto((await dashboard(later))("/run?id=job"))
+    await expect(status).to_have_text("interrupted")
+    await expect(page.locator("#why")).to_contain_text("Run the same id again")
+    await expect(took).to_have_text("14.0 s")
+    now = time.time() + 600
+    await Runtime(store=Store(shared_location, clock=lambda: now)).run(
+        thinker(lambda: "Done."), "Go", "1", run_id="job"
+    )
+    await page.clock.run_for(3000)
+    await expect(status).to_have_text("complete")
+    await expect(took).to_have_text("14.0 s")
+
+
+if __name__ == "__main__":  # the run that is killed, during a call that it begins 14 seconds after its start
+    clock = [time.time()]
+
+    def script(prompt):
+        if prompt.step:
+            print("Kill me.", flush=True)
+            time.sleep(60)
+        clock[0] += 14
+        return use("think")
+
+    Runtime(store=Store(sys.argv[1], clock=lambda: clock[0])).run_sync(
+        Agent(ScriptedModel(script), tools=[think]), "Go", "1", run_id="job"
+    )
