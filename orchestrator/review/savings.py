@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import pairwise
+from statistics import median_low
 
 import orjson
 
 from earmark.agents.messages import Usage
-from earmark.orchestrator.budget.money import Pico, to_pico, to_usd
+from earmark.orchestrator.budget.money import Pico, shown, to_pico, to_usd
 from earmark.orchestrator.budget.prices import Rates
 from earmark.orchestrator.review.selection import Selection
 
@@ -40,12 +41,11 @@ def savings(selection: Selection, caching: Decimal) -> Savings:
     agents = _adapted_agents(selection)
     latest = dict(list(agents.items())[:MAX_AGENTS])
     shortened = {agent for agent, changes in latest.items() if any(kind in _SHORTENS_PROMPT for kind, _ in changes)}
-    notes = [found for agent in shortened for _, detail in latest[agent] if (found := _COST_OF_NOTES.search(detail))]
-    saved = sum(map(_saved_by_shorter_prompts, _calls(selection, shortened)))
+    saved = sum(_saved_by_fitting(calls, latest[agent]) for agent, calls in _calls(selection, shortened).items())
     kinds = Counter(kind for changes in latest.values() for kind in dict(changes))
     return Savings(
         caching=caching,
-        fitting=to_usd(saved - sum(to_pico(found[1]) for found in notes)),
+        fitting=to_usd(saved),
         adaptations=dict(kinds.most_common()),
         is_partial=len(agents) > MAX_AGENTS,
     )
@@ -59,7 +59,7 @@ def _adapted_agents(selection: Selection) -> dict[AgentKey, list[tuple[str, str]
     return {(run, tenant, path): orjson.loads(changes) for run, tenant, path, changes in found}
 
 
-def _calls(selection: Selection, agents: set[AgentKey]) -> list[list[tuple[Usage, Rates]]]:
+def _calls(selection: Selection, agents: set[AgentKey]) -> dict[AgentKey, list[tuple[Usage, Rates]]]:
     """Each agent's, in order."""
     is_measured = "basis = 'measured' AND usage IS NOT NULL AND rates IS NOT NULL"
     sql = f"SELECT run, tenant, agent, usage, rates FROM calls WHERE run IN (*) AND {is_measured} ORDER BY run, at, id"
@@ -67,20 +67,34 @@ def _calls(selection: Selection, agents: set[AgentKey]) -> list[list[tuple[Usage
     for run, tenant, agent, usage, rates in selection.db.run_for_keys(sql, sorted({run for run, _, _ in agents})):
         if (run, tenant, agent) in agents:
             calls[run, tenant, agent].append((Usage(*orjson.loads(usage)), Rates(*orjson.loads(rates))))
-    return list(calls.values())
+    return calls
 
 
-def _saved_by_shorter_prompts(calls: Sequence[tuple[Usage, Rates]]) -> Pico:
-    """A prompt only grows unless it is fitted, so each fall in its size would have been sent with every later call.
+def _saved_by_fitting(calls: Sequence[tuple[Usage, Rates]], changes: Sequence[tuple[str, str]]) -> Pico:
+    """The calls that wrote notes are known by their cost, which their adaptations record."""
+    notes = [found[1] for _, detail in changes if (found := _COST_OF_NOTES.search(detail))]
+    steps = [
+        (usage, rates)
+        for (usage, rates), (following, _) in pairwise([*calls, calls[-1]])
+        if following.input_tokens >= usage.input_tokens or shown(rates.cost(usage)) not in notes
+    ]
+    return _saved_by_shorter_prompts(steps) - sum(map(to_pico, notes))
 
-    An agent that uses the cache would have read those tokens from it, and pays to cache its new prompt.
+
+def _saved_by_shorter_prompts(steps: Sequence[tuple[Usage, Rates]]) -> Pico:
+    """Where a prompt shrank, it would otherwise have grown as usual, and been that much larger in every later call.
+
+    An agent that uses the cache would have read its earlier prompt from it, and paid in full only for the growth.
     """
-    uses_cache = any(usage.cache_read_tokens for usage, _ in calls)
+    pairs = [(before.input_tokens, usage, rates) for (before, _), (usage, rates) in pairwise(steps)]
+    growth = median_low([usage.input_tokens - size for size, usage, _ in pairs if usage.input_tokens >= size] or [0])
+    uses_cache = any(usage.cache_read_tokens for usage, _ in steps)
     dropped = saved = 0
-    for (before, _), (usage, rates) in pairwise(calls):
-        rate = rates.cache_read if uses_cache else rates.input
-        if usage.input_tokens < before.input_tokens:
-            dropped += before.input_tokens - usage.input_tokens
-            saved -= rates.cost(usage._replace(output_tokens=0, web_searches=0)) - usage.input_tokens * rate
-        saved += dropped * rate
+    for size, usage, rates in pairs:
+        for_old = rates.cache_read if uses_cache else rates.input
+        saved += dropped * for_old
+        if usage.input_tokens < size:
+            for_new = rates.cache_write if usage.cache_write_tokens else rates.input
+            saved += size * for_old + growth * for_new - rates.cost(usage._replace(output_tokens=0, web_searches=0))
+            dropped += size + growth - usage.input_tokens
     return saved

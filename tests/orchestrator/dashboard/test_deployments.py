@@ -38,7 +38,7 @@ async def test_a_gateways_refusals_keys_and_models_are_shown(page, dashboard, sh
     url = await dashboard(store)
     await page.goto(url("/review"))
     await expect(page.locator("#refusals .pill")).to_have_text(
-        ["3 × tenant budget exceeded", "1 × model not allowed", "1 × workflow budget exceeded"]
+        ["tenant budget exceeded, 3 times", "model not allowed, 1 time", "workflow budget exceeded, 1 time"]
     )
     await page.locator("#refusals").get_by_role("link", name="poor").click()
     await expect(page.locator("#why")).to_contain_text("1 call was refused. The call needs up to")

@@ -21,8 +21,10 @@ CUT_OFF = """() => [...document.querySelectorAll('html, main :not(svg, svg *, .u
 
 def team(tasks):
     """Each task costs about a cent and a half."""
-    planner = Planner(ScriptedModel({"tasks": [f"secret part {number}" for number in range(tasks)]}), max_tokens=6000)
-    worker = Worker(ScriptedModel(Say("secret findings", output_tokens=1000)), max_tokens=1000)
+    planner = Planner(
+        ScriptedModel(lambda _: {"tasks": [f"secret part {number}" for number in range(tasks)]}), max_tokens=6000
+    )
+    worker = Worker(ScriptedModel(lambda _: Say("secret findings", output_tokens=1000)), max_tokens=1000)
     return Workflow(planner, worker, Synthesizer(ScriptedModel("The secret answer."), max_tokens=500))
 
 
@@ -74,7 +76,7 @@ async def test_refusals_and_spent_budgets_show_at_a_glance(page, dashboard, serv
     await expect(page.locator("#budgets .foot")).to_contain_text("4 more")
     await expect(page.locator("#by-tenant")).to_contain_text("unlimited")
     await page.locator("#attention").get_by_role("link", name="7 refused frozen").click()
-    await expect(page.locator("#refusals")).to_contain_text("7 × tenant budget exceeded")
+    await expect(page.locator("#refusals")).to_contain_text("tenant budget exceeded, 7 times")
     await expect(page.locator("main")).not_to_contain_text("No run was short of money")
     await page.locator("#refusals a.id").click()
     await expect(page.locator("#why")).to_contain_text("earmark tenant credit")

@@ -47,7 +47,7 @@ async def test_the_estimate_for_compacting_is_near_the_difference_between_the_bi
         bills.append(simulator.bill)
     savings = (await report(runtime.store, feature="long")).savings
     assert savings.adaptations["compacted"] == 1
-    assert savings.fitting == pytest.approx(bills[0] - bills[1], rel=Decimal("0.25"))
+    assert savings.fitting == pytest.approx(bills[0] - bills[1], rel=Decimal("0.1"))
 
 
 async def test_a_hosts_apis_are_added_up(serve, store):
