@@ -2,8 +2,9 @@
 
     python benchmarks/review.py [--postgres URL] [--quick] [--json]
 
-The rows are synthetic: one week, 500 tenants, five features. A command is timed from the start of its process to its
-end, and a page from its request to its last byte. With --postgres, a database is made on that server and dropped again.
+The rows are synthetic: one week, 500 tenants, five features. One run in ten was refused once, and has a worker that
+compacted and ran out. A command is timed from the start of its process to its end, and a page from its request to its
+last byte. With --postgres, a database is made on that server and dropped again.
 """
 
 import argparse
@@ -31,6 +32,7 @@ LIMIT_S, HELP_LIMIT_S = 1.0, 0.2
 TENANTS = [f"acct_{number}" for number in range(500)]
 FEATURES = ["research", "review", "digest", "support", "search"]
 AGENTS = ["planner", *(f"worker-{number}" for number in (1, 2, 3, 4, 1, 2, 3, 4)), "synthesizer"]
+PAGES = ["/", "/?since=all", "/review", "/tenants", "/models", "/runs", "/runs?only=live", "/runs?only=refused"]
 CENT = 10**10
 EARMARK = [sys.executable, "-c", "from earmark.orchestrator.cli import main; main()"]
 
@@ -48,6 +50,7 @@ FROM runs CROSS JOIN ({STEPS}) AS steps ORDER BY started, step
 """
 SUMS = """SUM(charge) AS spent, SUM(CASE WHEN basis = 'assumed' THEN charge ELSE 0 END) AS assumed,
     count(*) AS calls, count(*) FILTER (WHERE charge > hold) AS breaches"""
+COMPACTED = json.dumps([["compacted", "its earlier turns into notes, for $0.0400"]])
 TOTALS = [
     f"""INSERT INTO spend (tenant, day, feature, spent, assumed, calls, breaches)
     SELECT tenant, CAST(floor(at / {DAY_S}) AS BIGINT), feature, {SUMS} FROM calls GROUP BY 1, 2, 3""",
@@ -59,6 +62,10 @@ TOTALS = [
     f"""UPDATE runs SET spent = sums.spent, assumed = sums.assumed, calls = sums.calls, breaches = sums.breaches
     FROM (SELECT run, tenant, {SUMS} FROM calls GROUP BY 1, 2) AS sums
     WHERE runs.run = sums.run AND runs.tenant = sums.tenant""",
+    f"""UPDATE branches SET adaptations = '{COMPACTED}', reason = 'agent_budget_exceeded', opened = started
+    FROM runs WHERE (runs.run, runs.tenant, path) = (branches.run, branches.tenant, 'worker-1') AND ran_out <> ''""",
+    """INSERT INTO refusals (tenant, run, feature, reason, minute, times, at, message)
+    SELECT tenant, run, feature, 'tenant_budget_exceeded', 0, 1, started, 'Refused.' FROM runs WHERE ran_out <> ''""",
 ]
 
 
@@ -120,7 +127,7 @@ def measure(store: str, count: int, repeats: int) -> dict[str, float]:
         "earmark show --html": ["show", run, "--html"],
     }
     times = {name: command_s(repeats, *words, "--store", store) for name, words in commands.items()}
-    paths = {f"page {path}": path for path in ("/", "/?since=all", "/review", "/tenants", "/runs", "/runs?only=live")}
+    paths = {f"page {path}": path for path in PAGES}
     times |= asyncio.run(pages_s(repeats, store, paths | {"page /run": f"/run?id={run}"}))
     with closing(schema.connect(store, create=True)) as db, db.writing():
         db.run("UPDATE runs SET status = 'open', updated = started, worker_spent = NULL")
