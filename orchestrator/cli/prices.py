@@ -1,5 +1,6 @@
 """`earmark prices`"""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -13,7 +14,7 @@ from earmark.orchestrator.budget.update import Change, UpdateFailed, reset_price
 from earmark.orchestrator.cli.options import default_prices, json_option, own_prices, prices_option
 from earmark.orchestrator.cli.terminal import console, explained, many, one_line, print_json, print_table
 from earmark.orchestrator.planning.pricing import Band, ListStatus, ModelPrice, find_prices, list_status, price_of
-from earmark.orchestrator.providers.tariffs import FREE
+from earmark.orchestrator.providers.tariffs import AZURE_REGION, FREE
 
 _RATES = ("input", "output", "cache_read", "cache_write", "long_cache_write")
 _HEADINGS = ("input", "output", "cache read", "cache write", "long write")
@@ -94,6 +95,8 @@ def _print_one(price: ModelPrice, status: ListStatus, own_file: str) -> None:
     repriced = " A longer prompt reprices the whole call." if any(band.above for band in price.bands) else ""
     hourly = " These are the day's highest, which are held; off-peak calls cost less." * price.changes_by_hour
     console().print(f"\n{_UNIT}{repriced}{hourly}", style="dim")
+    if price.model.startswith(("azure", "foundry:")) and not (price.is_override or os.environ.get(AZURE_REGION)):
+        console().print(f"They are the dearest deployment's. For a Global one, set {AZURE_REGION}=global.", style="dim")
 
 
 def _print_several(prices: Sequence[ModelPrice]) -> None:

@@ -23,7 +23,7 @@ from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.recognition import client_kind
 from earmark.orchestrator.providers.sdk_connection import SdkConnection
 from earmark.orchestrator.providers.silence import unless_silent, until_silent
-from earmark.orchestrator.providers.streaming import read_stream
+from earmark.orchestrator.providers.streaming import read_as_stream, read_stream
 from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse
 from earmark.orchestrator.wire.api import SHAPE_ERRORS, ErrorInReply
 from earmark.orchestrator.wire.encoding import decode, encode
@@ -135,8 +135,10 @@ class HttpTransport:
         return given if _REQUEST_ID.fullmatch(given) and not any(key in given for key in self._keys) else None
 
     async def _receive(self, response: Response, request: Request, sink: ChunkSink | None) -> ModelResponse:
-        is_stream = "text/event-stream" in response.headers.get("content-type", "")
-        if response.status < 300 and (sink is not None or is_stream):
+        content_type = response.headers.get("content-type", "")
+        if response.status < 300 and sink is not None and "application/json" in content_type:
+            return self._without_keys(await read_as_stream(await response.read(), request.prefix, sink))
+        if response.status < 300 and (sink is not None or "text/event-stream" in content_type):
             streamed = await read_stream(
                 until_silent(response.streamed(), request.silence_timeout_s), request.prefix, sink
             )

@@ -13,7 +13,7 @@ from earmark.orchestrator.providers.failures import CallFailed, error_in
 from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse, StreamChunk
 from earmark.orchestrator.wire.api import ErrorInReply, StreamAssembler
 from earmark.orchestrator.wire.dialect import Edit
-from earmark.orchestrator.wire.encoding import decode, repaired
+from earmark.orchestrator.wire.encoding import decode, encode, repaired
 from earmark.orchestrator.wire.request import RequestPrefix
 from earmark.orchestrator.wire.stop_sequences import TextUntilStop
 
@@ -47,6 +47,13 @@ async def read_stream(response: httpx2.Response, prefix: RequestPrefix, sink: Ch
             async with asyncio.timeout(_LAST_EVENTS_S):
                 tail += [StreamChunk("", name, data) async for name, data in events]
     return ModelResponse(assembler.body(), tail)
+
+
+async def read_as_stream(content: bytes, prefix: RequestPrefix, sink: ChunkSink) -> ModelResponse:
+    """For a server that was asked for a stream, and answered all at once."""
+    events = b"data: %b\n\ndata: [DONE]\n\n" % encode(prefix.api.as_event(decode(content)))
+    headers, request = {"content-type": "text/event-stream"}, httpx2.Request("POST", "http://host")
+    return await read_stream(httpx2.Response(200, headers=headers, content=events, request=request), prefix, sink)
 
 
 async def _events(response: httpx2.Response) -> AsyncGenerator[tuple[str, str], None]:

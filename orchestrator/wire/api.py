@@ -136,6 +136,10 @@ class Api(ABC):
     def tool_choice(self, choice: str, settings: Settings) -> str | Json:
         """The request's `tool_choice` for `required`, or for a tool's name."""
 
+    def as_event(self, body: Json) -> Json:
+        """A whole reply, or an error, as the one event of a stream."""
+        return body
+
     def container_in_use(self, body: Json) -> str | None:
         """The id of the provider's sandbox, if the next request has to name it for this reply's work to go on."""
         return None

@@ -7,7 +7,8 @@ from earmark.agents.messages import Message, Reply, ToolCall, ToolResults, Usage
 from earmark.orchestrator.wire import openai_common
 from earmark.orchestrator.wire.api import NO_TEXT, PrefixVariant, StreamAssembler
 from earmark.orchestrator.wire.billing_facts import TOOL_PROMPT, BillingFacts
-from earmark.orchestrator.wire.chat_replies import SEALED, THINKING_PARTS, ChatStream, read_reply
+from earmark.orchestrator.wire.chat_replies import SEALED, THINKING_PARTS, read_reply
+from earmark.orchestrator.wire.chat_streams import ChatStream
 from earmark.orchestrator.wire.encoding import Json, encode, strings
 from earmark.orchestrator.wire.schemas import all_required, tool_schema
 
@@ -149,6 +150,15 @@ class Chat(openai_common.OpenAIApi):
         if "prompt_tokens" not in body["usage"]:
             return openai_common.read_usage(body, "input_tokens", "output_tokens")
         return openai_common.read_usage(body, "prompt_tokens", "completion_tokens")
+
+    def as_event(self, body: Json) -> Json:
+        choices: list[Json] = []
+        for choice in body.get("choices") or ():
+            delta = dict(choice.get("message") or {})
+            if calls := delta.get("tool_calls"):
+                delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
+            choices.append({"index": len(choices), "delta": delta, "finish_reason": choice.get("finish_reason")})
+        return body | {"object": "chat.completion.chunk", "choices": choices}
 
     def assembler(self) -> StreamAssembler:
         return ChatStream()

@@ -247,3 +247,34 @@ async def test_nothing_is_learned_from_a_mistake_in_extra_body(answering):
     await runtime.run(Agent(CHAT, temperature=0), "Go.", "1")
     assert wrong.agents[0].stop_reason == "provider_rejected"
     assert [request["temperature"] for request in requests] == [9, 0]
+
+
+async def test_a_whole_reply_to_a_request_for_a_stream_is_read_and_bought_once(canned, prices):
+    choice = {"message": {"role": "assistant", "content": "Paris."}, "finish_reason": "stop"}
+    clients = await canned({"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 2}})
+    async with Runtime(clients=clients, prices=prices).envelope("1") as run:
+        async with run.stream("openai-chat:simulated", "Go.") as stream:
+            assert [text async for text in stream] == ["Paris."]
+        asked = {"model": "simulated", "messages": [{"role": "user", "content": "Go."}], "stream": True}
+        chunks = await run.client("openai").chat.completions.create(**asked)
+        assert [chunk.choices[0].delta.content async for chunk in chunks] == ["Paris."]
+    assert [call.basis for call in run.calls] == ["measured"] * 2
+
+
+async def test_tool_calls_in_a_later_choice_are_read(canned, prices):
+    messages = [{"content": "Let me look."}, {"tool_calls": [{"id": "a", "function": {"name": "look"}}]}]
+    choices = [{"message": each, "finish_reason": "tool_calls"} for each in messages]
+    clients = await canned({"choices": choices, "usage": {"prompt_tokens": 10, "completion_tokens": 9}})
+    async with Runtime(clients=clients, prices=prices).envelope("1") as run:
+        reply = await run.call("openai-chat:simulated", "Go.")
+    assert (reply.text, [call.name for call in reply.tool_calls]) == ("Let me look.", ["look"])
+
+
+async def test_a_last_usage_of_zeros_leaves_the_real_one(rewriting):
+    zeros = b',"usage":{"prompt_tokens":0,"completion_tokens":0}'
+    with_choice = (rb'"choices":\[\](?=,"usage")', b'"choices":[{"index":0,"delta":{}}]')
+    sim, runtime = await rewriting(
+        "Paris.", with_choice, (rb"data: \[DONE", b'data: {"choices":[]%b}\n\ndata: [DONE' % zeros)
+    )
+    result = await runtime.run(Agent("openai-chat:simulated", max_tokens=22_000), "Go.", "1")
+    assert result.spent == sim.bill
