@@ -25,6 +25,8 @@ class Request:
     searches: bool
     choices: int = 1
     flex: bool = False
+    limits_thinking: bool = True
+    """Whether thinking counts towards `max_tokens`."""
 
     @property
     def model(self) -> str:

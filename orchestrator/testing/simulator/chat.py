@@ -34,7 +34,9 @@ class Chat(OpenAIApi):
             {"index": index, "message": self.message(reply), "finish_reason": _finish_reason(reply), "logprobs": None}
             for index in range(request.choices)
         ]
-        return _header(request, "chat.completion") | {"choices": choices} | ({"usage": _usage(usage)} if usage else {})
+        return (
+            _header(request, "chat.completion") | {"choices": choices} | ({"usage": self.usage(usage)} if usage else {})
+        )
 
     def stream(self, answer: Answer) -> Stream:
         request, reply, usage = answer
@@ -51,7 +53,7 @@ class Chat(OpenAIApi):
         ]
         ending = [chunk(index, {}, _finish_reason(reply)) for index in range(request.choices)]
         if usage and wants_usage:
-            ending.append(frame(header | {"choices": [], "usage": _usage(usage)}))
+            ending.append(frame(header | {"choices": [], "usage": self.usage(usage)}))
         return Stream(content, [*ending, b"data: [DONE]\n\n"])
 
     def message(self, reply: Reply) -> Json:
@@ -71,6 +73,15 @@ class Chat(OpenAIApi):
             yield {"tool_calls": [call | {"index": index, "function": function | {"arguments": ""}}]}
             for piece in deltas(function["arguments"]):
                 yield {"tool_calls": [{"index": index, "function": {"arguments": piece}}]}
+
+    def usage(self, usage: Usage) -> Json:
+        return {
+            "prompt_tokens": usage.input,
+            "prompt_tokens_details": {"cached_tokens": usage.cache_read, "cache_write_tokens": usage.cache_write},
+            "completion_tokens": usage.output,
+            "completion_tokens_details": {"reasoning_tokens": usage.thinking},
+            "total_tokens": usage.input + usage.output,
+        }
 
     def error_event(self, message: str, code: str | None, position: int) -> bytes:
         return frame(self.error(500, message, code))
@@ -103,13 +114,3 @@ def _header(request: Request, kind: str) -> Json:
 
 def _finish_reason(reply: Reply) -> str:
     return "length" if reply.cut_off else "tool_calls" if reply.calls else "stop"
-
-
-def _usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.input,
-        "prompt_tokens_details": {"cached_tokens": usage.cache_read, "cache_write_tokens": usage.cache_write},
-        "completion_tokens": usage.output,
-        "completion_tokens_details": {"reasoning_tokens": usage.thinking},
-        "total_tokens": usage.input + usage.output,
-    }

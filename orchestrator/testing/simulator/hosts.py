@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any, Literal
 
 from earmark.orchestrator.testing.simulator.api import Api, Json, Request
+from earmark.orchestrator.testing.simulator.billing import Usage
 from earmark.orchestrator.testing.simulator.chat import Chat
 from earmark.orchestrator.testing.simulator.messages import Messages
 from earmark.orchestrator.testing.simulator.reply import Reply, deltas, new_id
@@ -15,7 +16,7 @@ from earmark.orchestrator.testing.simulator.rules import Rejection
 from earmark.orchestrator.testing.simulator.seal import seal, unseal
 from earmark.orchestrator.testing.simulator.stored_responses import StoredResponses
 
-Host = Literal["anthropic", "openai", "gemini", "deepseek", "mistral", "openrouter", "groq", "vllm"]
+Host = Literal["anthropic", "openai", "gemini", "deepseek", "mistral", "openrouter", "groq", "vllm", "xai", "ollama"]
 _THOUGHT = "Simulated thinking."
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
@@ -238,6 +239,23 @@ class _Vllm(Chat):
         return {"object": "error", "message": message, "type": "BadRequestError", "code": status}
 
 
+class _Xai(Chat):
+    """Its output limit leaves reasoning out, and so does the count of output in its usage."""
+
+    def read(self, body: Json, *, counting: bool) -> Request:
+        return replace(super().read(body, counting=counting), limits_thinking=False)
+
+    def usage(self, usage: Usage) -> Json:
+        return super().usage(usage) | {"completion_tokens": usage.output - usage.thinking}
+
+
+class _Ollama(Chat):
+    """Ignores the newer name of the output limit."""
+
+    def read(self, body: Json, *, counting: bool) -> Request:
+        return replace(super().read(body, counting=counting), max_tokens=body.get("max_tokens"))
+
+
 _CHATS: dict[str | None, type[Chat]] = {
     None: Chat,
     "anthropic": Chat,
@@ -248,6 +266,8 @@ _CHATS: dict[str | None, type[Chat]] = {
     "openrouter": _OpenRouter,
     "groq": _Groq,
     "vllm": _Vllm,
+    "xai": _Xai,
+    "ollama": _Ollama,
 }
 
 

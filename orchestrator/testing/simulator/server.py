@@ -210,7 +210,8 @@ class Simulator:
         chosen = self._player(exchange.prompt)
         move = spelled_out(await chosen if isawaitable(chosen) else chosen)
         say, fault = (move.say, move) if isinstance(move, Fault) else (move, None)
-        reply = compose(say, request.max_tokens)
+        limit = request.max_tokens
+        reply = compose(say, limit if limit is None or request.limits_thinking else limit + say.thinking_tokens)
         exchange.status = status_of(fault, streamed=request.streamed)
         usage = None
         if is_billed(fault):

@@ -249,18 +249,13 @@ async def test_a_rate_limit_applies_under_either_name_of_a_recognised_host(host,
     assert (len(server.requests), server.sim.peak) == (4, 1)
 
 
-def as_xai(request, body):
-    """The limit doesn't stop its reasoning."""
-    body["max_completion_tokens"] = 100_000 + (body.pop("max_tokens", None) or body["max_completion_tokens"])
-
-
 def thinks_long(prompt):
     return Say("Done.", thinking_tokens=75_000)
 
 
 @pytest.mark.parametrize("model", ["xai:grok-4.7", "openai-chat:grok-4.7"])
 async def test_reasoning_that_no_limit_covers_is_held_or_needs_a_ceiling(host, model):
-    server = await host("2", "6", script=thinks_long, before=as_xai)
+    server = await host("2", "6", script=thinks_long, host="xai")
     runtime = Runtime(clients={model: server.url}, prices={"openai-chat:grok-4.7": Price(2, 6)})
     refused = await runtime.run(Agent(model), "Hello", "0.20")
     assert server.bill == 0 and "up to $3.00" in refused.agents[0].message and "ceiling" in refused.agents[0].message
@@ -418,9 +413,7 @@ async def test_a_gateway_takes_a_name_that_was_priced_whole_for_its_upstreams_ow
     ],
 )
 async def test_reasoning_that_alibaba_leaves_out_of_the_limit_is_held(host, url, name, is_past_limit):
-    server = await host(
-        "2", "6", script=thinks_long if is_past_limit else "Hi.", before=as_xai if is_past_limit else None
-    )
+    server = await host("2", "6", script=thinks_long if is_past_limit else "Hi.", host="xai" if is_past_limit else None)
     model = f"openai-chat:{name}"
     runtime = Runtime(clients={model: client_of(server, url)}, prices={model: Price(2, 6, context_window=200_000)})
     (call,) = (await runtime.run(Agent(model), "Hello", "2")).calls
@@ -461,3 +454,11 @@ async def test_an_effort_in_a_hosts_own_field_meets_the_guard(host):
     async with Runtime(clients={"openrouter": server.url}, limits=Limits(max_effort="low")).envelope("1") as run:
         with pytest.raises(RunNotPermitted, match="effort"):
             await run.call("openrouter:openai/gpt-5-mini", "Hello", extra_body={"reasoning": {"effort": "high"}})
+
+
+async def test_a_server_that_honours_only_max_tokens_keeps_to_the_limit(host):
+    server = await host("1", "2", script=[Say("Long.", output_tokens=9_000)], host="ollama")
+    async with Runtime(clients={"openai": server.url}, prices={"openai:m": Price(1, 2)}).envelope("1") as run:
+        messages = [{"role": "user", "content": "Hello"}]
+        await run.client("openai").chat.completions.create(model="m", messages=messages, max_completion_tokens=50)
+    assert (server.sim.exchanges[0].output_tokens, run.spent) == (50, server.bill)
