@@ -97,7 +97,10 @@ class ToolResults:
 
     @property
     def attachments(self) -> tuple[Attachment, ...]:
-        return tuple([file for result in self.results for file in result.attachments])
+        files: tuple[Attachment, ...] = ()
+        for result in self.results:
+            files += result.attachments
+        return files
 
 
 class Opaque(NamedTuple):

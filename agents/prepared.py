@@ -53,7 +53,9 @@ class PreparedAgent(Generic[OutputT]):
         """For a caller that can't wait: `instructions` stand in for an async `system_prompt`."""
         if iscoroutine(instructions := self._agent.system_prompt(context)):
             instructions.close()
-        return self._with_instructions(self._agent.instructions if isawaitable(instructions) else instructions)
+        if isawaitable(instructions):  # not kept, or each run would displace the settings that it goes on to use
+            return replace(self._settings, instructions=self._agent.instructions)
+        return self._with_instructions(instructions)
 
     def _with_instructions(self, instructions: object) -> Settings:
         if not isinstance(instructions := instructions or "", str):
