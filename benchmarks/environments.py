@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import venv
@@ -14,12 +15,19 @@ import platformdirs
 import psutil
 
 EARMARK = "Earmark"
+SDK = "openai[aiohttp]==3.77.0"
+POSTGRES = "psycopg[binary]==3.3.11"
 PEERS = {
-    "Agno": ("agno", "openai"),
-    "pydantic-ai": ("pydantic-ai-slim[anthropic,openai]",),
-    "openai-agents": ("openai-agents",),
-    "LangChain": ("langchain", "langchain-openai"),
+    "Agno": ("agno[sqlite,async-postgres]==3.1.10", SDK, POSTGRES),
+    "pydantic-ai": ("pydantic-ai-slim[anthropic,openai]==2.85.0", SDK, "anthropic==2.25.0"),
+    "openai-agents": ("openai-agents==0.30.0", SDK),
+    "LangChain": (
+        *("langchain==1.7.1", "langchain-openai==1.8.11", "langgraph==1.3.6", SDK),
+        *("langgraph-checkpoint-sqlite==3.2.0", "langgraph-checkpoint-postgres==3.3.1", POSTGRES),
+    ),
 }
+LITELLM = "LiteLLM"
+PACKAGES = PEERS | {LITELLM: ("litellm[proxy]==1.115.1",)}
 CACHE = platformdirs.user_cache_path("earmark") / "peers"
 CONTESTANTS = Path(__file__).parent / "contestants"
 TIMEOUT_S = 600
@@ -39,22 +47,22 @@ OFFLINE = {
 
 
 def python_for(name):
-    """The interpreter that has this framework. A peer's newest release is installed on first use."""
+    """The interpreter that has this framework. A peer is installed on first use."""
     if name == EARMARK:
         return sys.executable
-    folder, wanted = CACHE / name.lower(), " ".join(PEERS[name])
+    folder, wanted = CACHE / name.lower(), " ".join(PACKAGES[name])
     python, receipt = folder / "bin" / "python", folder / "installed.txt"
     if not (python.exists() and receipt.exists() and receipt.read_text() == wanted):
-        print(f"Installing {name} into {folder}; delete that folder to get a newer release.", file=sys.stderr)
+        print(f"Installing {name} into {folder}", file=sys.stderr)
         venv.create(folder, clear=True, symlinks=True, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *PEERS[name]], stdout=sys.stderr, check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *PACKAGES[name]], stdout=sys.stderr, check=True)
         receipt.write_text(wanted)
     return python
 
 
 def describe(name):
     """The framework's name and installed version."""
-    package = "earmark" if name == EARMARK else PEERS[name][0].partition("[")[0]
+    package = "earmark" if name == EARMARK else re.split(r"[\[=]", PACKAGES[name][0])[0]
     code = f"from importlib.metadata import version; print(version({package!r}))"
     return f"{name} {subprocess.check_output([python_for(name), '-I', '-c', code], text=True).strip()}"
 
