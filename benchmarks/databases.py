@@ -1,8 +1,17 @@
-"""A PostgreSQL database that lasts for one benchmark."""
+"""A database that lasts for one benchmark."""
 
 import secrets
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
+
+from environments import folder_on_disk
+
+
+@contextmanager
+def new_sqlite():
+    with folder_on_disk() as folder:
+        yield str(Path(folder, "runs.db"))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import platform
 import re
 import subprocess
 import sys
+import tempfile
 import venv
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +28,7 @@ PEERS = {
     ),
 }
 LITELLM = "LiteLLM"
-PACKAGES = PEERS | {LITELLM: ("litellm[proxy]==1.115.1",)}
+PACKAGES = PEERS | {LITELLM: ("litellm[proxy]==1.108.0",)}
 CACHE = platformdirs.user_cache_path("earmark") / "peers"
 CONTESTANTS = Path(__file__).parent / "contestants"
 TIMEOUT_S = 600
@@ -44,6 +45,12 @@ OFFLINE = {
     "ANTHROPIC_API_KEY": "not-a-real-key",
     "OPENAI_API_KEY": "not-a-real-key",
 }
+
+
+def folder_on_disk():
+    """A temporary folder. The usual one may be in memory, where a commit costs nothing."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(dir=CACHE)
 
 
 def python_for(name):

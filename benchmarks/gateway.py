@@ -3,8 +3,9 @@
     python benchmarks/gateway.py [--quick] [--json]
 
 Earmark holds every call against an agent, a run and a tenant, in SQLite on disk, before it sends it. LiteLLM has no
-database, and so no budgets. Each is one process. The first run installs LiteLLM into an environment of its own in your
-cache folder; after that nothing leaves loopback. The exit status is 1 if a target is missed.
+database, and so no budgets. Each is one process. They get short requests, and then coding agents' conversations that
+grow from 550 KB to 650 KB. The first run installs LiteLLM into an environment of its own in your cache folder; after
+that nothing leaves loopback. The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -18,7 +19,6 @@ import statistics
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,19 +26,30 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import psutil
 import uvloop
-from gateway_load import MODEL, STREAM_EVENTS, TICK_S, TOKENS, Target, hammer, open_streams
+from environments import LITELLM, describe, folder_on_disk, python_for
+from gateway_load import (
+    MODEL,
+    OUTPUT_TOKENS,
+    STREAM_EVENTS,
+    TICK_S,
+    Target,
+    Traffic,
+    coding_conversations,
+    hammer,
+    open_streams,
+    short_requests,
+)
 
 from earmark.orchestrator.gateway import create_key
 from earmark.orchestrator.store.store import Store
 
-LITELLM = "1.108.0"
-CACHE = platformdirs.user_cache_path("earmark")
-CONNECTIONS, STREAMS = 64, 1_000
-COST = Decimal(2 * TOKENS[0] + 10 * TOKENS[1]) / 1_000_000
-"""Of one call, at the listed price of the model."""
+TRAFFIC = {"short": (short_requests, 64), "coding": (coding_conversations, 8)}
+"""With the number of connections."""
+STREAMS = 1_000
+FIGURES = {"requests_per_s": max, "added_latency_ms": min, "cpu_ms_per_request": min, "memory_mb": max}
+"""With the round that counts."""
 PROVIDER_KEY = "sk-not-a-real-key"
 LITELLM_ENVIRONMENT = {
     "LITELLM_MODE": "PRODUCTION",
@@ -52,15 +63,9 @@ LITELLM_ENVIRONMENT = {
 }
 
 
-def installed_litellm() -> Path:
-    home = CACHE / f"litellm-{LITELLM}"
-    if not (home / "installed").exists():
-        print(f"Installing LiteLLM {LITELLM} into {home}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        install = [home / "bin/python", "-m", "pip", "install", "--quiet", f"litellm[proxy]=={LITELLM}"]
-        subprocess.run(install, check=True, stdout=sys.stderr)
-        (home / "installed").touch()
-    return home / "bin/litellm"
+def cost(target: Target) -> Decimal:
+    """Of all its calls, at the listed price of the model."""
+    return Decimal(2 * target.input_tokens + 10 * OUTPUT_TOKENS * target.answered) / 1_000_000
 
 
 @contextmanager
@@ -88,7 +93,7 @@ def serving(folder: Path, *command: object, **environment: str) -> Iterator[tupl
 
 @contextmanager
 def earmark(folder: Path, upstream: str, store: Store) -> Iterator[Target]:
-    asyncio.run(store.set_tenant("bench", budget="10000", run_cap="1000", agent_cap="500", call_cap="1"))
+    asyncio.run(store.set_tenant("bench", budget="100000", run_cap="50000", agent_cap="10000", call_cap="10"))
     key = asyncio.run(create_key(store, "bench"))
     program = Path(sysconfig.get_path("scripts"), "earmark")
     command = (program, "gateway", "--store", folder / "gateway.db", "--openai-url", upstream)
@@ -110,7 +115,7 @@ def litellm(folder: Path, upstream: str) -> Iterator[Target]:
     }
     (folder / "litellm.yaml").write_text(json.dumps(config))
     options = ("--config", "litellm.yaml", "--host", "127.0.0.1", "--num_workers", "1")
-    with serving(folder, installed_litellm(), *options, **LITELLM_ENVIRONMENT) as (port, process):
+    with serving(folder, python_for(LITELLM).with_name("litellm"), *options, **LITELLM_ENVIRONMENT) as (port, process):
         yield Target(port, key, process)
 
 
@@ -122,11 +127,13 @@ def memory_mb(target: Target) -> float:
     return sum(each.memory_info().rss for each in (target.process, *target.process.children(recursive=True))) / 2**20
 
 
-async def one_round(proxy: Target, mock: Target, seconds: float) -> dict[str, float]:
-    direct = statistics.median(await hammer(mock, 1, seconds / 10))
-    alone = statistics.median(await hammer(proxy, 1, seconds / 2))
+async def one_round(
+    proxy: Target, mock: Target, traffic: Traffic, connections: int, seconds: float
+) -> dict[str, float]:
+    direct = statistics.median(await hammer(mock, traffic, 1, seconds / 10))
+    alone = statistics.median(await hammer(proxy, traffic, 1, seconds / 4))
     started, cpu_before = time.perf_counter(), cpu_s(proxy)
-    answered = len(await hammer(proxy, CONNECTIONS, seconds))
+    answered = len(await hammer(proxy, traffic, connections, seconds))
     return {
         "requests_per_s": answered / (time.perf_counter() - started),
         "added_latency_ms": (alone - direct) * 1000,
@@ -135,19 +142,22 @@ async def one_round(proxy: Target, mock: Target, seconds: float) -> dict[str, fl
     }
 
 
-async def compare(proxies: dict[str, Target], mock: Target, rounds: int, seconds: float) -> dict[str, Any]:
-    """The proxies take turns, so that a busy moment of the machine falls on both. Each figure is a median."""
+async def compare(
+    proxies: dict[str, Target], mock: Target, traffic: Traffic, connections: int, rounds: int, seconds: float
+) -> dict[str, Any]:
+    """The proxies take turns, so that a busy moment of the machine falls on both."""
     for proxy in proxies.values():
-        await hammer(proxy, 1, 0.2)
-        await hammer(proxy, CONNECTIONS, seconds / 2)
+        await hammer(proxy, traffic, 1, 0.2)
+        await hammer(proxy, traffic, connections, seconds / 2)
     taken: dict[str, list[dict[str, float]]] = {name: [] for name in proxies}
     for _ in range(rounds):
         for name, proxy in proxies.items():
-            taken[name].append(await one_round(proxy, mock, seconds))
-    return {
-        name: {what: round(statistics.median(each[what] for each in figures), 3) for what in figures[0]}
-        for name, figures in taken.items()
+            taken[name].append(await one_round(proxy, mock, traffic, connections, seconds))
+    best = {
+        name: {what: round(pick(each[what] for each in taken[name]), 3) for what, pick in FIGURES.items()}
+        for name in proxies
     }
+    return best | {"ratios": {what: round(best["earmark"][what] / best["litellm"][what], 4) for what in FIGURES}}
 
 
 async def hold_streams(proxy: Target) -> dict[str, float]:
@@ -166,10 +176,8 @@ async def hold_streams(proxy: Target) -> dict[str, float]:
 
 
 def measure(*, quick: bool) -> dict[str, Any]:
-    CACHE.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        # Not in the usual temporary folder, which may be in memory, where a commit costs nothing.
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=CACHE)))
+        folder = Path(stack.enter_context(folder_on_disk()))
         port, process = stack.enter_context(
             serving(folder, sys.executable, Path(__file__).absolute().with_name("gateway_load.py"))
         )
@@ -180,25 +188,26 @@ def measure(*, quick: bool) -> dict[str, Any]:
         )
         ours = stack.enter_context(earmark(folder, upstream, store))
         with litellm(folder, upstream) as theirs:
-            figures = uvloop.run(compare({"earmark": ours, "litellm": theirs}, mock, *((1, 2) if quick else (5, 5))))
+            proxies, length = {"earmark": ours, "litellm": theirs}, (1, 2) if quick else (5, 3)
+            figures = {name: uvloop.run(compare(proxies, mock, *load, *length)) for name, load in TRAFFIC.items()}
         figures["streams"] = uvloop.run(hold_streams(ours))
         ours.process.terminate()
         ours.process.wait(60)
         figures["ledger"] = {
             "calls": ours.answered,
-            "exact": asyncio.run(store.tenant("bench")).spent == ours.answered * COST,
+            "exact": asyncio.run(store.tenant("bench")).spent == cost(ours),
         }
-    figures["ratios"] = {what: round(value / figures["litellm"][what], 4) for what, value in figures["earmark"].items()}
-    ratios, streams = figures["ratios"], figures["streams"]
+    ratios, streams = figures["short"]["ratios"], figures["streams"]
     figures["targets"] = {
-        "ten_times_the_requests": ratios["requests_per_s"] >= 10,
+        "twenty_times_the_requests": ratios["requests_per_s"] >= 20,
+        "ten_times_when_coding": figures["coding"]["ratios"]["requests_per_s"] >= 10,
         "an_eighth_of_the_latency": ratios["added_latency_ms"] <= 1 / 8,
         "a_third_of_the_memory": ratios["memory_mb"] <= 1 / 3,
         "streams_hold_steady": streams["open_at_once"] == streams["completed"] == STREAMS
         and streams["memory_growth_mb"] <= streams["memory_mb"] / 20,
         "every_call_charged": figures["ledger"]["exact"],
     }
-    return figures | {"litellm_version": LITELLM, "cores": os.cpu_count()}
+    return figures | {"peer": describe(LITELLM), "cores": os.cpu_count()}
 
 
 def main() -> None:
@@ -209,11 +218,12 @@ def main() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4 * STREAMS), hard))
     figures = measure(quick=options.quick)
-    print(f"{'':26}{'Earmark':>10}{'LiteLLM':>10}{'ratio':>10}")
-    for what, ratio in figures["ratios"].items():
-        print(
-            f"{what.replace('_', ' '):26}{figures['earmark'][what]:10.2f}{figures['litellm'][what]:10.2f}{ratio:10.3f}"
-        )
+    print(figures["peer"])
+    for name in TRAFFIC:
+        print(f"\n{name:26}{'Earmark':>10}{'LiteLLM':>10}{'ratio':>10}")
+        for what in FIGURES:
+            ours, theirs, ratio = (figures[name][column][what] for column in ("earmark", "litellm", "ratios"))
+            print(f"{what.replace('_', ' '):26}{ours:10.2f}{theirs:10.2f}{ratio:10.3f}")
     print(f"\n{STREAMS:,} streams through Earmark")
     for what, value in figures["streams"].items():
         print(f"{what.replace('_', ' '):26}{value:10}")

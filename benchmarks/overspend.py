@@ -1,6 +1,6 @@
 """What a simulated provider bills for one $2.50 workflow, under Earmark and under each peer's budget mechanism.
 
-    python benchmarks/overspend.py [--json] [--chart FILE]
+    python benchmarks/overspend.py [--json]
 
 A planner hands out 4, 16 or 64 tasks, workers that never stop take them, and a synthesizer writes the answer. The first
 run installs the peers as `peers.py` does. `contestants/budget_*.py` hold each framework's code.
@@ -12,11 +12,9 @@ import json
 import random
 import re
 import sys
-from pathlib import Path
 
 from contestants.team import AT_ONCE, CALL_USD, CAP, INPUT_USD, OUTPUT_USD, REPLY_TOKENS, RESERVE
 from environments import EARMARK, PEERS, describe, run_contestant
-from overspend_chart import draw
 
 from earmark.orchestrator.testing import Fault, Rates, Say, Simulator
 
@@ -104,13 +102,10 @@ def report(rows, versions):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", action="store_true", help="end with every result as one line of JSON")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the bills as an SVG")
     options = parser.parse_args()
     versions = ", ".join(map(describe, [EARMARK, *PEERS]))
     rows = asyncio.run(measure_all())
     report(rows, versions)
-    if options.chart:
-        options.chart.write_text(draw(rows, float(CAP)), encoding="utf-8")
     if options.json:
         print(json.dumps({"simulated": True, "cap": float(CAP), "results": [each for row in rows for each in row]}))
 

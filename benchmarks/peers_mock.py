@@ -1,15 +1,23 @@
 """A Chat Completions server on loopback that plays the tool loop and little else, so that it keeps out of the way."""
 
+import time
 from contextlib import asynccontextmanager
 
 import orjson
+import psutil
 from aiohttp import web
 from contestants.work import LOOP_CALLS, answer, page_text
 
 
 class Mock:
     def __init__(self):
-        self.calls = 0
+        self.expect_contestant()
+
+    def expect_contestant(self):
+        """Call it just before a contestant's process is started, as this process's only child."""
+        self.calls, self._started = 0, time.perf_counter()
+        self.first_request = {}
+        """The time and the CPU that the contestant had used by then."""
 
     @asynccontextmanager
     async def serve(self):
@@ -25,6 +33,10 @@ class Mock:
             await runner.cleanup()
 
     async def _complete(self, request):
+        if not self.calls:
+            (contestant,) = psutil.Process().children()
+            wall_s, cpu_s = time.perf_counter() - self._started, sum(contestant.cpu_times()[:2])
+            self.first_request = {"start_ms": wall_s * 1e3, "start_cpu_ms": cpu_s * 1e3}
         self.calls += 1
         raw = await request.read()
         body = orjson.loads(raw)

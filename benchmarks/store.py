@@ -11,13 +11,12 @@ import json
 import os
 import secrets
 import statistics
-import tempfile
 import time
-from contextlib import AsyncExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from databases import new_postgres
+from databases import new_postgres, new_sqlite
 
 from earmark.agents import Agent, Attachment
 from earmark.guards import Limits
@@ -27,12 +26,6 @@ from earmark.orchestrator.testing import ScriptedModel, use
 
 BRANCHES, CALLS_A_RUN, TENANT = 64, 20, "measured"
 STEP_CHARS = 2_000
-
-
-@contextmanager
-def new_sqlite():
-    with tempfile.TemporaryDirectory() as folder:
-        yield str(Path(folder, "runs.db"))
 
 
 def fill(location, calls):

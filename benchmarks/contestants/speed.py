@@ -1,6 +1,6 @@
 """Take one measurement of one framework in this process, and print it as JSON.
 
-python benchmarks/contestants/speed.py earmark loop
+python benchmarks/contestants/speed.py earmark loop [STORE]
 """
 
 import asyncio
@@ -27,18 +27,36 @@ async def repeat(contestant):
     return answers
 
 
-async def loop(framework, **options):
+async def loop(framework, store=None, **options):
     """Starting and ending each run is part of the cost."""
-    work = Work(LOOP_CALLS, **options)
+    work = Work(LOOP_CALLS, store=store, **options)
     async with framework(work) as contestant:
         warm = [await contestant.run(TASK) for _ in range(WARM_UP_RUNS)]
         start = time.process_time()
         answers = await repeat(contestant)
         cpu_s = time.process_time() - start
-    runs = len(warm) + len(answers)
+        runs = len(warm) + len(answers)
+        if store and (stored := await contestant.stored_runs()) != runs:
+            raise RuntimeError(f"The store has {stored} runs, where {runs} were due.")
     work.check(warm + answers, runs)
     http_calls = runs * LOOP_CALLS if work.over_http else 0
     return {"cpu_us": cpu_s / (len(answers) * LOOP_CALLS) * 1e6, "http_calls": http_calls}
+
+
+async def http_loop(framework, history=()):
+    """Every framework is handed the same client: the openai SDK, on its aiohttp transport."""
+    from openai import AsyncOpenAI, DefaultAioHttpClient
+
+    async with AsyncOpenAI(http_client=DefaultAioHttpClient()) as client:
+        return await loop(framework, history=history, over_http=True, client=client)
+
+
+async def first_run(framework):
+    """With the framework's defaults. The mock server notes when its first request comes."""
+    work = Work(LOOP_CALLS, over_http=True)
+    async with framework(work) as contestant:
+        work.check([await contestant.run(TASK)], 1)
+    return {"http_calls": LOOP_CALLS}
 
 
 async def step_200(framework):
@@ -56,11 +74,11 @@ async def fanout(framework, workers):
         for count in (WARM_UP_RUNS, workers):
             work.expect(count)
             tasks = [f"{TASK} You are reader {number}." for number in range(count)]
-            start = time.perf_counter()
+            start = time.process_time()
             answers += await contestant.fan_out(tasks)
-            wall_s = time.perf_counter() - start
+            cpu_s = time.process_time() - start
     work.check(answers, WARM_UP_RUNS + workers)
-    return {"wall_ms": wall_s * 1e3, "peak_mb": peak_bytes() / 1e6}
+    return {"cpu_ms": cpu_s * 1e3, "peak_mb": peak_bytes() / 1e6}
 
 
 def peak_bytes():
@@ -75,11 +93,14 @@ WORKS = {
     "step_200": step_200,
     "fanout": partial(fanout, workers=5_000),
     "fanout_1000": partial(fanout, workers=1_000),
-    "http_short": partial(loop, over_http=True),
-    "http_long": partial(loop, over_http=True, history=HISTORY),
+    "http_short": http_loop,
+    "http_long": partial(http_loop, history=HISTORY),
+    "sqlite": loop,
+    "postgres": loop,
+    "start": first_run,
 }
 
 if __name__ == "__main__":
-    name, work_name = sys.argv[1:]
-    figures = asyncio.run(WORKS[work_name](import_module(f"speed_{name}").Contestant))
+    name, work_name, *store = sys.argv[1:]
+    figures = asyncio.run(WORKS[work_name](import_module(f"speed_{name}").Contestant, *store))
     print(json.dumps({"http_calls": 0} | figures))

@@ -1,5 +1,7 @@
 """Agno. It ships no fake model, so this is the least that its `Model` needs."""
 
+from uuid import uuid4
+
 from agno.agent import Agent
 from agno.metrics import MessageMetrics
 from agno.models.base import Model
@@ -26,18 +28,35 @@ def fake_model(work):
     return Fake(id="fake")
 
 
-def sdk_model():
+def sdk_model(client):
     from agno.models.openai import OpenAIChat
 
-    return OpenAIChat(id=MODEL)
+    return OpenAIChat(id=MODEL, async_client=client)
+
+
+def persistence(work):
+    """By default Agno saves a run only when it ends. Its blocking drivers take less CPU than its async ones."""
+    if work.on_postgres:
+        from agno.db.postgres import PostgresDb
+
+        db = PostgresDb(db_url=work.store.replace("postgresql:", "postgresql+psycopg:"))
+    else:
+        from agno.db.sqlite import SqliteDb
+
+        db = SqliteDb(db_file=work.store)
+    return {"db": db, "checkpoint": "tool-batch"}
 
 
 class Contestant(Framework):
     def __init__(self, work):
-        model = sdk_model() if work.over_http else fake_model(work)
-        self.agent = Agent(model=model, instructions=INSTRUCTIONS, tools=[work.read], telemetry=False)
+        model = sdk_model(work.client) if work.over_http else fake_model(work)
+        durable = persistence(work) if work.store else {}
+        self.agent = Agent(model=model, instructions=INSTRUCTIONS, tools=[work.read], telemetry=False, **durable)
         self.history = [Message(role=role, content=text) for role, text in work.history]
 
     async def run(self, task):
         messages = [*self.history, Message(role="user", content=task)] if self.history else task
-        return (await self.agent.arun(messages)).content
+        return (await self.agent.arun(messages, session_id=uuid4().hex if self.agent.db else None)).content
+
+    async def stored_runs(self):
+        return self.agent.db.get_sessions(deserialize=False, limit=1)[1]

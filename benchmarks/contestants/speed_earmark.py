@@ -1,4 +1,7 @@
-"""Earmark with its defaults: a cap, all nine guards and the in-memory ledger. Only the step limit is raised."""
+"""Earmark with its defaults: a cap, all nine guards and, unless it is given a store, the in-memory ledger.
+
+Only the step limit is raised.
+"""
 
 import asyncio
 
@@ -6,12 +9,13 @@ from work import INSTRUCTIONS, MODEL, STEP_LIMIT, Framework
 
 from earmark.agents import Agent, Reply, User
 from earmark.orchestrator import Runtime
-from earmark.orchestrator.testing import ScriptedModel, use
 
 RUN_USD, WORKER_USD = 50, 1
 
 
 def fake_model(work):
+    from earmark.orchestrator.testing import ScriptedModel, use
+
     async def script(prompt):
         move = await work.decide(prompt.step)
         return move if isinstance(move, str) else use("read", page=move)
@@ -24,7 +28,7 @@ class Contestant(Framework):
         model = f"openai-chat:{MODEL}" if work.over_http else fake_model(work)
         self.agent = Agent(model, instructions=INSTRUCTIONS, tools=[work.read], max_steps=STEP_LIMIT)
         self.history = [User(text) if role == "user" else Reply(text) for role, text in work.history]
-        self.runtime = Runtime()
+        self.runtime = Runtime(clients={"openai": work.client} if work.client else None, store=work.store)
 
     async def __aenter__(self):
         await self.runtime.__aenter__()
@@ -35,6 +39,11 @@ class Contestant(Framework):
 
     async def run(self, task):
         return (await self.runtime.run(self.agent, task, RUN_USD, history=self.history)).output
+
+    async def stored_runs(self):
+        return await self.runtime.store._backend.read(
+            lambda db, _: db.one("SELECT count(*) FROM runs WHERE status = 'complete'")[0]
+        )
 
     async def fan_out(self, tasks):
         """One capped run, in which each worker has a share."""

@@ -1,5 +1,8 @@
 """LangChain's `create_agent`. Its own fake models play a fixed list in a thread, so a bare model is fairer to it."""
 
+from contextlib import AsyncExitStack
+from uuid import uuid4
+
 from langchain.agents import create_agent
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage
@@ -33,18 +36,45 @@ def fake_model(work):
     return Fake()
 
 
-def sdk_model():
+def sdk_model(client):
     from langchain_openai import ChatOpenAI
 
-    return ChatOpenAI(model=MODEL, use_responses_api=False)
+    given = {"root_async_client": client, "async_client": client.chat.completions} if client else {}
+    return ChatOpenAI(model=MODEL, use_responses_api=False, **given)
+
+
+async def checkpointer(work, stack):
+    """LangGraph's own, which by default saves each step in the background."""
+    if work.on_postgres:
+        from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver as Saver
+    else:
+        from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver as Saver
+    saver = await stack.enter_async_context(Saver.from_conn_string(work.store))
+    await saver.setup()
+    return saver
 
 
 class Contestant(Framework):
     def __init__(self, work):
-        model = sdk_model() if work.over_http else fake_model(work)
-        self.agent = create_agent(model, tools=[work.read], system_prompt=INSTRUCTIONS)
+        self.work, self.stack, self.threads = work, AsyncExitStack(), []
         self.history = [HumanMessage(text) if role == "user" else AIMessage(text) for role, text in work.history]
 
+    async def __aenter__(self):
+        work = self.work
+        model = sdk_model(work.client) if work.over_http else fake_model(work)
+        self.saver = await checkpointer(work, self.stack) if work.store else None
+        self.agent = create_agent(model, tools=[work.read], system_prompt=INSTRUCTIONS, checkpointer=self.saver)
+        return self
+
+    async def __aexit__(self, *_):
+        await self.stack.aclose()
+
     async def run(self, task):
-        state = await self.agent.ainvoke({"messages": [*self.history, HumanMessage(task)]})
+        thread = None
+        if self.saver:
+            self.threads.append(thread := {"configurable": {"thread_id": uuid4().hex}})
+        state = await self.agent.ainvoke({"messages": [*self.history, HumanMessage(task)]}, thread)
         return state["messages"][-1].content
+
+    async def stored_runs(self):
+        return sum([await self.saver.aget(thread) is not None for thread in self.threads])

@@ -29,9 +29,13 @@ def fake_model(work):
     return Fake()
 
 
+def sdk_model(client):
+    return OpenAIChatCompletionsModel(MODEL, client or AsyncOpenAI())
+
+
 class Contestant(Framework):
     def __init__(self, work):
-        model = OpenAIChatCompletionsModel(MODEL, AsyncOpenAI()) if work.over_http else fake_model(work)
+        model = sdk_model(work.client) if work.over_http else fake_model(work)
         self.agent = Agent(name="reader", model=model, instructions=INSTRUCTIONS, tools=[function_tool(work.read)])
         self.history = [{"role": role, "content": text} for role, text in work.history]
 

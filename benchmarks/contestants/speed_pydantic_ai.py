@@ -1,12 +1,13 @@
 """pydantic-ai, with its own `FunctionModel`."""
 
 from pydantic_ai import Agent, ModelRequest, ModelResponse, TextPart, ToolCallPart, UserPromptPart
-from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.usage import RequestUsage, UsageLimits
 from work import INPUT_TOKENS, INSTRUCTIONS, MODEL, OUTPUT_TOKENS, STEP_LIMIT, Framework
 
 
 def fake_model(work):
+    from pydantic_ai.models.function import FunctionModel
+
     async def reply(messages, _info):
         move = await work.decide(len(messages) // 2)
         part = TextPart(move) if isinstance(move, str) else ToolCallPart("read", f'{{"page":{move}}}', f"call_{move}")
@@ -15,9 +16,16 @@ def fake_model(work):
     return FunctionModel(reply)
 
 
+def sdk_model(client):
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    return OpenAIChatModel(MODEL, provider=OpenAIProvider(openai_client=client))
+
+
 class Contestant(Framework):
     def __init__(self, work):
-        model = f"openai-chat:{MODEL}" if work.over_http else fake_model(work)
+        model = sdk_model(work.client) if work.over_http else fake_model(work)
         self.agent = Agent(model, instructions=INSTRUCTIONS, tools=[work.read])
         self.limits = UsageLimits(request_limit=STEP_LIMIT)
         self.history = [

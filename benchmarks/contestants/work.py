@@ -28,8 +28,10 @@ def answer(pages, earlier=0):
 class Work:
     """Runs of `length` model calls, all but the last of which ask for a page. It counts what really happened."""
 
-    def __init__(self, length, *, history=(), over_http=False):
+    def __init__(self, length, *, history=(), over_http=False, client=None, store=None):
+        """Without a `client`, a framework makes its own. `store` is a SQLite file or a PostgreSQL URL."""
         self.length, self.history, self.over_http = length, history, over_http
+        self.client, self.store = client, store
         self.calls = self.reads = 0
 
         async def read(page: int) -> str:
@@ -38,6 +40,10 @@ class Work:
             return page_text(page)
 
         self.read = read
+
+    @property
+    def on_postgres(self):
+        return self.store.startswith("postgresql://")
 
     async def decide(self, step):
         """The in-process model: the page to read after `step` replies, or else the answer as a string."""
@@ -95,6 +101,10 @@ class Framework:
 
     async def run(self, task):
         """One whole run of the agent. Returns its answer."""
+        raise NotImplementedError
+
+    async def stored_runs(self):
+        """How many runs the framework finds in its store."""
         raise NotImplementedError
 
     async def fan_out(self, tasks):
