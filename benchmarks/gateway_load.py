@@ -155,7 +155,9 @@ async def open_streams(target: Target, streams: int) -> AsyncIterator[list[Strea
 
     async with asyncio.timeout(_PATIENCE_S), asyncio.TaskGroup() as readers:
         for number in range(streams):
-            readers.create_task(read(target.request(number, _body(_MESSAGES, stream=True))))
+            readers.create_task(
+                read(target.request(number, _body(_MESSAGES, stream=True, stream_options={"include_usage": True})))
+            )
         for _ in range(streams):
             await begun.acquire()
         yield outcomes

@@ -104,7 +104,7 @@ class Admission:
         self, route: Route, parsed: ClientRequest, items: object, tenant: str
     ) -> Mapping[str, EarlierReply]:
         """Refuse ids that are not the tenant's, and bound the request by what the others stand for."""
-        request, ids = parsed.request, ids_in_request(parsed.request, items)
+        request, ids = parsed.request, ids_in_request(parsed.request, items, parsed.notable)
         if not (ids or parsed.unsized.names):
             return {}
         if len(names := list(dict.fromkeys([*ids, *parsed.unsized.names]))) > _MAX_IDS:

@@ -26,6 +26,6 @@ async def recall(store: Store, caller: Caller, memory: UsageCache) -> None:
 
 async def share(store: Store, caller: Caller, key: bytes, seen: CachedUsage) -> None:
     """It lands before the client has its reply, since the next step may go straight to another gateway."""
-    entry = journal.Entry(caller.run, caller.key.tenant, caller.agent, key.hex(), orjson.dumps(tuple(seen)))
+    entry = journal.Entry(caller.run, caller.key.tenant, caller.agent, key.hex(), orjson.dumps(seen[:2]))
     with suppress(StoreUnavailable):
         await store._backend.apply(lambda db, _: journal.write_entries(db, [entry]), entry.tenant)

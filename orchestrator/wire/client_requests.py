@@ -2,7 +2,7 @@
 
 import re
 from collections import OrderedDict
-from hashlib import blake2b
+from hashlib import blake2b, sha256
 from typing import Any, NamedTuple
 
 import jiter
@@ -16,6 +16,7 @@ from earmark.orchestrator.wire.earlier_replies import EarlierReply, Unsized, fac
 from earmark.orchestrator.wire.embeddings import EmbeddingRequest
 from earmark.orchestrator.wire.encoding import Json, encode, strings
 from earmark.orchestrator.wire.prompt_text import is_from_model
+from earmark.orchestrator.wire.provider_ids import may_name_ids
 from earmark.orchestrator.wire.request import FRAMING, TOOL_CHOICE, Request, RequestPrefix
 
 _MAX_DIGESTS = 256
@@ -51,6 +52,8 @@ class ClientRequest(NamedTuple):
     key: bytes
     """Stands for the prefix and all the messages."""
     unsized: Unsized = _ALL_SIZED
+    notable: tuple[int, ...] = ()
+    """The indexes of the messages that may be more than plain text: they bear on the bill, or name an id."""
 
 
 class CachedUsage(NamedTuple):
@@ -58,6 +61,11 @@ class CachedUsage(NamedTuple):
     """The most that a request and its reply take together."""
     said: tuple[int, ...]
     """Digests of the reply's longer strings."""
+    notable: tuple[int, ...] | None = None
+    """As in `ClientRequest`, if it is known. A request that extends this one has no need to inspect the others."""
+
+
+_UNSEEN = CachedUsage(0, ())
 
 
 def parse_json(data: bytes) -> Any:
@@ -109,14 +117,14 @@ class UsageCache:
         if isinstance(items, str):
             items = [{"role": "user", "content": items}]
         try:
-            request, key, unsized = self._build(RequestPrefix(dialect, fields, headers), items, owner)
+            request, key, unsized, notable = self._build(RequestPrefix(dialect, fields, headers), items, owner)
         except SetupError:
             raise
         except SHAPE_ERRORS as error:
             problem = f"lacks {error}" if isinstance(error, KeyError) else "has a value of the wrong type"
             raise MalformedRequest(f"{_unreadable_part(api, fields, items)} {problem}.") from None
         _check_tokens("thinking.budget_tokens", request.billing.least_output - 1)
-        return ClientRequest(request, min(limits, default=None), stream, wants_usage, key, unsized)
+        return ClientRequest(request, min(limits, default=None), stream, wants_usage, key, unsized, notable)
 
     def remember(self, parsed: ClientRequest, usage: Usage, reply: Json) -> CachedUsage | None:
         billing = parsed.request.billing
@@ -126,7 +134,8 @@ class UsageCache:
             return None  # a hosted tool has run, so the usage is not that of one prompt
         output = reply.get("content") or reply.get("output") or reply.get("choices")
         said = tuple([_digest(key, text) for key, text in strings(output) if len(text) > 16][:_MAX_DIGESTS])
-        self.learn(parsed.key, seen := CachedUsage(usage.input_tokens + usage.output_tokens + FRAMING, said))
+        seen = CachedUsage(usage.input_tokens + usage.output_tokens + FRAMING, said, parsed.notable)
+        self.learn(parsed.key, seen)
         return seen
 
     def learn(self, key: bytes, seen: CachedUsage) -> None:
@@ -134,33 +143,59 @@ class UsageCache:
         if len(self._seen) > self._size:
             self._seen.popitem(last=False)
 
-    def _build(self, prefix: RequestPrefix, items: list[Json], owner: str) -> tuple[Request, bytes, Unsized]:
+    def _build(
+        self, prefix: RequestPrefix, items: list[Json], owner: str
+    ) -> tuple[Request, bytes, Unsized, tuple[int, ...]]:
+        encoded = list(map(encode, items))
+        unmarked = list(map(_without_markers, encoded))
+        key, known, seen = self._longest_seen(prefix, unmarked, owner)
+        request, notable = Request(prefix), []
+
+        def inspect(index: int, paid_for: set[str] | None = None) -> None:
+            is_plain = request.add_inspected(items[index], paid_for, encoded=encoded[index])
+            if not is_plain or may_name_ids(request.items[-1]):
+                notable.append(index)
+
+        suspect = range(known) if seen.notable is None or prefix.dialect.edit_message else set(seen.notable)
+        for index in range(known):
+            if index in suspect or unmarked[index] != encoded[index]:
+                inspect(index)
+            else:
+                request.add_encoded(encoded[index])
+        if known:
+            request.anchor(seen.tokens)
+        echoes = [item for item in items[known:] if is_from_model(item)] if known else []
+        paid_for = {text for name, text in strings(echoes) if _digest(name, text) in seen.said}
+        unused = set(paid_for)
+        for index in range(known, len(items)):
+            inspect(index, unused if is_from_model(items[index]) else None)
+        unsized = unsized_parts(request, items[known:], paid_for - unused) if request.is_opaque else _ALL_SIZED
+        return request, key, unsized, tuple(notable)
+
+    def _longest_seen(self, prefix: RequestPrefix, items: list[bytes], owner: str) -> tuple[bytes, int, CachedUsage]:
+        """The request's key, and the number of messages and the usage of the longest request that it extends."""
         # Turning tools off, as a write-up does, adds little to a prompt. Turning them on may add them all.
         fields, mark = prefix.encoded, b"off" if prefix.fields.get("tool_choice") in _TOOLS_OFF else b""
         if mark or "client_metadata" in prefix.fields:  # Codex changes that at each turn, and no model is shown it
             ignored = ("client_metadata", "tool_choice") if mark else ("client_metadata",)
             fields = encode({name: value for name, value in prefix.fields.items() if name not in ignored})[:-1]
-        digest = blake2b(encode([owner, prefix.api.name, prefix.headers]) + _MARKER.sub(b"", fields), digest_size=16)
-        known, tokens, said = 0, 0, tuple[int, ...]()
-        for position, item in enumerate(items[:-1], 1):
-            digest.update(_MARKER.sub(b"", encode(item)))
-            if seen := self._seen.get(digest.digest() + mark):
-                known, (tokens, said) = position, seen
-            elif mark and (seen := self._seen.get(digest.digest())):
-                known, tokens, said = position, seen.tokens + TOOL_CHOICE, seen.said
-        digest.update(_MARKER.sub(b"", encode(items[-1:])[1:-1]))
-        request = Request(prefix)
-        for item in items[:known]:
-            request.add_inspected(item)
-        if known:
-            request.anchor(tokens)
-        echoes = [item for item in items[known:] if is_from_model(item)] if known else []
-        paid_for = {text for key, text in strings(echoes) if _digest(key, text) in said}
-        unused = set(paid_for)
-        for item in items[known:]:
-            request.add_inspected(item, unused if is_from_model(item) else None)
-        unsized = unsized_parts(request, items[known:], paid_for - unused) if request.is_opaque else _ALL_SIZED
-        return request, digest.digest() + mark, unsized
+        digest = sha256(encode([owner, prefix.api.name, prefix.headers]) + _without_markers(fields))
+        earlier = []
+        for item in items:
+            earlier.append(digest.digest())
+            digest.update(item)
+        key = digest.digest() + mark
+        for count in reversed(range(1, len(items))):
+            if seen := self._seen.get(earlier[count] + mark):
+                return key, count, seen
+            if mark and (seen := self._seen.get(earlier[count])):
+                return key, count, seen._replace(tokens=seen.tokens + TOOL_CHOICE)
+        return key, 0, _UNSEEN
+
+
+def _without_markers(encoded: bytes) -> bytes:
+    """The pattern takes far longer to find nothing than a plain search does."""
+    return _MARKER.sub(b"", encoded) if b"cache_control" in encoded else encoded
 
 
 def _digest(key: str, text: str) -> int:

@@ -117,8 +117,11 @@ class Chat(openai_common.OpenAIApi):
         if item.get("role") != "assistant":
             return item
         parts = (item, *(item.get("tool_calls") or ()))
+        content = item.get("content")
+        if all(map(SEALED.isdisjoint, parts)) and not isinstance(content, list):
+            return item
         opaque = [{name: part[name] for name in SEALED if name in part} for part in parts]
-        if isinstance(content := item.get("content"), list):
+        if isinstance(content, list):
             opaque += [part for part in content if part["type"] in THINKING_PARTS]
             item = item | {"content": [part for part in content if part["type"] not in THINKING_PARTS]}
         billing.sealed += tuple(

@@ -1,6 +1,6 @@
 """The ids by which a request reaches what a provider keeps: responses, their items, files and containers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from earmark.orchestrator.wire.billing_facts import BillingFacts
 from earmark.orchestrator.wire.encoding import Json
@@ -17,11 +17,15 @@ _NOT_LOOKED_UP = frozenset(
 """What is under these keys is the application's own, such as a tool's argument that happens to be named `file_id`."""
 
 
-def ids_in_request(request: Request, items: object) -> list[str]:
-    """`items` are its messages as the client sent them."""
+def may_name_ids(message: bytes) -> bool:
+    return b'"file_id' in message or b'"container' in message or b"_store_id" in message
+
+
+def ids_in_request(request: Request, items: object, notable: Iterable[int]) -> list[str]:
+    """`items` are its messages as the client sent them. `notable` has the index of each that `may_name_ids`."""
     found = list(ids_in(request.fields))
     if isinstance(items, list):
-        if any(b'"file_id' in each or b'"container' in each or b"_store_id" in each for each in request.items):
+        if any(may_name_ids(request.items[index]) for index in notable):
             found += ids_in(items)
         if request.prefix.api.items_key == "input":
             found += [name for item in items if "id" in item and (name := _looked_up(request, item))]

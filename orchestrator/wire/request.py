@@ -17,6 +17,7 @@ FRAMING = 64
 _NO_LABELS: dict[str, str] = {}
 TOOL_CHOICE = 256
 _BYTES_PER_TOKEN = 3
+_PLAIN_TEXT = BillingFacts()
 
 
 def replay_allowance(arguments: str) -> int:
@@ -125,31 +126,36 @@ class Request:
         )  # positions, from 1, of items whose bytes bound nothing
         self._prompt_text: PromptText | None = None
         for encoded in prefix.opening:
-            self._append(encoded)
+            self.add_encoded(encoded)
 
     def add(self, item: Json) -> None:
         """Add a message that is known to hold only text."""
         edit = self.prefix.dialect.edit_message
-        self._append(encode(edit(item) if edit else item))
+        self.add_encoded(encode(edit(item) if edit else item))
 
-    def _append(self, encoded: bytes) -> None:
+    def add_encoded(self, encoded: bytes) -> None:
+        """Add a message that is known to hold only text, and is already as the host takes it."""
         self.items.append(encoded)
         self._sizes.append(self._sizes[-1] + most_tokens(encoded))
 
-    def add_inspected(self, item: Json, paid_for: set[str] | None = None) -> None:
-        """Add any message. Strings in `paid_for` came in a reply whose output an anchor already counts."""
+    def add_inspected(self, item: Json, paid_for: set[str] | None = None, *, encoded: bytes = b"") -> bool:
+        """Add any message, and say whether it was plain text, which `add_encoded` could have added.
+
+        Strings in `paid_for` came in a reply whose output an anchor already counts.
+        """
         billing = BillingFacts()
         if edit := self.prefix.dialect.edit_message:
-            item = edit(item)
+            item, encoded = edit(item), b""
         api = self.prefix.api
         api.inspect_item(api.without_opaque(item, billing), self.prefix.fields["model"], billing)
-        self._append(encode(item))
+        self.add_encoded(encoded or encode(item))
         self.allow(billing.allowance + billing.tool_loads * len(self.prefix.encoded))
         self.billing = self.billing.including(billing)
         if billing.opaque or billing.earlier_items or not (paid_for or set()).issuperset(billing.sealed):
             self._opaque += (len(self.items),)
         if paid_for:
             self._discount(item, paid_for)
+        return billing == _PLAIN_TEXT and not edit
 
     def _discount(self, item: Json, paid_for: set[str]) -> None:
         new = 0
