@@ -47,8 +47,10 @@ def apply(db: Database, now: float, lease: Lease, writes: Sequence[Write], *, ag
     """`again` says that an earlier try may have been committed without our hearing of it."""
     tenants = {name for write in writes for name in (write.tenant, write.other_tenant) if name}
     nesting.lock(db, tenants, {lock_key("", write.run) for write in writes if write.run and not write.tenant})
-    _hold(db, lease, [write for write in writes if write.hold])
-    _record(db, [write for write in writes if write.branch or write.entries])
+    if claimed := [write for write in writes if write.hold or write.branch or write.entries]:
+        lapsed = runs.lost_claims(db, {write.token for write in claimed if write.token}, even_if_lapsed=True)
+        _hold(db, lease, [write for write in claimed if write.hold], lapsed)
+        _record(db, [write for write in claimed if write.branch or write.entries], lapsed)
     if settlements := [write.settlement for write in writes if write.settlement]:
         calls.settle(db, settlements)
     if asking := [write for write in writes if write.gateway_hold]:
@@ -62,18 +64,18 @@ def apply(db: Database, now: float, lease: Lease, writes: Sequence[Write], *, ag
             write.result = write.rule(db, now)
 
 
-def _hold(db: Database, lease: Lease, writes: list[Write]) -> None:
+def _hold(db: Database, lease: Lease, writes: list[Write], lapsed: set[str]) -> None:
     if writes:
-        lost = runs.lost_claims(db, {write.token or "" for write in writes}, even_if_lapsed=True)
         for write in writes:
-            write.result = runs.LOST if write.token in lost else None
+            write.result = runs.LOST if write.token in lapsed else None
         calls.place(db, [(write.hold, write.token) for write in writes if write.hold and not write.result], lease.id)
 
 
-def _record(db: Database, writes: list[Write]) -> None:
+def _record(db: Database, writes: list[Write], lapsed: set[str]) -> None:
     """A reply that comes after its lease is kept, unless a new owner has begun a history of its own."""
-    if writes:
-        lost = runs.lost_claims(db, {write.token or "" for write in writes}, even_if_lapsed=False)
-        kept = [write for write in writes if write.token not in lost]
-        journal.write_branches(db, [write.branch for write in kept if write.branch])
-        journal.write_entries(db, [entry for write in kept for entry in write.entries])
+    taken_over = runs.lost_claims(db, lapsed, even_if_lapsed=False) if lapsed else ()
+    kept = [write for write in writes if write.token not in taken_over]
+    if branches := [write.branch for write in kept if write.branch]:
+        journal.write_branches(db, branches)
+    if entries := [entry for write in kept for entry in write.entries]:
+        journal.write_entries(db, entries)

@@ -1,9 +1,10 @@
 """The little that the rules need from a database."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from earmark.agents.errors import SetupError
@@ -13,6 +14,7 @@ ANSWER_S = 5
 """How long a server may take over one statement, unless `limit_waits` says otherwise."""
 _MAX_VALUES = 30_000
 """Both databases limit the parameters of one statement."""
+_REMEMBERED_STATEMENTS = 256
 
 
 class StoreError(SetupError):
@@ -62,6 +64,10 @@ class Database(ABC):
     def run(self, sql: str, *values: Any) -> list[Any]:
         """The rows, as tuples."""
 
+    def send(self, sql: str, *values: Any) -> None:
+        """For a statement whose rows are not needed. In a transaction it may wait, and go with the next `run`."""
+        self.run(sql, *values)
+
     @abstractmethod
     def writing(self) -> AbstractContextManager[None]:
         """A transaction. Raises `StoreUnavailable` for trouble that may pass."""
@@ -107,18 +113,15 @@ class Database(ABC):
     def insert(self, into: str, rows: Sequence[Sequence[Any]], conflict: str = "DO NOTHING") -> None:
         """Many rows in one statement: each statement hands the interpreter's lock back and forth once."""
         if rows:
-            marks = f"({_marks(len(rows[0]))})"
-            for part in _parts(rows, _MAX_VALUES // len(rows[0])):
-                sql = f"INSERT INTO {into} VALUES {','.join([marks] * len(part))} ON CONFLICT {conflict}"
-                self.run(sql, *[value for row in part for value in row])
+            width = len(rows[0])
+            for part in _parts(rows, _MAX_VALUES // width):
+                self.send(_insert(into, len(part), width, conflict), *chain.from_iterable(part))
 
     def run_for_keys(self, sql: str, keys: Sequence[Any], *values: Any) -> list[Any]:
         """Run a statement whose `IN (*)` or `VALUES *` stands for `keys`, which come before its other parameters."""
         rows = []
         for part in _parts(keys, _MAX_VALUES):
-            marks = _marks(len(part))
-            listed = sql.replace("IN (*)", f"IN ({marks})").replace("VALUES *", f"VALUES {marks.replace('?', '(?)')}")
-            rows += self.run(listed, *part, *values)
+            rows += self.run(_for_keys(sql, len(part)), *part, *values)
         return rows
 
 
@@ -127,9 +130,22 @@ def lock_key(tenant: str, run: str) -> str:
     return f"tenant {tenant}" if tenant else f"run {run}"
 
 
+@lru_cache(_REMEMBERED_STATEMENTS)
+def _insert(into: str, rows: int, width: int, conflict: str) -> str:
+    return f"INSERT INTO {into} VALUES {','.join([f'({_marks(width)})'] * rows)} ON CONFLICT {conflict}"
+
+
+@lru_cache(_REMEMBERED_STATEMENTS)
+def _for_keys(sql: str, keys: int) -> str:
+    marks = _marks(keys)
+    return sql.replace("IN (*)", f"IN ({marks})").replace("VALUES *", f"VALUES {marks.replace('?', '(?)')}")
+
+
 def _marks(count: int) -> str:
     return ",".join("?" * count)
 
 
-def _parts(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
-    return (items[start : start + size] for start in range(0, len(items), size))
+def _parts(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
+    if 0 < len(items) <= size:
+        return [items]
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -4,7 +4,7 @@ Each run records in `runs.held` how much of it the total counts. An index finds 
 so whatever changes a run need not know of the total: a reader adds the difference, and `recount` takes it in.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from earmark.orchestrator.budget.money import Pico
@@ -36,7 +36,7 @@ def recount(db: Database, tenant: str) -> None:
 
 def add_to_parents(db: Database, changes: Iterable[tuple[str, Pico]]) -> None:
     """For gateway calls, each with its tenant. A hold that is settled is a negative amount."""
-    totals = Counter[str]()
+    totals: dict[str, Pico] = defaultdict(int)
     for tenant, amount in changes:
         for parent in nesting.parents(db, tenant):
             totals[parent] += amount

@@ -58,7 +58,7 @@ def write_branches(db: Database, records: Sequence[BranchRecord]) -> None:
 def write_entries(db: Database, entries: Sequence[Entry]) -> None:
     ended = {entry[:3] for entry in entries if entry.is_final}
     for branch in ended:
-        db.run("DELETE FROM journal WHERE run = ? AND tenant = ? AND path = ?", *branch)
+        db.send("DELETE FROM journal WHERE run = ? AND tenant = ? AND path = ?", *branch)
     latest = {entry[:4]: entry[:5] for entry in entries if entry.is_final or entry[:3] not in ended}
     parts: list[list[Sequence[object]]] = [[]]
     size = 0

@@ -6,13 +6,14 @@ from contextlib import contextmanager, suppress
 from hashlib import blake2b
 from typing import Any
 
-from earmark.orchestrator.store.database import ANSWER_S, Database, Locked, NoAnswer, StoreError, StoreUnavailable
-from earmark.orchestrator.store.watchdog import Watchdog
+from earmark.orchestrator.store.database import ANSWER_S, Database, Locked, StoreError, StoreUnavailable
 
 try:
     import psycopg
     from psycopg.conninfo import conninfo_to_dict
     from psycopg.types.numeric import IntLoader
+
+    from earmark.orchestrator.store.pipeline import Pipeline, Statement
 except ImportError:
     raise StoreError("A PostgreSQL store needs the postgres extra: pip install 'earmark[postgres]'.") from None
 
@@ -22,12 +23,12 @@ _NETWORK: dict[str, Any] = {
     "keepalives_interval": 3,
     "tcp_user_timeout": 20_000,
 }
-_SESSION = """
-    SET search_path = earmark;
-    SET idle_in_transaction_session_timeout = '5s';
-    SET default_transaction_isolation = 'read committed';
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
-"""
+_SESSION = (
+    "SET search_path = earmark",
+    "SET idle_in_transaction_session_timeout = '5s'",
+    "SET default_transaction_isolation = 'read committed'",
+    "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'",
+)
 """A process that is paused inside a transaction loses its connection, and with it the locks that others wait for."""
 _BRIEFLY_MS = 50
 _STARTED = "CAST(date_part('epoch', backend_start) AS TEXT)"
@@ -67,16 +68,13 @@ class Postgres(Database):
         given = _parse(url)
         self._password = str(given.get("password", ""))
         try:
-            self._connection = psycopg.connect(
-                **_NETWORK | given, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
-            )
+            connection = psycopg.connect(**_NETWORK | given, autocommit=True)
         except _PASSING as error:
             raise StoreUnavailable(self._explain(error)) from None
-        self._connection.adapters.register_loader("numeric", IntLoader)  # sums of whole picodollars
-        self._watchdog = Watchdog(self._connection.fileno(), ANSWER_S)
+        connection.adapters.register_loader("numeric", IntLoader)  # sums of whole picodollars
+        self._pipeline, self._in_transaction = Pipeline(connection), False
+        self._unsent: list[Statement] = [(setting, ()) for setting in _SESSION]
         try:
-            with self._translated(), self._watchdog:
-                self._connection.execute(_SESSION)
             self.limit_waits(ANSWER_S)
             with self._translated():
                 now, pid, started = self.one(
@@ -93,29 +91,39 @@ class Postgres(Database):
         return True  # after a failover the connection may be open, and lead to a replica
 
     def run(self, sql: str, *values: Any) -> list[Any]:
-        # Numbered here, because psycopg's own scan of a long statement costs more than the rest of a call.
-        numbered = sql.replace("%", "%%").replace("?", "$%d") % tuple(range(1, len(values) + 1))
-        with self._watchdog:
-            cursor = self._connection.execute(numbered, values)
-        return cursor.fetchall() if cursor.description else []
+        statements, self._unsent = [*self._unsent, (sql, values)], []
+        return self._pipeline.run(statements)
+
+    def send(self, sql: str, *values: Any) -> None:
+        if self._in_transaction:
+            self._unsent.append((sql, values))
+        else:
+            self.run(sql, *values)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         with self._translated():
-            self.run("BEGIN")
+            self._in_transaction = True
+            self.send("BEGIN")
             try:
                 yield
+                if self._unsent:  # COMMIT goes alone, so a transaction that was given up on can't begin and end later
+                    statements, self._unsent = self._unsent, []
+                    self._pipeline.run(statements)
             except BaseException:
+                self._unsent = []
                 with suppress(psycopg.Error):
                     self.run("ROLLBACK")
                 raise
+            finally:
+                self._in_transaction = False
             self.run("COMMIT")
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         with self.writing():
-            self.run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            self.run("SET LOCAL idle_in_transaction_session_timeout = '5min'")
+            self.send("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            self.send("SET LOCAL idle_in_transaction_session_timeout = '5min'")
             yield
 
     def lock(self, keys: Collection[str]) -> None:
@@ -123,7 +131,7 @@ class Postgres(Database):
             numbers = sorted(
                 {int.from_bytes(blake2b(key.encode(), digest_size=8).digest(), signed=True) for key in keys}
             )
-            self.run("SELECT count(pg_advisory_xact_lock(key)) FROM unnest(CAST(? AS BIGINT[])) AS key", numbers)
+            self.send("SELECT count(pg_advisory_xact_lock(key)) FROM unnest(CAST(? AS BIGINT[])) AS key", numbers)
 
     def lock_table(self, name: str) -> None:
         self.run(f"LOCK TABLE {name}")
@@ -132,7 +140,7 @@ class Postgres(Database):
         self._lock_wait_ms = int(seconds * 500)
         with self._translated():
             self.run(f"SET lock_timeout = {self._lock_wait_ms}")
-        self._watchdog.limit_s = seconds
+        self._pipeline.limit_s = seconds
 
     def hurry(self) -> None:
         self.run(f"SET LOCAL lock_timeout = {_BRIEFLY_MS}")
@@ -165,8 +173,7 @@ class Postgres(Database):
                     self.run("CREATE SCHEMA earmark")
 
     def close(self) -> None:
-        self._connection.close()
-        self._watchdog.close()
+        self._pipeline.close()
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -177,8 +184,6 @@ class Postgres(Database):
         except psycopg.errors.LockNotAvailable as error:
             raise Locked(self._explain(error)) from None
         except _PASSING as error:
-            if self._watchdog.has_fired:
-                raise NoAnswer(f"The PostgreSQL store did not answer in {self._watchdog.limit_s:g} seconds.") from None
             raise StoreUnavailable(self._explain(error)) from None
 
     def _explain(self, error: Exception) -> str:
