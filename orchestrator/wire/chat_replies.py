@@ -19,6 +19,8 @@ FINISHED = frozenset(
 )
 _DECLINED = frozenset({"content_filter", "refusal", "safety", "sensitive", "recitation", "guardrail_intervened"})
 _THINKING = re.compile(r"\s*<(think|thought)>.*?(</\1>\s*|\Z)", re.DOTALL)
+_END_OF_THINKING = re.compile(r"\n</think>\n\s*")
+"""Some chat templates put the opening tag in the prompt, so that the reply has only this one."""
 
 
 def read_reply(body: Json) -> Reply:
@@ -53,6 +55,8 @@ def split_content(content: Any, *, is_whole: bool) -> tuple[str, str | list[Json
     if isinstance(content, str):
         if (thinking := _THINKING.match(content)) and (thinking[2] or not is_whole):
             return content[thinking.end() :], thinking[0], ""
+        if is_whole and (end := _END_OF_THINKING.search(content)) and "<think>" not in content[: end.start()]:
+            return content[end.end() :], content[: end.end()], ""
         return content, "", ""
     parts = _parts(content)
     thoughts = [part for part in parts if part.get("type") in THINKING_PARTS]

@@ -152,6 +152,8 @@ class Chat(openai_common.OpenAIApi):
             body = {"usage": body["x_groq"]["usage"] if "x_groq" in body else body["choices"][0]["usage"]}
         if "prompt_tokens" not in body["usage"]:
             return openai_common.read_usage(body, "input_tokens", "output_tokens")
+        if type(body["usage"]["prompt_tokens"]) is float:
+            body = body | {"usage": _with_whole_numbers(body["usage"])}
         return openai_common.read_usage(body, "prompt_tokens", "completion_tokens")
 
     def as_event(self, body: Json) -> Json:
@@ -165,6 +167,11 @@ class Chat(openai_common.OpenAIApi):
 
     def assembler(self) -> StreamAssembler:
         return ChatStream()
+
+
+def _with_whole_numbers(usage: Json) -> Json:
+    """Some servers write their counts like `50.0`."""
+    return {name: int(count) if type(count) is float and count.is_integer() else count for name, count in usage.items()}
 
 
 def _as_input(part: Json) -> Json:

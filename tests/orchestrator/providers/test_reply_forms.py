@@ -278,3 +278,11 @@ async def test_a_last_usage_of_zeros_leaves_the_real_one(rewriting):
     )
     result = await runtime.run(Agent("openai-chat:simulated", max_tokens=22_000), "Go.", "1")
     assert result.spent == sim.bill
+
+
+async def test_thinking_with_only_a_closing_tag_and_counts_with_a_decimal_point_are_read(canned, prices):
+    choice = {"message": {"content": "Is it Lyon?\n</think>\n\nParis."}, "finish_reason": "stop"}
+    clients = await canned({"choices": [choice], "usage": {"prompt_tokens": 10.0, "completion_tokens": 9.0}})
+    async with Runtime(clients=clients, prices=prices).envelope("1") as run:
+        reply = await run.call("openai-chat:simulated", "Go.")
+    assert (reply.text, reply.usage[:2], run.calls[0].basis) == ("Paris.", (10, 9), "measured")
