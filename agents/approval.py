@@ -37,4 +37,6 @@ class Wait:
     """Decide later. The run ends as `waiting`, and the question is asked again when it is resumed from its store."""
 
 
+NOBODY_THERE = Deny("Nobody is there to approve it.")
+
 Approver: TypeAlias = Callable[[Approval], Approve | Deny | Wait | Awaitable[Approve | Deny | Wait]]

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from earmark.agents.agent import Agent
 
 DepsT = TypeVar("DepsT", default=Any)
+StateT = TypeVar("StateT", default=Any)
 
 
 class StandsForAgent(Protocol[OutputT]):
@@ -43,7 +44,7 @@ class ToolCallState:
     """The reports of helpers that were interrupted along with the tool."""
 
 
-class Context(Generic[DepsT]):
+class Context(Generic[DepsT, StateT]):
     """Given to a tool parameter that has this type. The model never sees it."""
 
     __slots__ = ("_call", "_host")
@@ -56,6 +57,12 @@ class Context(Generic[DepsT]):
         """What the application passed as `deps=`."""
         deps: DepsT = self._host.branch.deps
         return deps
+
+    @property
+    def state(self) -> StateT:
+        """What the run's tools share and may change: a copy of `state=`, or else a dict. A store commits it."""
+        state: StateT = self._host.branch.tool_state
+        return state
 
     @property
     def agent(self) -> str:

@@ -17,6 +17,8 @@ class Event:
     agent: str
     """The path of the branch where it happened."""
     at: float = field(default_factory=time.time)
+    id: int | None = None
+    """Its place among a job's stored events, from 1. None unless it was read through a handle."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -83,7 +83,8 @@ class StepRecords(Protocol):
 
     def recall(self, what: str) -> Any: ...
 
-    def record(self, what: str, value: object) -> None: ...
+    def record(self, what: str, value: object, *, with_state: bool = False) -> None:
+        """`with_state` commits `context.state` along with it."""
 
 
 class Conversation(Protocol):
@@ -140,9 +141,15 @@ class BranchView(Protocol):
     @property
     def deps(self) -> Any: ...
     @property
+    def tool_state(self) -> Any: ...
+    @property
     def approver(self) -> Approver | None: ...
     @property
     def available(self) -> Decimal | None: ...
+
+    @property
+    def halted(self) -> Refusal | None:
+        """Why no tool may start."""
 
     def emit(self, event: type[Event], **fields: Any) -> None: ...
 

@@ -62,6 +62,10 @@ class Timeout:
             if due < self._alarm.due:
                 self._alarm.set(due)
 
+    def move_to(self, due: float) -> None:
+        self.due = inf
+        self.at(due)
+
     def expire(self) -> None:
         self._alarm.pending.remove(self)
         self.expired = True

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import anyio
 
-from earmark.agents.approval import Approval, Approve, Deny, Wait
+from earmark.agents.approval import NOBODY_THERE, Approval, Approve, Deny, Wait
 from earmark.agents.callbacks import FAULTS, off_loop
 from earmark.agents.context import Context, ToolCallState
 from earmark.agents.errors import RunNotPermitted, SetupError
@@ -52,7 +52,9 @@ class _ToolUse(NamedTuple):
             result = self.result
             files = saved_attachments(result.attachments)
             records.record(
-                f"result {self.place}", (result.text, result.failed, self.state.progress.value, result.whole, files)
+                f"result {self.place}",
+                (result.text, result.failed, self.state.progress.value, result.whole, files),
+                with_state=True,
             )
 
 
@@ -100,6 +102,8 @@ class Toolbox:
             result.text, result.failed, state.progress = recorded[0], recorded[1], Progress(recorded[2])
             result.whole = recorded[3] if len(recorded) > 3 else None
             result.attachments = loaded_attachments(recorded[4] if len(recorded) > 4 else ())
+        elif use.host.branch.halted:
+            result.text = "This call was not run."
         else:
             await self._run(tool, use)
         if result.failed or not (tool and tool.polling):
@@ -191,12 +195,15 @@ async def _guarded(tool: Tool, arguments: dict[str, Any], use: _ToolUse) -> None
 
 async def _approved(tool: Tool, arguments: dict[str, Any], use: _ToolUse) -> Mapping[str, Any]:
     """The arguments that a person changed in agreeing. One who has agreed is not asked again after a restart."""
-    branch, records, key = use.host.branch, use.conversation.records, f"approval {use.place}"
-    if records is not None and (recorded := records.recall(key)) is not None:
-        return dict(recorded)
-    approval_id = f"approval_{use.context.idempotency_key}"
+    branch, records = use.host.branch, use.conversation.records
+    # After a deploy, the same call may have other defaults for the arguments that the model left out.
+    defaults = {name: each.get("default") for name, each in tool.parameters.get("properties", {}).items()}
+    approval_id = f"approval_{branch.unique_key(*use.state.identity, defaults)}"
+    for recorded_as in (approval_id, f"approval {use.place}"):  # the second is format 1's
+        if records is not None and (recorded := records.recall(recorded_as)) is not None:
+            return dict(recorded)
     question = Approval(approval_id, branch.run_id, branch.path, tool.name, dict(arguments), branch.tenant)
-    decision: object = Deny("Nobody is there to approve it.")
+    decision: object = NOBODY_THERE
     if branch.approver is not None:
         decision = await off_loop(branch.approver, question)
     if isinstance(decision, Wait):
@@ -204,7 +211,7 @@ async def _approved(tool: Tool, arguments: dict[str, Any], use: _ToolUse) -> Map
     if not isinstance(decision, Approve):
         raise _Failed(f"The call was denied. {decision.reason if isinstance(decision, Deny) else ''}".strip())
     if records is not None:
-        records.record(key, decode(as_text(dict(decision.arguments or {}))))
+        records.record(approval_id, decode(as_text(dict(decision.arguments or {}))))
         if refusal := await branch.commit():
             raise _Failed(str(refusal))
     return decision.arguments or {}

@@ -45,3 +45,12 @@ def uneven_reading(prompt: Prompt) -> Move:
         if page <= pages and "tools are off" not in prompt.lines[-1].text.lower():
             return use("read", page=page)
     return "The pages say much the same."
+
+
+def order_report(prompt: Prompt) -> Move:
+    if prompt.schema:
+        return {"tasks": ["Look into order A17"]}
+    if not prompt.tools:
+        return "Order A17 was held at the depot. " + ("It is refunded." if "is refunded" in prompt.text else "")
+    moves: list[Move] = [use("look_up", order="A17"), use("refund", order="A17", usd=20)]
+    return moves[prompt.step] if prompt.step < len(moves) else prompt.lines[-1].text

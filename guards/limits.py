@@ -48,6 +48,8 @@ class Limits(BaseModel):
     """The longest that a call waits for each method of the observer."""
     stream_idle_s: PositiveFloat = 60
     """The longest that a stream waits for its reader."""
+    grace_s: float = Field(default=60, ge=0, allow_inf_nan=False)
+    """How long calls in flight get to finish when a run is ended gently, so that they are charged what they cost."""
     backoff_s: float = Field(default=0.5, ge=0)
     """The first pause before a retry. It doubles each time, with jitter."""
 

@@ -1,9 +1,15 @@
 """What happens in a run, as listeners and readers of `Runtime.stream` see it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import cache
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from earmark.agents.events import CONTENT, Event, ProgressReported, ToolFinished, ToolStarted
+from earmark.agents.text import decode, to_json
 from earmark.orchestrator.ledger import CallReservation, CallSettlement
 
 __all__ = [
@@ -26,6 +32,8 @@ __all__ = [
     "ToolFinished",
     "ToolStarted",
     "ToppedUp",
+    "Waiting",
+    "as_json",
 ]
 
 
@@ -130,7 +138,29 @@ class Adapted(Event):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Waiting(Event):
+    """An agent has stopped until a tool call is decided or, if there is no `approval_id`, until it has more money."""
+
+    approval_id: str | None = None
+    tool: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Missed(Event):
     """The reader fell behind, and this many of the oldest events were dropped."""
 
     count: int
+
+
+def as_json(event: Event) -> str:
+    """One line, with the event's class as `type`. Amounts are strings, and text from users and models is included."""
+    return to_json({"type": type(event).__name__} | _adapter(type(event)).dump_python(event, mode="json"))
+
+
+def from_json(data: bytes, number: int) -> Event:
+    fields = decode(data)
+    event: Event = _adapter(globals()[fields.pop("type")]).validate_python(fields | {"id": number})
+    return event
+
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)

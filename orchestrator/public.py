@@ -12,6 +12,7 @@ from earmark.orchestrator.providers.throttle import RateLimit
 from earmark.orchestrator.providers.transport import ChunkSink, InProcessModel, ModelRequest, ModelResponse, StreamChunk
 from earmark.orchestrator.runtime.branch import Branch
 from earmark.orchestrator.runtime.embedding import Embeddings
+from earmark.orchestrator.runtime.handle import RunHandle
 from earmark.orchestrator.runtime.observer import CallCostObserver, CallRefused, ObserverError
 from earmark.orchestrator.runtime.result import Result
 from earmark.orchestrator.runtime.runtime import Runtime
@@ -46,6 +47,7 @@ __all__ = [
     "RateLimit",
     "ReplyRefused",
     "Result",
+    "RunHandle",
     "RunNotPermitted",
     "Runtime",
     "SetupError",

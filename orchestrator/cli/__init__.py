@@ -14,6 +14,7 @@ _COMMANDS = {
     "prices": "Look up a model's price.",
     "runs": "List stored runs.",
     "show": "Show one run: its agents and every attempt.",
+    "approvals": "List and decide the tool calls that runs wait on.",
     "report": "Review where the money went.",
     "dashboard": "Open the same in a local web page.",
     "reconcile": "Check the ledger against the vendor's bill.",

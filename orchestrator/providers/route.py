@@ -193,6 +193,19 @@ class Route:
             reply = Reply(reply.text[:end], finish="declined" if reply.finish == "declined" else "complete")
         return usage, is_whole, reply
 
+    def cost_if_broken_off(self, request: Request, limit: int) -> Pico | None:
+        """The input that a stream has reported, and all the output that it might have gone on to."""
+        if not (body := request.stream and request.stream.opening()) or request.billing.unmetered or self.reported_cost:
+            return None
+        try:
+            usage = self.api.usage(body)
+        except SHAPE_ERRORS:
+            return None
+        if not (usage and self.knows_tier(usage)):
+            return None
+        usage = usage._replace(output_tokens=limit)
+        return self.rates(usage).cost(usage) if is_plausible(usage, request, body, None) else None
+
     def _reply(self, body: Json) -> Reply | CallFailed:
         try:
             reply = self.api.reply(body)

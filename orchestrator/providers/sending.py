@@ -137,11 +137,9 @@ class HttpTransport:
     async def _receive(self, response: Response, request: Request, sink: ChunkSink | None) -> ModelResponse:
         content_type = response.headers.get("content-type", "")
         if response.status < 300 and sink is not None and "application/json" in content_type:
-            return self._without_keys(await read_as_stream(await response.read(), request.prefix, sink))
+            return self._without_keys(await read_as_stream(await response.read(), request, sink))
         if response.status < 300 and (sink is not None or "text/event-stream" in content_type):
-            streamed = await read_stream(
-                until_silent(response.streamed(), request.silence_timeout_s), request.prefix, sink
-            )
+            streamed = await read_stream(until_silent(response.streamed(), request.silence_timeout_s), request, sink)
             return self._without_keys(streamed)
         return self._whole(response.status, response.headers, await response.read(), request.prefix.dialect.free_errors)
 

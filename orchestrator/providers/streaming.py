@@ -14,7 +14,7 @@ from earmark.orchestrator.providers.transport import ChunkSink, ModelResponse, S
 from earmark.orchestrator.wire.api import ErrorInReply, StreamAssembler
 from earmark.orchestrator.wire.dialect import Edit
 from earmark.orchestrator.wire.encoding import decode, encode, repaired
-from earmark.orchestrator.wire.request import RequestPrefix
+from earmark.orchestrator.wire.request import Request
 from earmark.orchestrator.wire.stop_sequences import TextUntilStop
 
 CONNECTION_ERRORS = (httpx2.HTTPError, httpx2.StreamError, aiohttp.ClientError, OSError)
@@ -25,9 +25,11 @@ _FIRST_HALF = re.compile(r'\\ud[89ab]\w\w(?=")', re.IGNORECASE)
 _SECOND_HALF = re.compile(r'"(\\ud[c-f]\w\w)', re.IGNORECASE)
 
 
-async def read_stream(response: httpx2.Response, prefix: RequestPrefix, sink: ChunkSink | None) -> ModelResponse:
+async def read_stream(response: httpx2.Response, request: Request, sink: ChunkSink | None) -> ModelResponse:
+    prefix = request.prefix
     until_stop = TextUntilStop(prefix.stops) if prefix.stops else None
     assembler, edit, tail = prefix.api.assembler(), prefix.dialect.edit_event, []
+    request.stream = assembler
     async with aclosing(response), aclosing(_events(response)) as events:
         async for name, data in events:
             chunk = StreamChunk(_feed(assembler, edit, name, data), name, data, assembler.thinking)
@@ -49,11 +51,11 @@ async def read_stream(response: httpx2.Response, prefix: RequestPrefix, sink: Ch
     return ModelResponse(assembler.body(), tail)
 
 
-async def read_as_stream(content: bytes, prefix: RequestPrefix, sink: ChunkSink) -> ModelResponse:
+async def read_as_stream(content: bytes, request: Request, sink: ChunkSink) -> ModelResponse:
     """For a server that was asked for a stream, and answered all at once."""
-    events = b"data: %b\n\ndata: [DONE]\n\n" % encode(prefix.api.as_event(decode(content)))
-    headers, request = {"content-type": "text/event-stream"}, httpx2.Request("POST", "http://host")
-    return await read_stream(httpx2.Response(200, headers=headers, content=events, request=request), prefix, sink)
+    events = b"data: %b\n\ndata: [DONE]\n\n" % encode(request.prefix.api.as_event(decode(content)))
+    headers, sent = {"content-type": "text/event-stream"}, httpx2.Request("POST", "http://host")
+    return await read_stream(httpx2.Response(200, headers=headers, content=events, request=sent), request, sink)
 
 
 async def _events(response: httpx2.Response) -> AsyncGenerator[tuple[str, str], None]:

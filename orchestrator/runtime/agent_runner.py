@@ -139,7 +139,7 @@ async def run_agent(
             state.run_state.set_result(state.path, kept)
             await state.close(kept.stop_reason)
             return kept
-        messages = RecordedMessages(journal, state.path, messages)
+        messages = RecordedMessages(journal, state.path, messages, state=state.run_state.tool_state)
     output, why, start = None, Refusal("cancelled", f"{state.path} was cancelled."), len(messages)
     error: BaseException | None = None
     if state.watched:
@@ -154,7 +154,7 @@ async def run_agent(
     except FAULTS as bug:
         error, why = bug, agent_error(state, bug)
     finally:
-        if state.stop_reason and error is None:
+        if state.stop_reason and error is None and not state.is_finishing:
             why = state.stop_reason
         try:
             await state.close(why.code)

@@ -62,5 +62,5 @@ def _facts(record: Any) -> Iterator[tuple[str, object]]:
             yield from _facts(value)
         elif isinstance(value, Usage):
             yield from value._asdict().items()
-        elif not each.metadata.get("content") and each.name != "at":
+        elif not each.metadata.get("content") and each.name not in ("at", "id"):
             yield each.name, f"{value:f}" if isinstance(value, Decimal) else value

@@ -14,14 +14,14 @@ from earmark.orchestrator.runtime.state.call_lock import inside
 
 
 class ReplyStream:
-    """Enter it with `async with`, and iterate over its text. Leaving before the end is charged the hold."""
+    """Enter it with `async with`, and iterate over its text. Leaving early waits for the end, to learn its cost."""
 
     def __init__(self, state: BranchState, settings: Settings, messages: list[Message]) -> None:
         self._state, self._settings, self._messages = state, settings, messages
         self._streamed: StreamedCall[Reply] | None = None
 
     async def __aenter__(self) -> Self:
-        streamed = StreamedCall[Reply](self._state.chain.limits.stream_idle_s)
+        streamed = StreamedCall[Reply](self._state.chain.limits)
         await streamed.start(self._call(streamed))
         self._streamed, self._around = streamed, inside.get()
         inside.set((*self._around, streamed))
@@ -34,7 +34,10 @@ class ReplyStream:
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         inside.set(self._around)
-        await self._open.close(abandoned=kind is not asyncio.CancelledError)
+        try:
+            await self._open.leave()
+        finally:
+            await self._open.close(abandoned=kind is not asyncio.CancelledError)
 
     def __aiter__(self) -> Self:
         return self

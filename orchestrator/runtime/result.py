@@ -50,6 +50,8 @@ class Result(Generic[OutputT]):
     messages: Sequence[Message] = field(repr=False)
     """The conversation so far. Pass it as `history=` to carry on."""
     waiting: Sequence[Approval | Shortfall] = field(repr=False)
+    state: object = field(default=None, repr=False)
+    """`context.state` as the tools left it. None if the run had none."""
     _rows: Sequence[Row] = field(repr=False)
 
     @property

@@ -11,27 +11,30 @@ from earmark.agents.result import OutputT
 from earmark.agents.shield import to_completion
 from earmark.orchestrator.events import Missed
 from earmark.orchestrator.ledger.rows import ROOT
+from earmark.orchestrator.runtime.control import RunControl
 from earmark.orchestrator.runtime.result import Result
-from earmark.orchestrator.runtime.state.branch import BranchState
-from earmark.orchestrator.runtime.state.lifetime import CANCELLED
+from earmark.orchestrator.runtime.state.settings import Listener
 
 MAX_BACKLOG = 10_000
 
 
 class RunStream(Generic[OutputT]):
-    """Enter it with `async with`. The run never waits for its reader, and leaving the block cancels it."""
+    """Enter it with `async with`. The run never waits for its reader.
 
-    def __init__(self, run: Callable[[Any], Coroutine[Any, Any, Result[OutputT]]], *, text: bool) -> None:
-        self._run, self._text = run, text
+    Leaving the block ends the run, once the calls in flight have finished or `Limits.grace_s` has passed.
+    """
+
+    def __init__(self, run: Callable[[Listener, RunControl], Coroutine[Any, Any, Result[OutputT]]]) -> None:
+        self._run = run
         self._task: asyncio.Task[Result[OutputT]] | None = None
-        self._root: BranchState | None = None
+        self._control = RunControl()
         self._backlog: deque[Event] = deque(maxlen=MAX_BACKLOG)
         self._missed = 0
         self._told = False
         self._news = asyncio.Event()
 
     async def __aenter__(self) -> Self:
-        self._task = task = asyncio.create_task(self._run(self))
+        self._task = task = asyncio.create_task(self._run(self._receive, self._control))
         task.add_done_callback(lambda _: self._news.set())
         try:
             await self._news.wait()
@@ -44,10 +47,9 @@ class RunStream(Generic[OutputT]):
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.cancel()
-        task = self._started
-        if not task.done():
-            await to_completion(asyncio.wait([task]))
+        if not (task := self._started).done():
+            self._control.finish()
+            await self._control.wait_for(task)
         if not task.cancelled() and task.exception() and kind is None and not self._told:
             task.result()
 
@@ -74,11 +76,11 @@ class RunStream(Generic[OutputT]):
 
     def cancel(self) -> None:
         """End the calls in flight and spend no more. `result()` then has what was found."""
-        if self._root:
-            self._root.interrupt(CANCELLED)
+        self._control.cancel()
 
-    def _attach(self, root: BranchState) -> None:
-        self._root = root
+    def stop(self) -> None:
+        """Start no new work, let the calls in flight finish, and write the answer from what was found."""
+        self._control.stop()
 
     def _receive(self, event: Event) -> None:
         self._missed += len(self._backlog) == MAX_BACKLOG

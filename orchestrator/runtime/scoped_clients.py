@@ -118,7 +118,7 @@ class _Exchange(httpx2.AsyncByteStream):
                 return httpx2.Response(200, content=recorded.encode(), headers=_CONTENT_TYPES[stream])
             call.record = self._entries
         if stream:
-            self._streamed = StreamedCall[Reply](state.chain.limits.stream_idle_s)
+            self._streamed = StreamedCall[Reply](state.chain.limits)
             self._reader, call.sink = ReadToEnd(self._streamed), self._pass_on
             await self._streamed.start(self._send())
             state.finish_before_closing(self._streamed.task, self._streamed.leave)

@@ -1,12 +1,13 @@
 """Everything that was asked for while the last commit was on its way, done in one transaction."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from earmark.orchestrator.ledger import Row
-from earmark.orchestrator.store import calls, ceilings, journal, nesting, runs
+from earmark.orchestrator.store import calls, ceilings, event_log, journal, nesting, runs
 from earmark.orchestrator.store.database import Database, lock_key
 from earmark.orchestrator.store.journal import BranchRecord, Entry
 from earmark.orchestrator.store.leases import Lease
@@ -27,6 +28,7 @@ class Write:
     settlement: Row | None = None
     branch: BranchRecord | None = None
     entries: Sequence[Entry] = ()
+    event: bytes | None = None
     rule: Rule | None = None
     other_tenant: str = ""
     """One more whose lock its rule needs."""
@@ -51,6 +53,7 @@ def apply(db: Database, now: float, lease: Lease, writes: Sequence[Write], *, ag
         lapsed = runs.lost_claims(db, {write.token for write in claimed if write.token}, even_if_lapsed=True)
         _hold(db, lease, [write for write in claimed if write.hold], lapsed)
         _record(db, [write for write in claimed if write.branch or write.entries], lapsed)
+    _log(db, [write for write in writes if write.event], again=again)
     if settlements := [write.settlement for write in writes if write.settlement]:
         calls.settle(db, settlements)
     if asking := [write for write in writes if write.gateway_hold]:
@@ -79,3 +82,11 @@ def _record(db: Database, writes: list[Write], lapsed: set[str]) -> None:
         journal.write_branches(db, branches)
     if entries := [entry for write in kept for entry in write.entries]:
         journal.write_entries(db, entries)
+
+
+def _log(db: Database, writes: list[Write], *, again: bool) -> None:
+    by_run = defaultdict(list)
+    for write in writes:
+        by_run[write.run, write.tenant].append(write.event or b"")
+    for (run, tenant), events in by_run.items():
+        event_log.append(db, run, tenant, events, again=again)

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from earmark.agents.text import decode
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger import Row
+from earmark.orchestrator.ledger.rows import ROOT
 from earmark.orchestrator.store import attachments, calls
 from earmark.orchestrator.store.database import Database
 
@@ -93,6 +95,12 @@ def read(db: Database, run: str, tenant: str, where: str = "1 = 1", *values: obj
     return attachments.restored(db, run, tenant, db.run(sql, run, tenant, *values))
 
 
+def read_one(db: Database, run: str, tenant: str, key: str) -> Any:
+    """The value of an entry of the run itself, or None."""
+    found = read(db, run, tenant, "path = ? AND key = ?", ROOT, key)
+    return decode(found[0][2]) if found else None
+
+
 def prunable(db: Database, before: float, most: int) -> list[tuple[str, str]]:
     """Runs that nobody is working on or waiting for."""
     idle = "lease IS NULL AND pruned = 0 AND status <> 'waiting'"
@@ -103,6 +111,7 @@ def prune(db: Database, run: str, tenant: str) -> int:
     """Drop a run's transcripts, and say how many bytes they were. Its money rows stay."""
     if not db.run("UPDATE runs SET pruned = 1 WHERE run = ? AND tenant = ? AND lease IS NULL RETURNING 1", run, tenant):
         return 0
-    db.run("DELETE FROM claims WHERE run = ? AND tenant = ?", run, tenant)
+    for table in ("claims", "requests"):
+        db.run(f"DELETE FROM {table} WHERE run = ? AND tenant = ?", run, tenant)
     delete = "DELETE FROM {} WHERE run = ? AND tenant = ? RETURNING length(data)"
     return sum(size for table in _TRANSCRIPTS for (size,) in db.run(delete.format(table), run, tenant))

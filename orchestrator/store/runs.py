@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, shown
-from earmark.orchestrator.store import calls, held, leases, refusals, tenants
+from earmark.orchestrator.store import calls, held, leases, refusals, requests, tenants, waiting
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.leases import Lease
 
 WHOLE_RUN = ""
 """The branch of a claim on a whole run."""
+SET_ASIDE = ("waiting", "interrupted")
+"""The statuses of a run that nobody is working on, and that is meant to go on."""
 LOST = Refusal("lease_lost", "This process lost the run, after a pause or an outage; run its id again to resume it.")
 _NO_TURN = Refusal("tenant_budget_exceeded", "The run waited for its tenant's other runs, and its turn did not come.")
 
@@ -32,6 +34,8 @@ class RunRequest(NamedTuple):
     """The cap may be lowered to what the tenant has left."""
     set_aside: Pico = 0
     """The parts of the envelope that were spelled out. A lowered cap must be more than this."""
+    runner: str | None = None
+    """Who takes it up when there is something to do: a kind of job, or a queue of Temporal. None if nobody does."""
 
 
 class Admission(NamedTuple):
@@ -43,6 +47,8 @@ class Admission(NamedTuple):
     resumed: bool = False
     extra: Pico = 0
     """How much more a resumed run has been given than it had."""
+    changed: str = ""
+    """The agents that are not as they were when its last calls were made, in words."""
 
 
 class Summary(NamedTuple):
@@ -74,16 +80,16 @@ def admit(
     columns = "asked, cap, spent, calls, lease, queued, fingerprint, finished, pruned"
     fresh = (asked, asked, 0, 0, None, None, None, 0, 0)
     found = db.one(f"SELECT {columns} FROM runs WHERE run = ? AND tenant = ?", run, tenant)
-    asked_before, had, spent, made_calls, owner, queued, known, finished, pruned = found or fresh
+    asked_before, had, spent, made_calls, owner, queued, known, finished, is_pruned = found or fresh
     if owner and not db.one("SELECT 1 FROM claims WHERE token = ?", token):
         return _refused("run_in_use", f"The run {run} is under way elsewhere; wait for it, or use another run id.")
-    if pruned:
-        return _refused("run_pruned", f"The transcripts of {run} were pruned, so it can't go on; use another run id.")
-    if made_calls and known != fingerprint:
-        changed = f"The run {run} began with {_difference(known, fingerprint)}"
-        return _refused("workflow_changed", f"{changed}; resume it as it was, or use another run id.")
+    if is_pruned:
+        return Admission(refusal=pruned(run))
+    if made_calls and (other := _other_work(known or "", fingerprint)):
+        return _refused("workflow_changed", f"The run {run} began with {other}; use another run id.")
     if finished:
         return Admission(had, finished=True, resumed=True)
+    changed = changed_agents(known or "", fingerprint) if made_calls else ""
     cap = had if asked == asked_before else asked  # it keeps its top-ups, unless it is given a new budget
     if owner and queued is None:  # this very request, repeated
         return Admission(had, resumed=bool(made_calls), extra=_raised(db, request.claim, token) or 0)
@@ -96,24 +102,31 @@ def admit(
     waits = bool(waits_for)
     if not found:
         db.insert("runs (run, tenant, feature, started, asked, cap)", [(run, tenant, feature, now, asked, cap)])
-    elif known != fingerprint:  # other work had this id, and made no call
-        for table in ("journal", "attachments", "branches"):
+    elif not made_calls and _other_work(known or "", fingerprint):  # other work had this id
+        for table in ("journal", "attachments", "branches", "events", "requests"):
             db.run(f"DELETE FROM {table} WHERE run = ? AND tenant = ?", run, tenant)
     if refusal and not waits:
         mark_refused(db, now, request.claim, refusal)
         return Admission(refusal=refusal)
-    change = "lease = ?, queued = ?, status = ?, fingerprint = ?, updated = ?"
+    change = "lease = ?, queued = ?, status = ?, runner = ?, updated = ?"
     status = ((queued or now), "queued") if waits else (None, "running")
-    db.run(f"UPDATE runs SET {change} WHERE run = ? AND tenant = ?", holder, *status, fingerprint, now, run, tenant)
+    db.run(f"UPDATE runs SET {change} WHERE run = ? AND tenant = ?", holder, *status, request.runner, now, run, tenant)
     if waits_for:
         _wait_for(db, request.claim, waits_for)
     else:
         db.run("UPDATE runs SET asked = ?, cap = ? WHERE run = ? AND tenant = ?", asked, cap, run, tenant)
         held.recount(db, tenant)
+        extra += requests.take_up(db, run, tenant) if found else 0
+    if not (waits and made_calls):  # so that the change is still seen when its turn comes
+        db.run("UPDATE runs SET fingerprint = ? WHERE run = ? AND tenant = ?", fingerprint, run, tenant)
     if extra and not waits:
         _note_raise(db, request.claim, token, extra)
     _write_claim(db, request.claim, holder, 0)
-    return Admission(cap, refusal, waits, resumed=bool(made_calls), extra=extra)
+    return Admission(cap, refusal, waits, resumed=bool(made_calls), extra=extra, changed=changed)
+
+
+def pruned(run: str) -> Refusal:
+    return Refusal("run_pruned", f"The transcripts of {run} were pruned, so it can't go on; use another run id.")
 
 
 def mark_refused(db: Database, now: float, claim: Claim, refusal: Refusal | None) -> None:
@@ -139,13 +152,17 @@ def take_branch(db: Database, now: float, lease: Lease, claim: Claim, epoch: int
 
 def grow(db: Database, now: float, claim: Claim, amount: Pico, once: str) -> Refusal | None:
     """Raise a run's cap, if its tenant can bear it now. `once` names the top-up, so that repeating it adds nothing."""
+    return raise_cap(db, now, claim, amount, once) if is_current(db, claim) else LOST
+
+
+def raise_cap(db: Database, now: float, claim: Claim, amount: Pico, once: str) -> Refusal | None:
+    """A run that nobody is working on holds nothing, so its tenant must be able to bear all that it has not spent."""
     run, tenant = claim[:2]
-    if not is_current(db, claim):
-        return LOST
-    had, feature = db.one("SELECT cap, feature FROM runs WHERE run = ? AND tenant = ?", run, tenant)
+    columns = "cap, feature, CASE WHEN lease IS NULL THEN spent ELSE cap END"
+    had, feature, covered = db.one(f"SELECT {columns} FROM runs WHERE run = ? AND tenant = ?", run, tenant)
     if had is None or _raised(db, claim, once) is not None:
         return None
-    refusal, _ = _tenant_refusal(db, now, tenant, feature, min(had + amount, 2**62), had, 0, is_new=False)
+    refusal, _ = _tenant_refusal(db, now, tenant, feature, min(had + amount, 2**62), covered, 0, is_new=False)
     if not refusal:
         db.run("UPDATE runs SET cap = ? WHERE run = ? AND tenant = ?", min(had + amount, 2**62), run, tenant)
         held.recount(db, tenant)
@@ -168,6 +185,9 @@ def release(db: Database, now: float, claim: Claim, summary: Summary | None) -> 
         figures = (summary.status, int(summary.finished), *summary[2:-1], stop and stop.code)
         _record_refusal(db, now, claim, stop if stop and stop.code == "envelope_too_small" else None)
         db.run(f"UPDATE runs SET {change} WHERE run = ? AND tenant = ?", *figures, claim.run, claim.tenant)
+        if summary.status not in SET_ASIDE:
+            requests.drop(db, claim.run, claim.tenant)
+            waiting.drop(db, claim.run, claim.tenant)
         leases.release_run(db, now, claim.tenant, claim.run)
 
 
@@ -260,7 +280,20 @@ def _refused(code: str, message: str) -> Admission:
     return Admission(refusal=Refusal(code, message))
 
 
-def _difference(known: str | None, given: str) -> str:
-    """A fingerprint is `part=digest` pairs, so that a change can be named."""
-    changed = {pair.partition("=")[0] for pair in set((known or "").split(",")) ^ set(given.split(","))}
-    return f"another {' and '.join(sorted(changed - {''})[:4]).replace('_', ' ') or 'order of roles'}"
+def _parts(fingerprint: str) -> list[list[str]]:
+    """A fingerprint is `name=digest` pairs: one for each agent, and last one for the task."""
+    return [pair.split("=") for pair in fingerprint.split(",")]
+
+
+def _other_work(known: str, given: str) -> str | None:
+    """What makes it another run, and not the same one after a deploy."""
+    before, after = _parts(known), _parts(given)
+    if min(len(before), 3) != min(len(after), 3):
+        return ("code of your own", "a single agent", "a workflow")[min(len(before), 3) - 1]
+    return "another task" if before[-1] != after[-1] else None
+
+
+def changed_agents(known: str, given: str) -> str:
+    before = _parts(known)
+    names = [pair[0] for pair in _parts(given) if pair not in before]
+    return " and ".join(names[:4]).replace("_", " ") or ("set of roles" if known != given else "")

@@ -90,6 +90,12 @@ INSERT INTO earmark_store (format) VALUES (0)
 
 _SECOND = """
 CREATE TABLE events (run TEXT, tenant TEXT, id BIGINT, data BYTEA NOT NULL, PRIMARY KEY (run, tenant, id));
+CREATE TABLE requests (
+    run TEXT, tenant TEXT, id TEXT, kind TEXT NOT NULL, amount BIGINT NOT NULL, agent TEXT NOT NULL,
+    PRIMARY KEY (run, tenant, id)
+);
+ALTER TABLE runs ADD COLUMN runner TEXT;
+CREATE INDEX runs_set_aside ON runs (status) WHERE status IN ('waiting', 'interrupted');
 
 ALTER TABLE holds ADD COLUMN key_id TEXT;
 ALTER TABLE calls ADD COLUMN key_id TEXT;

@@ -14,18 +14,18 @@ from temporalio.exceptions import ApplicationError
 from earmark.agents.errors import RunNotPermitted, SetupError, Stopped
 from earmark.agents.result import Adaptation
 from earmark.agents.roles import PLANNER, SYNTHESIZER, WORKER
-from earmark.agents.saving import from_saved
 from earmark.agents.shield import to_completion
-from earmark.guards import Limits, Refusal
+from earmark.guards import Refusal
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
 from earmark.orchestrator.runtime import lifecycle
-from earmark.orchestrator.runtime.resume import fingerprint
+from earmark.orchestrator.runtime.control import RunControl
+from earmark.orchestrator.runtime.resume import fingerprint, spec
 from earmark.orchestrator.runtime.resume.journal import Journal
 from earmark.orchestrator.runtime.resume.recovery import WAITING
 from earmark.orchestrator.runtime.resume.results import restore_agent
 from earmark.orchestrator.runtime.runtime import Runtime
 from earmark.orchestrator.runtime.state.branch import BranchState
-from earmark.orchestrator.runtime.state.lifetime import CANCELLED, now
+from earmark.orchestrator.runtime.state.lifetime import CANCELLED, grace_after, now
 from earmark.orchestrator.runtime.state.run import RunState
 from earmark.orchestrator.runtime.state.settings import RunSettings
 from earmark.orchestrator.runtime.workflow import Workflow
@@ -41,11 +41,10 @@ from earmark.orchestrator.store.database import Database, StoreUnavailable
 from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.temporal import rules
 from earmark.orchestrator.temporal.coordinator_requests import CoordinatorRequests
-from earmark.orchestrator.temporal.payloads import Assignment, Ending, Order, Report, Start, pack, unpack
+from earmark.orchestrator.temporal.payloads import Assignment, Ending, Order, Report, Start, pack, runner_of, unpack
 
 P = TypeVar("P")
 
-_CHANGED = Refusal("workflow_changed", "A worker has another version of the workflow than the run was submitted with.")
 _TRIES_WITHOUT_STORE = 10
 _MAX_TASKS = 10_000
 """More would not fit in one of Temporal's payloads."""
@@ -88,9 +87,9 @@ class Activities:
 
     async def _prepare(self, order: Order) -> Start:
         async def fund(root: BranchState, journal: Journal, question: Question) -> Start:
-            self._check_unchanged(order, question)
-            workflow, estimates = self._workflow, await estimate(self._workflow, question, order.as_envelope(), root)
-            check_affordable(Funder(workflow.funding, order.as_envelope(), estimates, root), root)
+            workflow, envelope = self._workflow, order.terms.as_envelope()
+            estimates = await estimate(workflow, question, envelope, root)
+            check_affordable(Funder(workflow.funding, envelope, estimates, root), root)
             earlier = [each for path, each in journal.branches.items() if parent_of(path) == ROOT]
             return Start(
                 estimates,
@@ -100,6 +99,7 @@ class Activities:
                 earlier,
                 workflow.rounds,
                 workflow.synthesis_s,
+                grace_after(order.terms.deadline_s or 0, root.chain.limits),
             )
 
         return await self._on_whole_run(order, fund)
@@ -114,12 +114,12 @@ class Activities:
         claim = order.application.claim
         await self._renew(order)
         saved, past = await self._apply(
-            order, lambda db, _: (rules.question(db, claim), stored.load(db, claim.run, claim.tenant))
+            order, lambda db, _: (spec.read_messages(db, *claim[:2]), stored.load(db, claim.run, claim.tenant))
         )
         journal = Journal(self._store, claim, past)
         try:
             root = BranchState.root(RunState.stored(self._settings(order), journal, order.cap))
-            return await work(root, journal, Question.of(list(map(from_saved, saved))))
+            return await work(root, journal, Question.of(saved or ()))
         except StoreUnavailable:
             raise
         except (RunNotPermitted, SetupError) as error:
@@ -152,22 +152,23 @@ class Activities:
             *(task.path for task in task_list.tasks if task.path),
         ]
         saved, past = await self._apply(
-            order, lambda db, _: (rules.question(db, claim), rules.others(db, claim, paths))
+            order, lambda db, _: (spec.read_messages(db, *claim[:2]), rules.others(db, claim, paths))
         )
-        question = Question.of(list(map(from_saved, saved)))
-        try:
-            self._check_unchanged(order, question)
-        except RunNotPermitted as changed:
-            return Report(RoleOutcome(changed.reason), sum(row.charge for row in journal.rows))
+        question = Question.of(saved or ())
         results = plans | self._results(Journal(self._store, claim, past))
         plans.update({path: results[path] for path in task_list.plans})
         requests = CoordinatorRequests(self._settings(order), journal, assignment)
         run = RunState.stored(requests.settings, journal, assignment.share, assignment.extra, assignment.cap)
         run.share_first_calls(self._first_calls(order.application.claim.token))
+        present = fingerprint.of_run(self._workflow.agents, [*question.history, question.request])
+        if changed := runs.changed_agents(order.application.fingerprint, present):
+            run.note_change(changed)
         async with lifecycle.running(run) as root:
-            branch = _branch(root, journal, assignment, requests)
+            branch, control = _branch(root, journal, assignment, requests), RunControl(only=("stop",))
+            control.attach(root)
             executor = LocalExecutor(self._workflow, question, WorkSoFar(self._workflow, question, results))
-            outcome = await _until_stopped(branch, _run_role(executor, branch, assignment))
+            with self._runtime._launcher.inbox.for_run(*claim[:2], control):
+                outcome = await _until_stopped(branch, _run_role(executor, branch, assignment))
         if outcome.reason in (runs.LOST.code, "store_unavailable") and activity.info().attempt < _TRIES_WITHOUT_STORE:
             raise TryElsewhere
         ask = requests.close(run.waiting)
@@ -193,6 +194,7 @@ class Activities:
             lifecycle.record_result(
                 run, WorkSoFar(self._workflow, question, run.results).result(root, ending.task_list)
             )
+            lifecycle.log_end(run)
             summary = lifecycle.summary_of(run)
             await self._apply(ending.order, partial(runs.release, claim=journal.claim, summary=summary))
             return Start()
@@ -218,15 +220,9 @@ class Activities:
 
     def _settings(self, order: Order) -> RunSettings:
         claim, feature = order.application[:2]
-        names: Any = {
-            "run_id": claim.run,
-            "tenant": claim.tenant or None,
-            "feature": feature or None,
-            "patient": order.patient,
-        }
-        return self._runtime._settings(
-            order.application.cap, names | {"deps": self._deps, "limits": Limits(**order.limits)}
-        )
+        names = {"run_id": claim.run, "tenant": claim.tenant or None, "feature": feature or None}
+        options: Any = order.terms.options | names | {"deps": self._deps, "deadline_s": None}
+        return self._runtime._launcher.settings(order.application.cap, options, runner=runner_of(order.queue))
 
     def _results(self, journal: Journal) -> dict[str, Any]:
         """With plans and the answer read as their types."""
@@ -235,13 +231,6 @@ class Activities:
             path: restore_agent(journal, path, readers.get(earlier.role) if parent_of(path) == ROOT else None)
             for path, earlier in journal.branches.items()
         }
-
-    def _check_unchanged(self, order: Order, question: Question) -> None:
-        if (
-            fingerprint.of_run(self._workflow.agents, [*question.history, question.request])
-            != order.application.fingerprint
-        ):
-            raise RunNotPermitted(_CHANGED)
 
 
 def _branch(root: BranchState, journal: Journal, assignment: Assignment, requests: CoordinatorRequests) -> BranchState:
@@ -262,7 +251,9 @@ def _branch(root: BranchState, journal: Journal, assignment: Assignment, request
         adaptations=() if is_known else news,
     )
     if assignment.deadline is not None:
-        branch.end_by(now() + assignment.deadline - time.time())
+        branch.end_by(now() + assignment.deadline - time.time(), assignment.grace_s)
+    if assignment.is_stopping:
+        root.run_state.ask_to_stop()
     return branch
 
 

@@ -1,39 +1,40 @@
 """A workflow on Temporal: submitting its runs, and working on them."""
 
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import asdict
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
-from decimal import Decimal
-from typing import Any, Generic, Self, Unpack
+from typing import Any, Generic, Self, Unpack, cast
 
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
+from temporalio.service import RPCError
 from temporalio.worker import Worker
 from typing_extensions import TypedDict
 
 from earmark.agents.errors import SetupError
 from earmark.agents.messages import Attachment, Message
 from earmark.agents.result import OutputT
-from earmark.agents.saving import to_saved
 from earmark.agents.shield import to_completion
 from earmark.guards import Limits
 from earmark.guards.amounts import Amount
 from earmark.orchestrator.budget.envelope import Envelope
-from earmark.orchestrator.ledger.rows import ROOT
 from earmark.orchestrator.runtime import lifecycle
-from earmark.orchestrator.runtime.opening import opening_messages
+from earmark.orchestrator.runtime.handle import RunHandle
+from earmark.orchestrator.runtime.launcher import RunSpec
+from earmark.orchestrator.runtime.options import RunOptions
 from earmark.orchestrator.runtime.result import Result
 from earmark.orchestrator.runtime.resume import fingerprint
-from earmark.orchestrator.runtime.resume.admission import run_request
+from earmark.orchestrator.runtime.resume.spec import Terms
 from earmark.orchestrator.runtime.runtime import Runtime
 from earmark.orchestrator.runtime.workflow import Workflow
 from earmark.orchestrator.store import leases
+from earmark.orchestrator.store.requests import Request
 from earmark.orchestrator.temporal import coordinator
 from earmark.orchestrator.temporal.activities import Activities
-from earmark.orchestrator.temporal.handle import RunHandle
-from earmark.orchestrator.temporal.payloads import GOAL, HOLD_S, Order, control_queue, holder_of, pack
+from earmark.orchestrator.temporal.execution import TemporalExecution, workflow_id
+from earmark.orchestrator.temporal.payloads import HOLD_S, Order, control_queue, holder_of, pack, runner_of
 
 
 class SubmitOptions(TypedDict, total=False):
@@ -44,6 +45,7 @@ class SubmitOptions(TypedDict, total=False):
     run_id: str | None
     deadline_s: float | None
     patient: bool
+    state: object
     limits: Limits | None
     history: Sequence[Message]
     attachments: Sequence[Attachment]
@@ -74,6 +76,7 @@ class Cluster(Generic[OutputT]):
         self._temporal, self._runtime, self._store, self._workflow = temporal, runtime, runtime.store, workflow
         self.queue = queue or f"earmark-{fingerprint.digest(*(role.name for role in workflow.agents))[:8]}"
         self._heartbeat_s = heartbeat_s
+        self._forwarded: deque[str] = deque(maxlen=10_000)
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
@@ -94,7 +97,7 @@ class Cluster(Generic[OutputT]):
     @asynccontextmanager
     async def worker(self, *, slots: int = 64, deps: Any = None, drain_s: float = 120) -> AsyncIterator[None]:
         """Run up to `slots` agents at once. On leaving, calls in flight get `drain_s` to finish, and agents move on."""
-        routes = self._runtime._settings(0, {}).routes
+        routes = self._runtime._launcher.routes
         for role in self._workflow.agents:  # a missing key shows now, and no heartbeat waits for an SDK to load
             routes[role.model]
         coordinator.FUNDING_POLICIES[self.queue] = self._workflow.funding
@@ -116,7 +119,8 @@ class Cluster(Generic[OutputT]):
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
         )
         async with bookkeeping, agents:
-            yield
+            with self._runtime._launcher.inbox.for_runner(runner_of(self.queue), self._forward):
+                yield
 
     async def has_workers(self) -> bool:
         """Whether a worker has polled this queue for runs lately. Without one, a submitted run waits for the first."""
@@ -133,41 +137,38 @@ class Cluster(Generic[OutputT]):
         """Hold the envelope against the tenant, and hand the run to Temporal. It then goes on without this process."""
         if unknown := options.keys() - SubmitOptions.__optional_keys__:
             raise SetupError(f"A submitted run has no option {unknown.pop()!r}; give it to the workers' Runtime.")
-        given: Any = dict(options)
-        messages = opening_messages(task, given.pop("history", ()), given.pop("attachments", ()))
-        envelope = Envelope.of(envelope)
-        run, store = self._runtime._settings(envelope.cap, given), self._store
-        mark = fingerprint.of_run(self._workflow.agents, messages)
-        application = run_request(run.id, run.tenant, run.feature, envelope, mark)
-        await store._backend.apply(lambda db, now: leases.grant(db, holder_of(application), now + HOLD_S))
-        admission, journal = await lifecycle.admit_run(store, run, application, holder_of(application))
-        if admission.finished:
-            return RunHandle(self._runtime, store, self._workflow, application.claim[:2], None)
-        limits = (options.get("limits") or Limits()).model_dump(mode="json", exclude_unset=True)
-        parts = {name: str(part) if isinstance(part, Decimal) else part for name, part in asdict(envelope).items()}
-        timing = (options.get("deadline_s"), self._heartbeat_s)
-        order = Order(application, self.queue, parts, limits, *timing, admission.cap, admission.extra, run.patient)
-        try:
-            journal.write(entries=[journal.entry(ROOT, GOAL, [to_saved(message) for message in messages])])
-            await store._backend.apply(lambda db, _: None, application.claim.tenant, application.claim.run)
-            execution = await self._client.start_workflow(
-                coordinator.NAME,
-                pack(order),
-                id=_workflow_id(*application.claim[:2]),
-                task_queue=control_queue(self.queue),
-            )
-        except BaseException:
-            await to_completion(journal.release(None))
-            raise
-        return RunHandle(self._runtime, store, self._workflow, application.claim[:2], execution)
+        spec, launcher = RunSpec.of(self._workflow, task, envelope, cast(RunOptions, options)), self._runtime._launcher
+        settings = launcher.settings(spec.envelope.cap, spec.options, runner=runner_of(self.queue))
+        digest = fingerprint.of_run(self._workflow.agents, spec.messages)
+        request, backend = lifecycle.run_request(settings, spec.envelope, digest), self._store._backend
+        await backend.apply(lambda db, now: leases.grant(db, holder_of(request), now + HOLD_S))
+        run = await lifecycle.admit_run(self._store, settings, request, holder_of(request))
+        assert run.journal and run.recovery
+        if not run.is_finished:
+            terms = Terms.of(spec.envelope, spec.options)
+            order = Order(request, self.queue, terms, self._heartbeat_s, run.account.cap, run.recovery.extra)
+            try:
+                lifecycle.record_start(run, spec.messages, terms)
+                await backend.apply(lambda db, _: None, request.claim.tenant, request.claim.run)
+                await self._client.start_workflow(
+                    coordinator.NAME,
+                    pack(order),
+                    id=workflow_id(*request.claim[:2]),
+                    task_queue=control_queue(self.queue),
+                )
+            except BaseException:
+                await to_completion(run.journal.release(None))
+                raise
+        return self.attach(settings.id, tenant=settings.tenant)
 
     def attach(self, run_id: str, *, tenant: str | None = None) -> RunHandle[OutputT]:
         """A run that was submitted earlier, or by another process."""
-        names = run_id, tenant or ""
-        return RunHandle(
-            self._runtime, self._store, self._workflow, names, self._client.get_workflow_handle(_workflow_id(*names))
-        )
+        execution = TemporalExecution(self._client, run_id, tenant or "")
+        return RunHandle(self._store, run_id, tenant, self._workflow.synthesizer, execution)
 
-
-def _workflow_id(run: str, tenant: str) -> str:
-    return f"earmark/{tenant.replace('%', '%25').replace('/', '%2F')}/{run}"
+    async def _forward(self, request: Request) -> None:
+        """Tell Temporal what was asked in the store, by a process that may have no client of its own."""
+        if request.id not in self._forwarded:
+            with suppress(RPCError):  # it is still there at the next look
+                await TemporalExecution(self._client, *request[:2]).notify(request)
+                self._forwarded.append(request.id)

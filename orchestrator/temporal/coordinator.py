@@ -46,7 +46,7 @@ _ROLE_RETRIES = RetryPolicy(
 class Coordinator:
     def __init__(self) -> None:
         self._root: BranchState | None = None
-        self._is_cancelled = False
+        self._is_cancelled = self._is_stopping = False
         self._decisions: Counter[str] = Counter()
         self._added: dict[str, Pico] = {}
         self._unclaimed = self._short_of_money = 0
@@ -56,6 +56,12 @@ class Coordinator:
         self._is_cancelled = True
         if self._root:
             self._root.interrupt(CANCELLED)
+
+    @workflow.signal
+    def stop(self) -> None:
+        self._is_stopping = True
+        if self._root:
+            self._root.run_state.ask_to_stop()
 
     @workflow.signal
     def decided(self, branch: str) -> None:
@@ -93,7 +99,7 @@ class Coordinator:
             return list(start.refusal or ())
         root = self._root = self._tree_of_shares(start)
         policy = FUNDING_POLICIES.get(order.queue) or FundingPolicy()
-        driver = WorkflowDriver(root, Funder(policy, order.as_envelope(), start.estimates, root), self)
+        driver = WorkflowDriver(root, Funder(policy, order.terms.as_envelope(), start.estimates, root), self)
         try:
             await driver.run(start.rounds, start.synthesis_s)
         except* (
@@ -111,10 +117,12 @@ class Coordinator:
         root = BranchState.root(
             RunState(settings, Account(cap, None, start.spent), recovery=Recovery(start.earlier, order.extra))
         )
-        if order.deadline_s is not None:
-            root.end_by(workflow.info().workflow_start_time.timestamp() + order.deadline_s)
+        if order.terms.deadline_s is not None:
+            root.end_by(workflow.info().workflow_start_time.timestamp() + order.terms.deadline_s, start.grace_s)
         if self._is_cancelled:
             root.interrupt(CANCELLED)
+        if self._is_stopping:
+            root.run_state.ask_to_stop()
         return root
 
     async def plan(self, branch: BranchState, task_list: TaskList, affordable: int) -> RoleOutcome:
@@ -129,7 +137,7 @@ class Coordinator:
     async def _perform(self, branch: BranchState, task_list: TaskList, number: int) -> RoleOutcome:
         opened = branch.earlier.opened if branch.earlier else workflow.time() + number * (branch.role == WORKER) / 1e6
         assignment = Assignment(self._order, cast(Any, branch.role), branch.path, branch.key, opened, task_list, number)
-        assignment.deadline = branch.deadline
+        assignment.deadline, assignment.grace_s = branch.deadline, branch.grace_s
         assignment.rebalances = bool(branch.top_up_source and branch.top_up_source.rebalances)
         told, report = len(branch.adaptations), None
         while report is None or report.ask:
@@ -141,7 +149,7 @@ class Coordinator:
                 break
             assignment.share, assignment.cap = branch.account.cap, branch.run_state.account.cap
             assignment.adapted, told = [each[1:] for each in branch.adaptations[told:]], len(branch.adaptations)
-            decisions = self._decisions[branch.path]
+            assignment.is_stopping, decisions = self._is_stopping, self._decisions[branch.path]
             report = await self._launch(branch, assignment)
             if report.ask:
                 assignment.extra = await self._answer(branch, report.ask, assignment, decisions)
@@ -159,7 +167,7 @@ class Coordinator:
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             summary=branch.path,
         )
-        await _until(branch, handle.done, grace_s=_REPORTING_S)
+        await _until(branch, handle.done, grace_s=branch.grace_s + _REPORTING_S)
         if not handle.done():
             branch.interrupt(branch.interruption())
             handle.cancel()
@@ -183,10 +191,12 @@ class Coordinator:
             branch.raise_cap(ask.amount)
             return ask.amount
         if ask.kind == "approval":
-            await _until(branch, lambda: self._decisions[branch.path] != decisions)
+            await _until(branch, lambda: self._decisions[branch.path] != decisions or branch.asked_to_stop is not None)
         elif ask.kind == "money":
             self._short_of_money += 1
-            await _until(branch, lambda: min(self._unclaimed, root.available or 0) > 0)
+            await _until(
+                branch, lambda: min(self._unclaimed, root.available or 0) > 0 or branch.asked_to_stop is not None
+            )
             amount = 0 if branch.stop_reason else min(self._unclaimed, root.available or 0) // self._short_of_money
             self._short_of_money -= 1
             self._unclaimed -= amount

@@ -1,39 +1,35 @@
 """Inside an activity: turning what an agent needs from the rest of its run into a request to the coordinator."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from earmark.agents.approval import Approval, Approve, Deny, Wait
+from earmark.agents.approval import Approval
 from earmark.agents.callbacks import off_loop
 from earmark.agents.errors import RunNotPermitted
-from earmark.agents.text import as_text, decode
+from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico, to_pico
 from earmark.orchestrator.policy import Decision, Shortfall, TopUp
 from earmark.orchestrator.runtime.resume.journal import Journal
+from earmark.orchestrator.runtime.resume.recovery import WAITING
 from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.runtime.state.settings import RunSettings
-from earmark.orchestrator.temporal import rules
-from earmark.orchestrator.temporal.payloads import NEEDS, Ask, Assignment
+from earmark.orchestrator.temporal.payloads import Ask, Assignment
 
 
 class CoordinatorRequests:
-    """The worker's source of top-ups. It also stands before the run's policy and its approver."""
+    """The worker's source of top-ups. It also stands before the run's policy."""
 
     def __init__(self, settings: RunSettings, journal: Journal, assignment: Assignment) -> None:
         self.rebalances = assignment.rebalances
         self._journal, self._assignment = journal, assignment
-        self._policy, self._approver = settings.policy, settings.approver
-        self.settings = replace(settings, approver=self._approve, policy=self._decide if settings.policy else None)
+        self._policy = settings.policy
+        self.settings = replace(settings, policy=self._decide if settings.policy else None)
         self._ask: Ask | None = None
 
     def close(self, waiting: Sequence[Approval | Shortfall]) -> Ask | None:
-        """What the branch has stopped for. What a person has to answer is left in the store for them."""
-        needs = [] if self._ask else waiting
-        if needs or self._journal.peek(self._assignment.path, NEEDS):
-            saved = [decode(as_text(asdict(need))) for need in needs]
-            self._journal.write(entries=[self._journal.entry(self._assignment.path, NEEDS, saved)])
-        if needs:
-            return Ask("approval" if any(isinstance(need, Approval) for need in needs) else "money")
+        """What the branch has stopped for."""
+        if waiting and not self._ask:
+            return Ask("approval" if any(isinstance(need, Approval) for need in waiting) else "money")
         return self._ask
 
     async def rebalance(self, worker: BranchState, amount: Pico, *, is_urgent: bool) -> bool:
@@ -56,14 +52,6 @@ class CoordinatorRequests:
         if not (amount := to_pico(decision.usd, "top-up")) or await self._journal.grow(amount):
             return None
         self._ask = Ask("top_up", amount + (self._ask.amount if self._ask and self._ask.kind == "top_up" else 0))
-        return Wait()
-
-    async def _approve(self, approval: Approval) -> Approve | Deny | Wait:
-        """A decision sent to the run comes first, then the worker's own approver. With neither, the run waits."""
-        run, tenant = self._journal.claim[:2]
-        sent = await self._journal.store._backend.apply(
-            lambda db, _: rules.decision(db, run, tenant, approval), tenant, run
+        raise RunNotPermitted(
+            Refusal(WAITING, f"{shortfall.agent} is waiting for the coordinator to pass on a top-up.")
         )
-        if sent:
-            return Approve(sent["arguments"]) if "arguments" in sent else Deny(sent["reason"])
-        return await off_loop(self._approver, approval) if self._approver else Wait()

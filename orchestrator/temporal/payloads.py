@@ -6,10 +6,10 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter
 
-from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.funding import Estimates
 from earmark.orchestrator.runtime.resume.recovery import EarlierBranch
+from earmark.orchestrator.runtime.resume.spec import Terms
 from earmark.orchestrator.runtime.workflow.tasks import RoleOutcome, TaskList
 from earmark.orchestrator.store.runs import RunRequest
 
@@ -17,8 +17,6 @@ T = TypeVar("T")
 
 HOLD_S = 3_600
 """How long a run's envelope stays held against its tenant after Temporal last showed a sign of it."""
-GOAL, NEEDS = "goal", "needs"
-"""Keys in the store: what the run was asked, and what a branch is waiting for."""
 
 
 @dataclass(slots=True)
@@ -27,16 +25,10 @@ class Order:
 
     application: RunRequest
     queue: str
-    envelope: dict[str, Any]
-    limits: dict[str, Any]
-    deadline_s: float | None
+    terms: Terms
     heartbeat_s: float
     cap: Pico | None
     extra: Pico
-    patient: bool = False
-
-    def as_envelope(self) -> Envelope:
-        return Envelope.uncapped(workers=self.envelope["workers"]) if self.cap is None else Envelope(**self.envelope)
 
     @property
     def holder(self) -> str:
@@ -45,6 +37,10 @@ class Order:
 
 def holder_of(application: RunRequest) -> str:
     return f"temporal {application.claim.token}"
+
+
+def runner_of(queue: str) -> str:
+    return f"temporal {queue}"
 
 
 def control_queue(queue: str) -> str:
@@ -63,6 +59,7 @@ class Start:
     earlier: list[EarlierBranch] = field(default_factory=list)
     rounds: int = 1
     synthesis_s: float | None = None
+    grace_s: float = 0
 
 
 @dataclass(slots=True)
@@ -79,6 +76,8 @@ class Assignment:
     """The whole share, spent or not. A retry is given the same figure, and so only what is left of it."""
     cap: Pico | None = None
     deadline: float | None = None
+    grace_s: float = 0
+    is_stopping: bool = False
     rebalances: bool = False
     extra: Pico = 0
     declined: list[str] = field(default_factory=list)

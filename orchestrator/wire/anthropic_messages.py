@@ -306,6 +306,9 @@ class _Stream(StreamAssembler):
                 raise ErrorInReply(event["error"])
         return ""
 
+    def opening(self) -> Json | None:
+        return self._message or None
+
     def _extend(self, block: Json, pieces: dict[str, list[str]], delta: Json) -> str:
         if "citation" in delta:
             block["citations"] = [*(block.get("citations") or ()), delta["citation"]]

@@ -81,6 +81,10 @@ class StreamAssembler(ABC):
     @abstractmethod
     def body(self) -> Json: ...
 
+    def opening(self) -> Json | None:
+        """The start of the body, if the API reports the input's usage there."""
+        return None
+
     def end(self, *, said_done: bool = True) -> None:  # noqa: B027
         """The stream sent `[DONE]`, or was closed without it."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from earmark.agents.errors import SetupError
-from earmark.orchestrator.wire.api import Api
+from earmark.orchestrator.wire.api import Api, StreamAssembler
 from earmark.orchestrator.wire.billing_facts import LONG_WRITES, WRITES, BillingFacts
 from earmark.orchestrator.wire.dialect import Dialect
 from earmark.orchestrator.wire.encoding import Json, decode, encode, most_tokens, strings
@@ -103,6 +103,7 @@ class Request:
         "prefix",
         "request_id",
         "silence_timeout_s",
+        "stream",
     )
 
     def __init__(self, prefix: RequestPrefix) -> None:
@@ -116,6 +117,8 @@ class Request:
         """The provider's id of the latest attempt, once its reply has begun."""
         self.silence_timeout_s = math.inf
         """How long the attempt under way may wait for the next bytes of a stream."""
+        self.stream: StreamAssembler | None = None
+        """What has come of the reply to the attempt under way, if it is streamed."""
         self.cache_key = b""
         """Hexadecimal. Requests with the same one are routed to the same cache."""
         self._cache_points: dict[int, bytes] = {}

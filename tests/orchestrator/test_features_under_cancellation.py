@@ -143,7 +143,7 @@ async def test_the_bill_stays_within_the_cap_and_every_hold_is_settled(serve, bo
             return await stream.result()
 
     books.reserving = reserving
-    sim, runtime = await serve(script, observer=books, limits={"max_attempts": 2}, **feature.runtime)
+    sim, runtime = await serve(script, observer=books, limits={"max_attempts": 2, "grace_s": 0.05}, **feature.runtime)
 
     task = asyncio.create_task(run())
     await until(lambda: hung or task.done())

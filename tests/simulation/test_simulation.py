@@ -71,7 +71,7 @@ def send_without_waiting(_):
 
 
 def ignore_the_run(_):
-    return lambda self, position, place, call: f"{self.path} {position} {place}"
+    return lambda self, position, place, *_: f"{self.path} {position} {place}"
 
 
 def forget_purchases(recall):

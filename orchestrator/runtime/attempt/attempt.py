@@ -46,7 +46,8 @@ async def attempt(call: PendingCall) -> Reply:
         return hold.reply
     except BaseException as error:
         if hold:
-            hold.fail(error, is_unsent=call.request.is_unsent)
+            most = None if hold.row.declared else call.route.cost_if_broken_off(call.request, hold.row.output_limit)
+            hold.fail(error, is_unsent=call.request.is_unsent, most=most)
         raise
     finally:
         if call_lock:
@@ -56,6 +57,7 @@ async def attempt(call: PendingCall) -> Reply:
         if hold:
             call.spent += hold.row.charge
             hold.row.request_id, call.request.request_id = call.request.request_id, None
+            call.request.stream = None
             await hold.report()
 
 

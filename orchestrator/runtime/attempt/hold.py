@@ -95,14 +95,17 @@ class Hold:
                     state.check_open()
                     await checkpoint_if_cancelled()  # or an anyio cancellation would be met only once "sent"
                     if timeout_s is not None:
-                        timer.after(timeout_s)
+                        timer.limit_to(timeout_s)
                     self._sent = True
+                    state.call_sent()
                     return await work(*arguments)
                 except CallFailed as failure:
                     if throttle and self._backs_off and failure.reason == "rate_limited":
                         failure.was_crowded = throttle.back_off(failure.retry_after_s or state.chain.limits.backoff_s)
                     raise
                 finally:
+                    if self._sent:
+                        state.call_answered()
                     if throttle:
                         throttle.leave()
         except TimeoutError:
@@ -120,11 +123,11 @@ class Hold:
             )
             state.stop(Refusal("hold_breached", message))
 
-    def fail(self, error: BaseException, *, is_unsent: bool = False) -> None:
-        """Charge the hold, unless nothing can have been billed. A charge that is already settled stands."""
+    def fail(self, error: BaseException, *, is_unsent: bool = False, most: Pico | None = None) -> None:
+        """Charge the hold, or the `most` that can have been billed. A charge that is already settled stands."""
         row = self.row
         if self._sent and not is_unsent and getattr(error, "billed", True):
-            self.settle(row.hold, "assumed")
+            self.settle(row.hold if most is None else min(most, row.hold), "assumed")
         else:
             self.settle(0, "void")
         row.error = error.reason if isinstance(error, Stopped) else type(error).__name__

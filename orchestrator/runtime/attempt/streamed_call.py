@@ -9,6 +9,7 @@ import anyio
 
 from earmark.agents.errors import Stopped
 from earmark.agents.shield import to_completion
+from earmark.guards import Limits
 from earmark.orchestrator.providers.transport import StreamChunk
 from earmark.orchestrator.runtime.attempt.hold import ABANDONED
 from earmark.orchestrator.runtime.observer import ObserverError
@@ -19,11 +20,11 @@ T = TypeVar("T")
 class StreamedCall(Generic[T]):
     """Chunks are handed over one at a time, so nothing piles up behind a slow reader."""
 
-    def __init__(self, idle_s: float) -> None:
-        self._idle_s = idle_s
+    def __init__(self, limits: Limits) -> None:
+        self._idle_s, self._grace_s = limits.stream_idle_s, limits.grace_s
         self._first: StreamChunk | None = None
         self._outlet, self._inlet = anyio.create_memory_object_stream[StreamChunk]()
-        self._was_read = False
+        self._was_read = self._was_left = False
 
     async def start(self, call: Coroutine[Any, Any, T]) -> None:
         """Wait for the first chunk, so that a refusal or an early failure is raised here."""
@@ -47,6 +48,8 @@ class StreamedCall(Generic[T]):
             with anyio.move_on_after(self._idle_s):
                 return await self._outlet.send(chunk)
         except anyio.BrokenResourceError:
+            if self._was_left:
+                return None
             raise Stopped(ABANDONED, "The stream's reader has left.") from None
         message = f"The stream was left unread for {self._idle_s:g} seconds; read it, or raise stream_idle_s."
         raise Stopped(ABANDONED, message)
@@ -66,14 +69,15 @@ class StreamedCall(Generic[T]):
         return None
 
     async def leave(self) -> None:
-        """Let the call run on without its reader, and wait for it as long as it would wait for the reader.
+        """Let the call run on without its reader, and wait for it as long as its grace.
 
         A reader that is being cancelled doesn't wait. The call then ends by itself, or with its branch.
         """
+        self._was_left = True
         self._inlet.close()
         reader = asyncio.current_task()
-        if not (self.task.done() or (reader and reader.cancelling())):
-            await asyncio.wait([self.task], timeout=self._idle_s)
+        if self._grace_s and not (self.task.done() or (reader and reader.cancelling())):
+            await asyncio.wait([self.task], timeout=self._grace_s)
 
     async def close(self, *, abandoned: bool = True) -> None:
         task = self.task

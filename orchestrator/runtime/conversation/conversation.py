@@ -73,7 +73,7 @@ class Conversation:
 
     @property
     def is_over(self) -> bool:
-        return self._state.stop_reason is not None
+        return self._state.stop_reason is not None and not self._state.is_finishing
 
     @property
     def position(self) -> int:
@@ -131,6 +131,10 @@ class Conversation:
         self.has_more_room = False
         if change := self._cache_lifetime.adjust(transcript, self._timing.begin_step()):
             state.adapted("changed_caching", change)
+        if (asked := state.asked_to_stop) and not state.stop_reason:
+            if not transcript.has_findings:
+                raise state.refuse(state.stop(asked))
+            return await self._write_up(asked)
         if transcript.has_findings and self._timing.is_time_to_write_up and not state.stop_reason:
             return await self._write_up(state.interruption())
         if self._notes.would_pay:

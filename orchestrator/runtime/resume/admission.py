@@ -1,32 +1,19 @@
 """Getting a run into its store: held against its tenant, owned by this process, and told of its past."""
 
 import asyncio
-import secrets
 from contextlib import suppress
 from functools import partial
 
 from earmark.agents.errors import RunNotPermitted
-from earmark.orchestrator.budget.envelope import Envelope
-from earmark.orchestrator.budget.money import to_pico
 from earmark.orchestrator.runtime.resume.journal import Journal, unavailable
-from earmark.orchestrator.store import journal, runs, tenants
+from earmark.orchestrator.store import journal, runs
 from earmark.orchestrator.store.backend import Backend
 from earmark.orchestrator.store.batch import Write
 from earmark.orchestrator.store.database import StoreUnavailable
-from earmark.orchestrator.store.runs import Admission, Claim, RunRequest
+from earmark.orchestrator.store.runs import Admission, RunRequest
 from earmark.orchestrator.store.store import Store
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.005, 0.2
-
-
-def run_request(
-    run_id: str, tenant: str | None, feature: str | None, envelope: Envelope, fingerprint: str
-) -> RunRequest:
-    if envelope.total is not None:
-        tenants.stored(envelope.total, "budget")
-    claim = Claim(run_id, tenant or "", secrets.token_hex(12))
-    set_aside = to_pico(envelope.planner or 0) + to_pico(envelope.reserve or 0)
-    return RunRequest(claim, feature or "", envelope.cap, fingerprint, envelope.up_to, set_aside)
 
 
 async def admit(

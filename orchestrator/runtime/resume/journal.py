@@ -5,12 +5,14 @@ import re
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
-from earmark.agents.text import decode, encode
+from earmark.agents.text import clip, decode, encode
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
+from earmark.orchestrator.events import Event, as_json
 from earmark.orchestrator.ledger import Row
 from earmark.orchestrator.runtime.resume.recovery import earlier_branches
 from earmark.orchestrator.store import runs
@@ -19,6 +21,7 @@ from earmark.orchestrator.store.database import Database, StoreUnavailable
 from earmark.orchestrator.store.journal import BranchRecord, Entry, StoredRun
 from earmark.orchestrator.store.store import Store
 
+_EVENT_TEXT_CHARS = 4_000
 _THREAD = re.compile(r"(\w+)\.(\d+)/")
 
 
@@ -49,6 +52,14 @@ class Journal:
         data = self._entries.get((path, key))
         return None if data is None else decode(data)
 
+    def has(self, path: str, key: str) -> bool:
+        return (path, key) in self._entries
+
+    def peek_all(self, path: str, prefix: str) -> list[Any]:
+        """The values whose keys start with `prefix`, in the order of their keys."""
+        keys = sorted(key for where, key in self._entries if where == path and key.startswith(prefix))
+        return [self.peek(path, key) for key in keys]
+
     def thread(self, path: str, digest: str) -> str:
         """A name for one direct call. Calls that ask the same take the recorded replies first, in their order."""
         if answered := self._answered.get((path, digest)):
@@ -68,6 +79,16 @@ class Journal:
     def write(self, *, branch: BranchRecord | None = None, entries: Sequence[Entry] = ()) -> None:
         self._recorded += bool(entries)
         self._put(Write(*self._where, self.claim.token, branch=branch, entries=entries))
+
+    def log(self, event: Event) -> None:
+        """Keep an event for the readers of a job. Its long texts are clipped."""
+        texts: dict[str, Any] = {
+            each.name: clip(getattr(event, each.name), _EVENT_TEXT_CHARS)
+            for each in fields(event)
+            if each.metadata.get("content")
+        }
+        if not self._is_inherited:
+            self.store._backend.put(Write(*self._where, event=as_json(replace(event, **texts)).encode()))
 
     async def hold(self, row: Row) -> Refusal | None:
         """Make a hold durable. Whatever comes of this, the row must be settled afterwards."""
@@ -131,6 +152,11 @@ class Journal:
                 f"{trouble} This run is not fully recorded yet. It will be if the store comes back while this process "
                 "lives; otherwise its unrecorded calls are charged their holds, and resuming makes them again."
             )
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the store has rejected none of its writes."""
+        return self._rejection is None
 
     def _put(self, write: Write) -> None:
         if not self._is_inherited:

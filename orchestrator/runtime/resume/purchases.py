@@ -1,17 +1,16 @@
 """What `Branch.pay` has bought, kept so that a resumed run is handed the same value without buying it again."""
 
-import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from operator import attrgetter
 from typing import Any, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter
 
 from earmark.agents.errors import Stopped
 from earmark.orchestrator.budget.money import Pico
+from earmark.orchestrator.runtime.resume.class_names import loaded_class, name_of
 from earmark.orchestrator.runtime.resume.fingerprint import digest
 from earmark.orchestrator.runtime.resume.journal import Journal
 
@@ -59,7 +58,7 @@ class Purchases:
 
 def _saved(value: object, work: Work[Any]) -> dict[str, Any]:
     """Only a form that reads back equal is kept. Without one, the record says no more than that it was bought."""
-    for class_name in (None, [type(value).__module__, type(value).__qualname__]):
+    for class_name in (None, name_of(type(value))):
         with suppress(Exception):  # the value and its type are the application's, and may raise anything
             adapter = _adapter(work, class_name)
             restored = adapter.validate_json(text := adapter.dump_json(value, warnings="error").decode())
@@ -82,7 +81,7 @@ def _restored(saved: dict[str, Any], name: str, work: Work[T]) -> T:
 def _adapter(work: Work[Any], class_name: list[str] | None) -> TypeAdapter[Any]:
     """For a class of a module that is already loaded, or else for the function's return type."""
     if class_name:
-        return TypeAdapter(attrgetter(class_name[1])(sys.modules[class_name[0]]))
+        return TypeAdapter(loaded_class(class_name))
     hints = {}
     with suppress(NameError, TypeError):
         hints = get_type_hints(work.func if isinstance(work, partial) else work)

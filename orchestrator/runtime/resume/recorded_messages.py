@@ -6,18 +6,21 @@ from typing import Any
 from earmark.agents.messages import Message
 from earmark.agents.saving import from_saved, to_saved
 from earmark.orchestrator.runtime.resume.journal import Journal
+from earmark.orchestrator.runtime.resume.tool_state import ToolState
 from earmark.orchestrator.store.journal import Entry
 
-_OPENING = "opening"
+OPENING = "opening"
 
 
 class RecordedMessages(list[Message]):
     """What is recorded belongs to the transcript's present length, which a replay passes through in the same order."""
 
-    def __init__(self, journal: Journal, path: str, messages: Iterable[Message], thread: str = "") -> None:
+    def __init__(
+        self, journal: Journal, path: str, messages: Iterable[Message], thread: str = "", state: ToolState | None = None
+    ) -> None:
         """An agent's messages have no thread. They start as they did before, which its replies answered."""
-        self._journal, self._path, self._thread = journal, path, thread
-        opening = None if thread else journal.recall(path, _OPENING)
+        self._journal, self._path, self._thread, self._state = journal, path, thread, state
+        opening = None if thread else journal.recall(path, OPENING)
         super().__init__(messages if opening is None else map(from_saved, opening))
         self._unsaved = 0 if thread or opening else len(self)
         """How many messages it opened with, until they are recorded."""
@@ -25,12 +28,13 @@ class RecordedMessages(list[Message]):
     def recall(self, what: str) -> Any:
         return self._journal.recall(self._path, f"{self._thread}{len(self)}:{what}")
 
-    def record(self, what: str, value: object) -> None:
-        self._journal.write(entries=self.entries(what, value))
+    def record(self, what: str, value: object, *, with_state: bool = False) -> None:
+        state = self._state.changes(self._journal) if with_state and self._state else ()
+        self._journal.write(entries=[*self.entries(what, value), *state])
 
     def entries(self, what: str, value: object) -> Sequence[Entry]:
         entries = [self._journal.entry(self._path, f"{self._thread}{len(self)}:{what}", value)]
         if self._unsaved:
-            entries.append(self._journal.entry(self._path, _OPENING, list(map(to_saved, self[: self._unsaved]))))
+            entries.append(self._journal.entry(self._path, OPENING, list(map(to_saved, self[: self._unsaved]))))
             self._unsaved = 0
         return entries

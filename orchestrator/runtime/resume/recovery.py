@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 import orjson
 
-from earmark.agents.errors import RunNotPermitted
 from earmark.agents.result import COMPLETED, Adaptation
 from earmark.agents.roles import PLANNER, SYNTHESIZER, WORKER, WORKFLOW
-from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.ledger.rows import ROOT, parent_of
 from earmark.orchestrator.store.journal import END, StoredRun
@@ -17,6 +15,7 @@ from earmark.orchestrator.store.journal import END, StoredRun
 WAITING = "waiting"
 _PASSING = (
     *("provider_", "rate_limited", "retry_storm", "cancelled", "deadline_exceeded", "closed", "branch_closed", WAITING),
+    "interrupted",
     *("store_unavailable", "lease_lost", "agent_error", "guard_failed", "observer_failed", "call_refused_by_host"),
     "workflow_budget_exceeded",  # a run may be resumed with a larger budget
 )
@@ -120,15 +119,10 @@ class Recovery:
         return bool(self._unopened.get((parent, key.partition("|")[0])))
 
     def reopen(self, parent: str, key: str) -> EarlierBranch | None:
-        """The branch that was opened for the same thing before. What follows a | in `key` must not have changed."""
+        """The branch that was opened for the same thing before. What follows a | in `key` may have changed."""
         if not self.knows(parent, key):
             return None
         earlier = self._unopened[parent, key.partition("|")[0]].popleft()
-        if earlier.key != key and earlier.has_replies:
-            changed = f"{earlier.path} began with another model, instructions or tools"
-            raise RunNotPermitted(
-                Refusal("workflow_changed", f"{changed}; resume it as it was, or use another run id.")
-            )
         self._owed[parent] -= earlier.unspent if earlier.reason is None else 0
         return earlier
 

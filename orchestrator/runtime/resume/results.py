@@ -89,8 +89,9 @@ class StoredResult(NamedTuple):
     unfunded: list[Unfunded]
 
 
-def stored_result(journal: Journal) -> StoredResult:
-    saved = journal.peek(ROOT, _RESULT)
+def stored_result(journal: Journal) -> StoredResult | None:
+    if (saved := journal.peek(ROOT, _RESULT)) is None:
+        return None
     messages, unfunded = list(map(from_saved, saved["messages"])), [Unfunded(*task) for task in saved["unfunded"]]
     return StoredResult(saved["status"], saved["text"], messages, saved["notes"], unfunded)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import asdict
 from decimal import Decimal
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -10,7 +11,7 @@ from earmark.agents.errors import RunNotPermitted, SetupError, Stopped
 from earmark.agents.events import Event
 from earmark.agents.result import Adaptation
 from earmark.agents.shield import to_completion
-from earmark.agents.text import encode
+from earmark.agents.text import as_text, decode, encode
 from earmark.guards import AnyGuard, Chain, History, Limits, Refusal
 from earmark.guards.limits import ceilings_of, narrow
 from earmark.guards.spending import OUT_OF_MONEY, out_of_money
@@ -22,9 +23,10 @@ from earmark.orchestrator.policy import Shortfall
 from earmark.orchestrator.runtime.resume.fingerprint import digest
 from earmark.orchestrator.runtime.resume.recovery import WAITING, EarlierBranch
 from earmark.orchestrator.runtime.state.call_lock import CallLock
-from earmark.orchestrator.runtime.state.lifetime import Interruptible, Lifetime
+from earmark.orchestrator.runtime.state.lifetime import STOPPED, Interruptible, Lifetime, grace_after, now
 from earmark.orchestrator.runtime.state.run import RunState
 from earmark.orchestrator.store.journal import BranchRecord, Entry
+from earmark.orchestrator.store.waiting import NEEDS
 
 
 class TopUpSource(Protocol):
@@ -61,10 +63,10 @@ class BranchState(Lifetime):
         path: str = ROOT,
         role: str = "",
     ) -> None:
-        super().__init__(path, parent.deadline if parent else None)
+        super().__init__(path, parent)
         self.run_state, self.settings, self.account = run, run.settings, account
-        self.parent, self.role = parent, role
-        """`role` is empty unless an agent works here."""
+        self.role = role
+        """It is empty unless an agent works here."""
         self.identity = Identity(run.settings.id, run.settings.tenant, run.settings.feature, path)
         self.inherited, self.chain = chain, chain if role else chain.without_default_steps
         """`chain` also has the limits and the guards of the agent at work here."""
@@ -81,14 +83,14 @@ class BranchState(Lifetime):
         self.key = ""
         """What it was opened for, by which a resumed run finds it again."""
         self._depth: int = parent._depth + 1 if parent else 0
-        self._children: dict[BranchState, None] = {}
         self._opened = 0.0
         self._open_streams: set[Callable[[], Awaitable[None]]] = set()
 
     @classmethod
     def root(cls, run: RunState) -> Self:
         root = cls(run, run.account, run.settings.chain(run.settings.limits, run.settings.guards))
-        root.end_by(run.settings.deadline)
+        if (deadline := run.settings.deadline) is not None:
+            root.end_by(deadline, grace_after(deadline - now(), run.settings.limits))
         return root
 
     @property
@@ -104,8 +106,12 @@ class BranchState(Lifetime):
         return self.settings.deps
 
     @property
+    def tool_state(self) -> Any:
+        return self.run_state.tool_state.value
+
+    @property
     def approver(self) -> Approver | None:
-        return self.settings.approver
+        return self.run_state.approver
 
     @property
     def available(self) -> Decimal | None:
@@ -164,6 +170,18 @@ class BranchState(Lifetime):
         if self.stop_reason or (self.deadline is not None and self.is_late):
             raise self.refuse(self.interruption())
 
+    @property
+    def halted(self) -> Refusal | None:
+        """Why no tool may start, though the agent may still have a reply in hand."""
+        if self.is_finishing or (self.deadline is not None and self.is_late):
+            return self.interruption()
+        return self.asked_to_stop
+
+    @property
+    def asked_to_stop(self) -> Refusal | None:
+        """Set once the run is to answer from what it has, for all but the agent that writes that answer."""
+        return STOPPED if self.run_state.is_stopping and not self.account.is_reserve else None
+
     def interruptible(self) -> Interruptible:
         """A block that ends when this branch is interrupted, or its deadline passes."""
         self.check_open()
@@ -175,7 +193,10 @@ class BranchState(Lifetime):
             raise SetupError("Only a run with a store can wait; give the Runtime a store.")
         if need:
             self.run_state.wait_for(need)
-        return self.stop(Refusal(WAITING, f"{self.path} is waiting; run the same id again to go on."))
+            self._save_needs()
+            call = {"approval_id": need.id, "tool": need.tool} if isinstance(need, Approval) else {}
+            self.emit(events.Waiting, **call)
+        return self.stop(Refusal(WAITING, f"{self.path} is waiting; resume the run to go on."))
 
     # Money
 
@@ -204,16 +225,25 @@ class BranchState(Lifetime):
     def save(self, reason: str | None = None, entries: Sequence[Entry] = ()) -> None:
         """Write this branch as it stands to the store, unless an earlier owner has had the last word on it."""
         if (journal := self.run_state.journal) and not (self.earlier and self.earlier.is_final):
-            now, changes = journal.store._backend.now(), encode([each[1:] for each in self.adaptations]).decode()
-            self._opened = self._opened or now
-            state = (self.key, self.role, self.account.cap, reason, changes, self._opened, now if reason else None)
+            if reason and self.earlier and journal.has(self.path, NEEDS):
+                self._save_needs()
+            at, changes = journal.store._backend.now(), encode([each[1:] for each in self.adaptations]).decode()
+            self._opened = self._opened or at
+            state = (self.key, self.role, self.account.cap, reason, changes, self._opened, at if reason else None)
             journal.write(branch=BranchRecord(self.run_id, self.tenant or "", self.path, *state), entries=entries)
+
+    def _save_needs(self) -> None:
+        """What it waits for, where any process can answer it."""
+        if journal := self.run_state.journal:
+            needs = [decode(as_text(asdict(need))) for need in self.run_state.waiting if need.agent == self.path]
+            journal.write(entries=[journal.entry(self.path, NEEDS, needs)])
 
     async def commit(self) -> Refusal | None:
         """Wait until the store has all that the run has recorded. If it can't be sure of that, it says why."""
         if not ((journal := self.run_state.journal) and journal.has_uncommitted):
             return None
-        if self.stop_reason and self.stop_reason.code != WAITING:  # one call may wait for approval while another has it
+        # One call may wait for approval while another has it.
+        if self.stop_reason and self.stop_reason.code != WAITING and not self.is_finishing:
             return self.stop_reason
         try:
             with Interruptible(self):
@@ -230,6 +260,8 @@ class BranchState(Lifetime):
         """A child, whose share is held here until it closes. A resumed run finds it again by `name` and `key`."""
         recovery, key = self.run_state.recovery, f"{name} {key}"
         earlier = recovery.reopen(self.path, key) if recovery else None
+        if earlier and earlier.key != key and earlier.has_replies and not earlier.is_final:
+            self.run_state.note_change(name)
         if recovery and earlier and share is not None:
             share = recovery.share(earlier, share, self.account.available)
         if refusal := self.stop_reason or self._child_refusal(name, None if earlier else share):
@@ -257,7 +289,6 @@ class BranchState(Lifetime):
         carried = (earlier.spent, earlier.assumed) if earlier else (0, 0)
         account = Account(share, self.account, *carried, is_reserve=is_reserve)
         child = BranchState(self.run_state, account, self._chain_for_child(limits, guards), self, path, role)
-        self._children[child] = None
         child.key, child.earlier, child._opened = key, earlier, earlier.opened if earlier else opened
         child.top_up_source, child.adaptations = (
             top_up_source,
@@ -298,11 +329,6 @@ class BranchState(Lifetime):
 
     # The end
 
-    def interrupt(self, why: Refusal) -> None:
-        super().interrupt(why)
-        for child in self._children:
-            child.interrupt(why)
-
     async def close(self, reason: str = "closed") -> None:
         """End the calls in flight, wait until they are settled, and return the rest of the share."""
         try:
@@ -336,7 +362,7 @@ class BranchState(Lifetime):
             return
         self.account.close()
         if self.parent:
-            del self.parent._children[self]
+            self._leave_parent()
             if reason in OUT_OF_MONEY:
                 self.run_state.note_ran_out([self.role])
             if reason == "closed":  # an agent's end is saved with its result

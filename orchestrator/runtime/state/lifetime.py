@@ -1,15 +1,18 @@
 """How long a branch may go on, and how the work under way on it is ended."""
 
 import asyncio
+from math import inf
 from typing import Self
 
 import anyio
 
 from earmark.agents.errors import Stopped
 from earmark.agents.timeouts import Timeout
-from earmark.guards import Refusal
+from earmark.guards import Limits, Refusal
 
 CANCELLED = Refusal("cancelled", "The run was cancelled.")
+STOPPED = Refusal("stopped", "The run was asked to stop, and to answer from what it had found.")
+_LEAST_GRACE_S = 5
 
 
 def now() -> float:
@@ -22,21 +25,45 @@ def has_passed(deadline: float | None) -> bool:
     return deadline is not None and now() + 0.001 >= deadline
 
 
+def grace_after(deadline_s: float, limits: Limits) -> float:
+    """How long past a run's deadline its calls in flight may go on."""
+    return min(limits.grace_s, max(_LEAST_GRACE_S, deadline_s / 10))
+
+
 class Lifetime:
-    def __init__(self, path: str, deadline: float | None) -> None:
-        self.path, self.deadline = path, deadline
+    """At its deadline no more work starts. If calls are in flight then, it is ended only after its grace."""
+
+    def __init__(self, path: str, parent: Self | None) -> None:
+        self.path, self.parent = path, parent
+        self.deadline: float | None = parent.deadline if parent else None
+        self.grace_s: float = parent.grace_s if parent else 0
         self.stop_reason: Refusal | None = None
         """Why it takes no more calls."""
+        self.is_finishing = False
+        """It was stopped from outside, so an answer that is already on its way is still a whole one."""
         self.tools_deadline: float | None = None
         """When its agent's tools and helpers must end, to leave time for a write-up."""
+        self._children: dict[Self, None] = {}
         self._under_way: list[Interruptible] = []
-        self._open_holds = 0
+        self._open_holds = self._in_flight = 0
+        self._is_interrupted = False
         self._holds_closed: anyio.Event | None = None
+        if parent:
+            parent._children[self] = None
 
-    def end_by(self, deadline: float | None) -> None:
+    def _leave_parent(self: Self) -> None:
+        if self.parent:
+            del self.parent._children[self]
+
+    def end_by(self, deadline: float | None, grace_s: float | None = None) -> None:
         """A deadline can only come closer."""
         if deadline is not None and (self.deadline is None or deadline < self.deadline):
-            self.deadline = deadline
+            self.deadline, self.grace_s = deadline, self.grace_s if grace_s is None else grace_s
+
+    def allow_until(self, deadline: float) -> None:
+        """Move the deadline into the grace, as far as that goes."""
+        if self.deadline is not None and (delay_s := min(deadline - self.deadline, self.grace_s)) > 0:
+            self.deadline, self.grace_s = self.deadline + delay_s, self.grace_s - delay_s
 
     def keep_for_write_up(self, seconds: float) -> None:
         if self.deadline is not None:
@@ -48,20 +75,59 @@ class Lifetime:
 
     def stop(self, why: Refusal) -> Refusal:
         """Refuse new calls, and let the work under way finish. The first reason stands, and is returned."""
-        self.stop_reason = self.stop_reason or why
+        self.stop_reason, self.is_finishing = self.stop_reason or why, False
         return self.stop_reason
 
+    def finish(self, why: Refusal, grace_s: float, *, spares_tools: bool = False) -> None:
+        """Refuse new calls here and below. Those in flight get `grace_s`, and any other work is ended now."""
+        if not self.stop_reason:
+            self.stop_reason, self.is_finishing = why, True
+        end = min(now() + grace_s, inf if self.deadline is None else self.deadline + self.grace_s)
+        self.end_by(end if spares_tools else now())
+        self.grace_s = end - (self.deadline or 0)
+        self._reschedule()
+        for child in self._children:
+            child.finish(why, grace_s, spares_tools=spares_tools)
+
     def interrupt(self, why: Refusal) -> None:
-        """Refuse new calls, and end the work under way."""
-        self.stop(why)
+        """Refuse new calls here and below, and end the work under way."""
+        self.stop_reason, self._is_interrupted = self.stop_reason or why, True
         for block in self._under_way:
             block.at(0)
+        for child in self._children:
+            child.interrupt(why)
 
     def interruption(self) -> Refusal:
         """Why it can't go on, once it has been stopped or is late."""
         return self.stop_reason or Refusal(
             "deadline_exceeded", f"{self.path} ran out of time; raise the run's deadline."
         )
+
+    def call_sent(self) -> None:
+        self._count_in_flight(1)
+
+    def call_answered(self) -> None:
+        self._count_in_flight(-1)
+
+    def _count_in_flight(self, change: int) -> None:
+        """Past the deadline, the work that waited for a call keeps its grace, to take in the reply."""
+        lifetime: Lifetime | None = self
+        while lifetime:
+            lifetime._in_flight += change
+            if lifetime.deadline is not None and lifetime._in_flight == (change > 0) and not lifetime.is_late:
+                lifetime._reschedule()
+            lifetime = lifetime.parent
+
+    @property
+    def _cutoff(self) -> float:
+        """When the work under way is ended."""
+        if self._is_interrupted:
+            return 0
+        return inf if self.deadline is None else self.deadline + (self.grace_s if self._in_flight else 0)
+
+    def _reschedule(self) -> None:
+        for block in self._under_way:
+            block.move_to(min(block.own_limit, self._cutoff))
 
     @property
     def has_open_holds(self) -> bool:
@@ -89,17 +155,21 @@ class Interrupted(Stopped):
 class Interruptible(Timeout):
     """A block that ends when its branch does. It may be given an earlier limit, and then raises TimeoutError."""
 
-    __slots__ = ("_lifetime",)
+    __slots__ = ("_lifetime", "own_limit")
 
     def __init__(self, lifetime: Lifetime) -> None:
-        self._lifetime = lifetime
+        self._lifetime, self.own_limit = lifetime, inf
+
+    def limit_to(self, seconds: float) -> None:
+        self.own_limit = self._alarm.loop.time() + seconds
+        self.at(self.own_limit)
 
     def __enter__(self) -> Self:
         lifetime = self._lifetime
         Timeout.__enter__(self)
         lifetime._under_way.append(self)
         if lifetime.deadline is not None:
-            self.at(lifetime.deadline)
+            self.at(lifetime._cutoff)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

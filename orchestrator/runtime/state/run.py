@@ -1,28 +1,39 @@
 """What all the branches of one run share, and what changes as it goes."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, Protocol, Self
 
 import anyio
 
-from earmark.agents.approval import Approval
+from earmark.agents.approval import Approval, Approver
 from earmark.agents.messages import Message
 from earmark.agents.result import AgentResult, OutputT
 from earmark.guards import Refusal
+from earmark.orchestrator import events
 from earmark.orchestrator.budget.money import Pico, optional_usd, shown, to_usd
 from earmark.orchestrator.ledger import Account, Row
 from earmark.orchestrator.ledger.rows import ROOT, call_prefix
 from earmark.orchestrator.policy import Shortfall
 from earmark.orchestrator.runtime.result import Result, Status, Unfunded
+from earmark.orchestrator.runtime.resume.decisions import stored_first
 from earmark.orchestrator.runtime.resume.journal import Journal
 from earmark.orchestrator.runtime.resume.purchases import Purchases
 from earmark.orchestrator.runtime.resume.recovery import Recovery
 from earmark.orchestrator.runtime.resume.results import restore_agent
+from earmark.orchestrator.runtime.resume.tool_state import ToolState
 from earmark.orchestrator.runtime.state.margin import Margin
 from earmark.orchestrator.runtime.state.settings import RunSettings
 from earmark.orchestrator.store.journal import Entry
 from earmark.orchestrator.wire.client_requests import UsageCache
+
+_CHANGES = "changes"
+_STORED_EVENTS = (
+    *(events.Spawned, events.AgentStarted, events.Held, events.Settled, events.ToolStarted, events.ToolFinished),
+    *(events.ProgressReported, events.Adapted, events.Refused, events.ToppedUp, events.Waiting, events.Ended),
+)
+"""Parts of replies are not. The run's start and end are stored by whoever has the whole of it."""
 
 
 class DurableHolds(Protocol):
@@ -50,6 +61,7 @@ class RunState:
         """`whole_cap` is the cap of the run that `account` is a part of, if the rest is in other processes."""
         self.settings, self.account, self.journal, self.recovery = settings, account, journal, recovery
         self.holds = holds or journal
+        self.tool_state = ToolState(settings.state, journal)
         self.margins = {} if margins is None else margins
         self._whole_cap = account.cap if whole_cap is None else whole_cap
         self.call_prefix = call_prefix()
@@ -60,9 +72,15 @@ class RunState:
         self.ran_out: set[str] = set()
         """The roles that were short of money."""
         self.retries = 0
+        self.is_stopping = False
+        """It was asked to answer from what it has found."""
         self.status = "closed"
         self.is_finished = False
         """Running it again could add nothing."""
+        self.was_finished = False
+        """That was so before it was admitted, so its stored result is only being handed back."""
+        self.is_suspended = False
+        """Its process is shutting down."""
         self.notes: dict[str, None] = {}
         """Sentences for the result, each once."""
         self._first_calls: dict[object, anyio.Event] = {}
@@ -76,7 +94,10 @@ class RunState:
         assumed = sum(row.charge for row in journal.rows if row.basis == "assumed")
         account = Account(cap, None, sum(row.charge for row in journal.rows), assumed)
         recovery = Recovery(journal.branches.values(), extra)
+        if settings.runner:
+            settings = replace(settings, listeners=[*settings.listeners, partial(_log, journal)], watched=True)
         run = cls(settings, account, journal=journal, recovery=recovery, whole_cap=whole_cap)
+        run.notes = dict.fromkeys(journal.peek(ROOT, _CHANGES) or ())
         for row in journal.rows:
             run.add_row(row)
             run.learn_from(row)
@@ -86,6 +107,11 @@ class RunState:
     @cached_property
     def usage_cache(self) -> UsageCache:
         return UsageCache()
+
+    @cached_property
+    def approver(self) -> Approver | None:
+        given = self.settings.approver
+        return stored_first(self.journal, given, is_job=bool(self.settings.runner)) if self.journal else given
 
     @cached_property
     def purchases(self) -> Purchases | None:
@@ -129,12 +155,24 @@ class RunState:
     def wait_for(self, need: Approval | Shortfall) -> None:
         self.waiting.append(need)
 
+    def ask_to_stop(self) -> None:
+        self.is_stopping = True
+
     def note(self, sentence: str) -> None:
         self.notes[sentence] = None
 
     def share_first_calls(self, first_calls: dict[object, anyio.Event]) -> None:
         """With the other parts of the same run that this process works on."""
         self._first_calls = first_calls
+
+    def note_change(self, agents: str) -> None:
+        """It is stored, since the next resume will find nothing changed."""
+        self.note(
+            f"The run was resumed with a changed {agents}. Its earlier steps stand, and the change applies after them."
+        )
+        if self.journal:
+            changes = [note for note in self.notes if note.startswith("The run was resumed")]
+            self.journal.write(entries=[self.journal.entry(ROOT, _CHANGES, changes)])
 
     def first_call(self, prefix: object) -> tuple[anyio.Event, bool]:
         """What is set once the run's first reply to a prefix has begun, and whether the caller is that first."""
@@ -146,6 +184,12 @@ class RunState:
 
     def count_retries(self, change: int) -> None:
         self.retries = max(0, self.retries + change)
+
+    def found_finished(self) -> None:
+        self.is_finished = self.was_finished = True
+
+    def suspend(self) -> None:
+        self.is_suspended = True
 
     def end_as(self, status: str, *, is_finished: bool) -> None:
         self.status, self.is_finished = status, is_finished
@@ -182,5 +226,11 @@ class RunState:
             notes=list(dict.fromkeys([*notes, *self.notes, *self._notes_on_cap()])),
             messages=messages,
             waiting=self.waiting,
+            state=self.tool_state.value_if_any,
             _rows=self.rows,
         )
+
+
+def _log(journal: Journal, event: events.Event) -> None:
+    if isinstance(event, _STORED_EVENTS):
+        journal.log(event)

@@ -41,6 +41,10 @@ class RunSettings:
     """Whether routine events are wanted. Refusals and breaches are told in any case."""
     streams_text: bool = False
     patient: bool = False
+    state: object = None
+    """What `context.state` starts as."""
+    runner: str | None = None
+    """Who takes the run up when it can go on. With one it is a job: its events are stored, and approvals wait."""
     chains: dict[Named, Chain] = field(default_factory=dict)
     """A cache, which runs with the same guards may share."""
 

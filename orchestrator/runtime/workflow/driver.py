@@ -24,7 +24,8 @@ class WorkflowDriver:
         reserve = root.open(SYNTHESIZER, self._share(for_answer), role=SYNTHESIZER, is_reserve=True)
         self._scheduler = scheduler = WorkerScheduler(root, reserve, self.task_list, self._funder, self._executor)
         if root.deadline is not None:
-            scheduler.end_by(root.deadline - (synthesis_s or (root.deadline - now()) / 4))
+            synthesis_s = synthesis_s or (root.deadline - now()) / 4
+            scheduler.end_by(root.deadline - synthesis_s)
         if tasks := await self._plan(for_plan):
             await scheduler.run_tasks(tasks)
         elif not (root.stop_reason or scheduler.is_waiting):
@@ -37,6 +38,8 @@ class WorkflowDriver:
         if not (root.stop_reason or scheduler.is_waiting):
             if returned := root.account.available:
                 reserve.top_up(returned)
+            if root.deadline is not None:  # the workers' last calls may have run into its time
+                reserve.allow_until(now() + (synthesis_s or 0))
             root.run_state.count_retries(-root.run_state.retries)  # the workers' troubles must not cost it its retries
             await self._executor.synthesize(reserve, self.task_list)
         return self.task_list
@@ -50,7 +53,7 @@ class WorkflowDriver:
         affordable = self._funder.tasks_affordable()
         branch = root.open(PLANNER, self._share(share or 0), role=PLANNER)
         if (deadline := self._scheduler.deadline) is not None:  # a stalled planner must leave time for a worker
-            branch.end_by((now() + deadline) / 2)
+            branch.end_by((now() + deadline) / 2, min(root.grace_s, max(0, deadline - now()) / 4))
         outcome = await self._executor.plan(branch, self.task_list, affordable)
         self.task_list.plans += [branch.path] if outcome.tasks else []
         self._funder.learn(outcome)

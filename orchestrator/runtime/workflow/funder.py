@@ -141,7 +141,8 @@ class Funder:
                 return question(self._policy)
 
     def _as_planned(self, task: TaskState) -> PlannedTask:
-        role, weight = task.role or next(iter(self.estimates.workers)), _weight(task.weight)
+        roles, weight = self.estimates.workers, _weight(task.weight)
+        role = task.role if task.role and task.role in roles else next(iter(roles))
         return PlannedTask(
             number=task.number, role=role, after=tuple(task.after), weight=weight, optional=task.optional
         )

@@ -61,7 +61,9 @@ class WorkSoFar:
         return self._by_role[worker.name]
 
     def worker_for(self, task: Task) -> Worker[Any]:
-        return self._workflow.workers[task.role or next(iter(self._workflow.workers))]
+        """A deploy may have removed the role that a stored plan names."""
+        workers = self._workflow.workers
+        return workers.get(task.role or "") or next(iter(workers.values()))
 
     def reports(self, task_list: TaskList, *, even_empty: bool = False) -> dict[str, Report]:
         """By the worker's path."""

@@ -15,7 +15,7 @@ from earmark.orchestrator.budget.money import Pico, shown, to_usd
 from earmark.orchestrator.funding import PlannedTask, TopUpRequest
 from earmark.orchestrator.runtime.resume.recovery import WAITING
 from earmark.orchestrator.runtime.state.branch import BranchState
-from earmark.orchestrator.runtime.state.lifetime import has_passed, now
+from earmark.orchestrator.runtime.state.lifetime import STOPPED, has_passed, now
 from earmark.orchestrator.runtime.workflow.funder import Funder, Workers
 from earmark.orchestrator.runtime.workflow.tasks import Executor, TaskList, TaskState
 
@@ -68,6 +68,8 @@ class WorkerScheduler:
         """Why no task can start now."""
         if self._root.stop_reason or has_passed(self.deadline):
             return self._root.interruption().code
+        if asked := self._root.asked_to_stop:
+            return asked.code
         return WAITING if self.is_waiting else None
 
     async def run_tasks(self, tasks: Sequence[TaskState]) -> None:
@@ -118,7 +120,7 @@ class WorkerScheduler:
                 self._drop("unfunded")
 
     def _why_not(self, task: TaskState) -> str | None:
-        if (obstacle := self.obstacle) and not (obstacle == WAITING and self._was_funded(task)):
+        if (obstacle := self.obstacle) and not (obstacle in (WAITING, STOPPED.code) and self._was_funded(task)):
             return obstacle
         if task.optional and self._skips_optional:
             return _SKIPPED.code
@@ -192,7 +194,7 @@ class WorkerScheduler:
             request = TopUpRequest(
                 task=planned, share=share, spent=spent, needed=to_usd(needed), is_urgent=is_urgent, place=place
             )
-            amount = 0 if self.is_waiting else self._funder.top_up(request, standing)
+            amount = 0 if self.is_waiting or self._root.asked_to_stop else self._funder.top_up(request, standing)
             if amount is not None or not is_urgent:
                 self._answer(branch, amount or 0)
                 has_answered = True

@@ -291,10 +291,12 @@ def test_answer_is_printed_where_stdout_is_not_utf8(provider):
     assert done.returncode == 0 and b"The answer." in done.stdout
 
 
+@pytest.mark.parametrize("times", [1, 2])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
-def test_interrupt_settles_and_prints_the_findings(provider, folder, number):
+def test_one_interrupt_lets_the_call_finish_and_a_second_ends_it(provider, folder, number, times):
     def worker(prompt):
-        return Fault("hang") if prompt.step else use("search_files", query="price")
+        slow = Fault("hang") if times == 2 else Say("More.", [("search_files", {"query": "noise"})], delay_s=2)
+        return slow if prompt.step else use("search_files", query="price")
 
     simulator = provider(team(worker, tasks=["Price"]))
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -305,9 +307,13 @@ def test_interrupt_settles_and_prints_the_findings(provider, folder, number):
                 assert process.poll() is None and time.monotonic() < deadline
                 time.sleep(0.01)
             process.send_signal(number)
+            assert process.stderr.readline().startswith("Letting the calls in flight finish.")
+            if times == 2:
+                process.send_signal(number)
             printed, errors = process.communicate(timeout=60)
         finally:
             process.kill()
     assert (process.returncode, errors, len(simulator.exchanges)) == (130, "", 3)
-    assert re.search(r"Findings.*The price is \$9,000\..*Assumed", printed, re.S)
+    assert re.search(r"Findings.*The price is \$9,000\.", printed, re.S)
+    assert ("Assumed" in printed) == (times == 2)
     assert simulator.bill <= Decimal(re.search(r"^Spent +\$([\d.]+)", printed, re.M)[1])

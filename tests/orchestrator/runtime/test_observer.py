@@ -41,7 +41,7 @@ async def test_reserving_comes_after_the_hold_and_before_anything_is_sent(serve,
 
 async def test_the_observer_is_told_each_kind_and_each_outcome_once(books, until):
     model = ScriptedModel(["Hi", {"value": 1}, Fault(400), "Several chunks of text. " * 9, Fault("hang")])
-    async with Runtime(observer=books).envelope("5") as run:
+    async with Runtime(observer=books, limits=Limits(grace_s=0)).envelope("5") as run:
         await run.call(model, "Go.")
         await run.call(model, "Go.", output_type=int)
         with suppress(Stopped):

@@ -1,4 +1,5 @@
 import asyncio
+from decimal import Decimal
 
 import pytest
 
@@ -19,23 +20,33 @@ async def test_a_stream_gives_its_text_in_pieces_and_is_charged_its_usage(serve,
     assert (reply.cost, run.spent, run.assumed) == (sim.bill, sim.bill, 0)
 
 
-async def test_an_abandoned_stream_is_charged_its_hold_once(serve, model, books):
+async def test_a_stream_that_is_left_is_read_to_its_end_and_charged_its_cost(serve, model, books):
     sim, runtime = await serve(LONG, observer=books)
     async with runtime.envelope("1") as run:
         async with run.stream(model, "Go.") as stream:
-            for _ in range(3):
-                await anext(stream)
+            await anext(stream)
         [settlement] = books.settlements
-        assert (settlement.outcome, settlement.usage_known, run.held) == ("abandoned", False, 0)
-        assert sim.bill <= run.spent == run.assumed == settlement.worst_case
-        assert (await run.call(model, "Again.")).text == LONG
+        assert (settlement.outcome, run.held, run.assumed, run.spent) == ("completed", 0, 0, sim.bill)
+        assert (await stream.reply()).text == LONG
+
+
+async def test_a_stream_that_outlasts_its_grace_is_charged_the_input_that_it_reported(serve, model, books):
+    sim, runtime = await serve(LONG, observer=books, sim={"chunk_delay_s": 0.02}, limits={"grace_s": 0.01})
+    async with runtime.envelope("1") as run:
+        async with run.stream(model, "Go on. " * 2000, max_tokens=1000) as stream:
+            await anext(stream)
+        [settlement] = books.settlements
+    assert (settlement.outcome, settlement.usage_known) == ("abandoned", False)
+    reported = Decimal(3 * sim.exchanges[0].input_tokens + 15 * 1000) / 10**6
+    assert sim.bill <= run.assumed == (reported if "anthropic" in model else settlement.worst_case)
+    assert reported < settlement.worst_case
 
 
 async def test_a_stream_left_idle_is_settled_and_frees_the_turn(serve, model, until):
     sim, runtime = await serve(LONG, limits={"stream_idle_s": 0.02})
     async with runtime.envelope("1") as run, run.stream(model, "Go.") as stream:
         await until(lambda: run.calls)
-        assert (run.calls[0].outcome, run.held, run.spent) == ("abandoned", 0, run.calls[0].worst_case)
+        assert (run.calls[0].outcome, run.held, run.spent) == ("abandoned", 0, run.assumed)
         await run.call(model, "Again.")
         with pytest.raises(Stopped, match="left unread"):
             await stream.reply()
@@ -43,7 +54,7 @@ async def test_a_stream_left_idle_is_settled_and_frees_the_turn(serve, model, un
 
 
 async def test_asking_for_the_reply_of_an_abandoned_stream_is_an_error_and_not_a_cancellation():
-    async with Runtime().envelope("1") as run:
+    async with Runtime(limits=Limits(grace_s=0)).envelope("1") as run:
         async with run.stream(ScriptedModel(LONG), "Go.") as stream:
             await anext(stream)
         asking = asyncio.create_task(stream.reply())

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from earmark.agents import Agent, Context, Planner, Synthesizer, Worker
-from earmark.guards import Progress
+from earmark.guards import Limits, Progress
 from earmark.orchestrator import Runtime, SetupError, Workflow, events
 from earmark.orchestrator.testing import Fault, ScriptedModel, use
 
@@ -48,7 +48,7 @@ async def test_a_reader_that_leaves_ends_the_run_and_leaks_nothing(books, until,
     agent, tasks = stalling(), asyncio.all_tasks()
 
     async def read():
-        async with Runtime(observer=books).stream(agent, "Go.", "1"):
+        async with Runtime(observer=books, limits=Limits(grace_s=0.05)).stream(agent, "Go.", "1"):
             await until(lambda: agent.model.calls == 2)
             if leaving == "by an error":
                 raise KeyError

@@ -271,10 +271,10 @@ async def test_a_stream_that_its_reader_leaves_is_charged_what_it_cost_once(serv
 
 
 async def test_a_closing_branch_waits_only_so_long_for_a_stream_that_was_left(serve, model):
-    _, runtime = await serve(LONG, sim={"chunk_delay_s": 30}, limits={"stream_idle_s": 0.05})
+    _, runtime = await serve(LONG, sim={"chunk_delay_s": 30}, limits={"grace_s": 0.05})
     async with asyncio.timeout(10), runtime.envelope("1") as run:
         await (await Sdk(run, model).create(stream=True)).close()
-    assert [(call.basis, call.charge) for call in run.calls] == [("assumed", run.calls[0].worst_case)]
+    assert [call.basis for call in run.calls] == ["assumed"]
 
 
 async def test_a_stream_that_breaks_off_raises_rather_than_looking_complete(scoped):

@@ -37,10 +37,11 @@ async def test_settlement_that_is_repeated_counts_once_at_every_level(here, cent
 
     await here.store.set_tenant("acme", budget="1")
     async with Runtime(store=here.store).envelope("1", tenant="acme") as run, run.child("a", usd="0.50") as child:
-        await child.call(cents(4, fail), "Go.", max_tokens=10)
-        if here.is_cut:
+        call = asyncio.create_task(child.call(cents(4, fail), "Go.", max_tokens=10))
+        if fault == "is_cut":
             await until(lambda: here.store._backend._writer.trouble)
             here.is_cut = False
+        await call
         assert await here.sql(LEVELS) == [(4 * CENT, 4 * CENT, 4 * CENT, 4 * CENT, 1, 0)]
         assert [(branch.spent, branch.held) for branch in (run, child)] == [(Decimal("0.04"), 0)] * 2
     tenant = await here.store.tenant("acme")

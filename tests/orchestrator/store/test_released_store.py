@@ -26,7 +26,12 @@ class Programs:
     """`done` names each model request and each tool call, as it starts."""
 
     def __init__(self, store):
-        self.store, self.done = store, []
+        self.store, self.done, self.by_id = store, [], False
+
+    async def run(self, runtime, work, task, envelope, **options):
+        if self.by_id:
+            return await runtime.resume(work, options["run_id"], tenant=options["tenant"])
+        return await runtime.run(work, task, envelope, **options)
 
     async def begin(self, step):
         self.done.append(step)
@@ -57,7 +62,9 @@ class Programs:
             Worker(self.model(work), tools=[self.read], **LIMIT),
             Synthesizer(self.model(lambda prompt: ("synthesis", facts_in(prompt))), **LIMIT),
         )
-        return await Runtime(store=self.store).run(team, "Sum up.", "2", tenant="acme", feature="team", run_id=run_id)
+        return await self.run(
+            Runtime(store=self.store), team, "Sum up.", "2", tenant="acme", feature="team", run_id=run_id
+        )
 
     async def agent(self):
         def script(prompt):
@@ -65,7 +72,7 @@ class Programs:
             return (f"ask for {page}", ("read", {"page": page})) if page <= 3 else ("answer", facts_in(prompt))
 
         agent = Agent(self.model(script), tools=[self.read], **LIMIT)
-        return await Runtime(store=self.store).run(agent, "Read three pages.", "1", tenant="acme", run_id="agent")
+        return await self.run(Runtime(store=self.store), agent, "Read three pages.", "1", tenant="acme", run_id="agent")
 
     async def own_flow(self):
         outliner = self.model(lambda _: ("outline", '{"value": ["costs", "noise"]}'))
@@ -92,7 +99,7 @@ class Programs:
 
         runtime = Runtime(store=self.store, approver=lambda question: decisions.get(question.id, Wait()))
         agent = Agent(self.model(script), tools=[refund], **LIMIT)
-        return await runtime.run(agent, "Refund my order.", "1", tenant=tenant, run_id="ticket")
+        return await self.run(runtime, agent, "Refund my order.", "1", tenant=tenant, run_id="ticket")
 
 
 def facts_in(prompt):
@@ -201,3 +208,13 @@ async def test_totals_are_whole_once_every_run_has_been_resumed(programs):
     assert tenants == {"acme": (22 * REPLY + HOLD, 0), "globex": (2 * REPLY, 0)}
     total = (await report(programs.store, since=None)).total
     assert (total.runs, total.successes, total.measured, total.assumed) == (6, 6, 29 * REPLY, 2 * HOLD)
+
+
+async def test_each_run_is_resumed_by_its_id_alone(programs):
+    programs.by_id = True
+    assert (await programs.workflow("finished")).output == FACTS
+    assert programs.done == []
+    assert (await programs.workflow("interrupted")).output == (await programs.agent()).output == FACTS
+    assert "plan" not in programs.done
+    [approval] = (await programs.refund("acme", {})).waiting
+    assert (await programs.refund("acme", {approval.id: Approve()})).output == "Refunded $5."

@@ -261,35 +261,39 @@ async def test_helper_is_found_again_after_a_tool_that_called_a_model_itself(her
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda model: (simple(model), "Another task."), "task"),
-        (lambda model: (simple(model, instructions="New."), "Go."), "worker"),
-        (lambda model: (Workflow(Planner(model), Worker(model), Synthesizer(model)), "Go."), "worker"),
-        (lambda model: (simple(ScriptedModel(name="other")), "Go."), "planner and synthesizer and worker"),
-        (lambda model: (Agent(model), "Go."), "agent"),
+        (lambda model: (simple(model), "Another task."), "another task"),
+        (lambda model: (Agent(model), "Go."), "a workflow"),
     ],
 )
-async def test_changed_workflow_is_reported_and_the_run_can_still_be_resumed(here, change, named):
+async def test_other_work_under_the_same_id_is_refused_and_the_run_can_still_be_resumed(here, change, named):
     model = ScriptedModel(dying(here, simple_script, lambda prompt: prompt.task.startswith("Task:")))
     runtime = Runtime(store=here.store)
     await here.crash(runtime.run(simple(model), "Go.", "2", **RUN))
     before = model.calls
-    with pytest.raises(RunNotPermitted, match=f"began with another {named}"):
+    with pytest.raises(RunNotPermitted, match=f"began with {named}"):
         await runtime.run(*change(model), "2", **RUN)
     result = await runtime.run(simple(model, max_tokens=4000), "Go.", "2", **RUN)
-    assert (result.output, model.calls) == ("FACT-1 FACT-2", before + 1)
+    assert (result.output, result.notes, model.calls) == ("FACT-1 FACT-2", [], before + 1)
 
 
-@pytest.mark.parametrize("change", ["order", "namesake"])
-async def test_change_is_reported_when_roles_swap_places_or_share_a_name(here, change):
-    def workflow(is_changed):
-        workers = [Worker(model, name=name, tools=[dig]) for name in ("a", "b")]
-        planner = Planner(model, name="a", instructions="New." if is_changed and change == "namesake" else "Old.")
-        return Workflow(planner, workers[:: -1 if is_changed and change == "order" else 1], Synthesizer(model))
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda model: simple(model, instructions="New."), "worker"),
+        (lambda model: Workflow(Planner(model), Worker(model, name="reader"), Synthesizer(model)), "reader"),
+        (lambda _: simple(ScriptedModel(simple_script, name="other")), "planner and worker and synthesizer"),
+    ],
+)
+async def test_a_run_survives_a_deploy_and_buys_no_step_again(here, change, named):
+    model = ScriptedModel(dying(here, simple_script, lambda prompt: prompt.task.startswith("Task:")))
+    runtime = Runtime(store=here.store)
+    await here.crash(runtime.run(simple(model), "Go.", "2", **RUN))
+    before = model.calls
 
-    model = ScriptedModel(simple_script)
-    await Runtime(store=here.store).run(workflow(False), "Go.", "2", **RUN)
-    with pytest.raises(RunNotPermitted, match=r"began with another \w"):
-        await Runtime(store=here.store).run(workflow(True), "Go.", "2", **RUN)
+    result = await runtime.run(change(model), "Go.", "2", **RUN)
+
+    assert (result.output, len(result.calls)) == ("FACT-1 FACT-2", before + 1)
+    assert [f"a changed {named}." in note for note in result.notes] == [True]
 
 
 async def test_id_of_a_run_that_made_no_call_may_be_used_for_other_work(here):

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from earmark.agents import Agent
 from earmark.guards import Limits
-from earmark.orchestrator import CallFailed, RunNotPermitted, Runtime, events
+from earmark.orchestrator import CallFailed, Runtime, events
 from earmark.orchestrator.testing import Fault, ScriptedModel
 
 
@@ -65,13 +65,13 @@ async def test_children_and_their_agents_carry_on(here):
     assert model.calls == 3
 
 
-async def test_changed_agent_is_reported(here):
+async def test_a_changed_agent_keeps_the_answer_that_it_had_given(here):
     model = ScriptedModel()
     async with Runtime(store=here.store).envelope("1", run_id="run_1") as run:
         await run.run(Agent(model), "Go.")
     async with Runtime(store=here.store).envelope("1", run_id="run_1") as run:
-        with pytest.raises(RunNotPermitted, match="agent began with another"):
-            await run.run(Agent(model, instructions="New."), "Go.")
+        assert (await run.run(Agent(model, instructions="New."), "Go.")).completed
+    assert model.calls == 1
 
 
 async def test_changed_prompt_gets_a_new_reply_and_the_unused_one_is_reported(here):
@@ -83,7 +83,7 @@ async def test_changed_prompt_gets_a_new_reply_and_the_unused_one_is_reported(he
 
 
 async def test_finished_stream_is_replayed_and_an_abandoned_one_is_not(here, serve, model):
-    sim, runtime = await serve("word " * 200, store=here.store)
+    sim, runtime = await serve("word " * 200, store=here.store, limits={"grace_s": 0})
     for _ in range(2):
         async with runtime.envelope("1", run_id="run_1") as run:
             async with run.stream(model, "Read.") as stream:

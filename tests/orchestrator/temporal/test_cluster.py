@@ -286,12 +286,12 @@ async def test_a_run_that_cannot_work_is_refused_with_nothing_spent_or_held(spre
     assert (sim.bill, (await runtime.store.tenant("acme")).held) == (0, 0)
 
 
-async def test_workers_with_another_workflow_say_so(spread, temporal, queue):
+async def test_workers_with_a_changed_workflow_go_on_and_say_so(spread, temporal, queue):
     sim, runtime, _ = await spread(digging(["a"]), team())
     async with Cluster(temporal, runtime, team(prompt_tokens=5), queue=queue) as other:
-        with pytest.raises(RunNotPermitted, match="another version"):
-            await other.run("Dig.", EXAMPLE, **named())
-    assert sim.bill == 0
+        result = await other.run("Dig.", EXAMPLE, **named())
+    assert (result.status, result.spent) == ("complete", sim.bill)
+    assert ["a changed worker" in note for note in result.notes] == [True]
 
 
 async def test_a_history_that_fills_up_still_ends_with_an_answer(spread, monkeypatch):

@@ -1,0 +1,98 @@
+"""`earmark approvals`"""
+
+import asyncio
+
+import click
+
+from earmark.agents import Approve, Deny
+from earmark.agents.errors import SetupError
+from earmark.agents.text import as_text, decode
+from earmark.orchestrator import Runtime, Store
+from earmark.orchestrator.cli.options import json_option, store_option
+from earmark.orchestrator.cli.stores import say_which
+from earmark.orchestrator.cli.terminal import explained, one_line, print_json, when
+from earmark.orchestrator.store import waiting
+from earmark.orchestrator.store.waiting import Need
+
+
+class _ListsByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        has_command = args and (not args[0].startswith("-") or args[0] in ctx.help_option_names)
+        return super().parse_args(ctx, args if has_command else ["list", *args])
+
+
+@click.group(cls=_ListsByDefault)
+def command() -> None:
+    """The tool calls that stored runs are waiting to have decided. Without a command, they are listed."""
+
+
+@command.command("list")
+@click.option("--tenant", metavar="NAME", help="Only this tenant's.")
+@store_option
+@json_option
+def list_(tenant: str | None, store: str, json_output: bool) -> None:
+    """Each waiting call with its arguments, the oldest first."""
+    with explained():
+        needs = asyncio.run(_approvals(Store(store), tenant and tenant.strip()))
+    if json_output:
+        print_json([need.fields | {"run_id": need.run, "since": need.since} for need in needs])
+        return
+    for need in needs:  # not a table, which would cut off the very arguments that are to be judged
+        whose = f"{need.fields['agent']} in {need.run}" + (f" of {need.tenant}" if need.tenant else "")
+        click.echo(
+            one_line(f"{need.fields['id']}: {whose}" + (f", since {when(need.since)} UTC" if need.since else ""))
+        )
+        click.echo(f"  {one_line(_call(need))}")
+    advice = "Decide with `earmark approvals approve ID` or `earmark approvals deny ID`."
+    click.echo(advice if needs else "No tool call is waiting.", err=bool(needs))
+
+
+@command.command()
+@click.argument("approval_id", metavar="ID")
+@click.option("--arguments", metavar="JSON", help="""Arguments to change, like '{"usd": 20}'.""")
+@store_option
+def approve(approval_id: str, arguments: str | None, store: str) -> None:
+    """Let the call run."""
+    try:
+        changes = None if arguments is None else decode(arguments.encode())
+    except ValueError:
+        changes = arguments
+    if not isinstance(changes, dict | None):
+        raise click.BadParameter("""it must be a JSON object, like '{"usd": 20}'.""", param_hint="--arguments")
+    _decide(approval_id, Approve(changes), store)
+
+
+@command.command()
+@click.argument("approval_id", metavar="ID")
+@click.option("--reason", default="", metavar="TEXT", help="What the model is told.")
+@store_option
+def deny(approval_id: str, reason: str, store: str) -> None:
+    """Refuse the call. Its agent goes on without it."""
+    _decide(approval_id, Deny(reason), store)
+
+
+def _decide(approval_id: str, decision: Approve | Deny, location: str) -> None:
+    async def decide(store: Store) -> Need:
+        for need in await _approvals(store, None):
+            if need.fields["id"] == approval_id.strip().lower():
+                handle = await Runtime(store=store).attach(need.run, tenant=need.tenant or None)
+                await handle.decide(need.fields["id"], decision)
+                return need
+        raise SetupError("No tool call is waiting under that id; `earmark approvals` lists those that are.")
+
+    with explained():
+        need = asyncio.run(decide(store := Store(location)))
+    changes = (
+        f", changed to {as_text(decision.arguments)}" if isinstance(decision, Approve) and decision.arguments else ""
+    )
+    click.echo(one_line(f"{'Approved' if isinstance(decision, Approve) else 'Denied'} {_call(need)}{changes}."))
+    click.echo(one_line(f"{need.run} goes on when its service picks it up, or when it is resumed."))
+    say_which(store)
+
+
+async def _approvals(store: Store, tenant: str | None) -> list[Need]:
+    return [need for need in await store._backend.read(lambda db, _: waiting.of_all_runs(db, tenant)) if need.stored_id]
+
+
+def _call(need: Need) -> str:
+    return f"{need.fields['tool']}({as_text(need.fields['arguments'])})"

@@ -1,0 +1,50 @@
+"""The keyword options of a run."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from typing_extensions import TypedDict
+
+from earmark.agents.approval import Approver
+from earmark.agents.messages import Attachment, Message
+from earmark.guards import AnyGuard, Limits
+from earmark.orchestrator.policy import Policy
+from earmark.orchestrator.runtime.observer import CallCostObserver
+from earmark.orchestrator.runtime.state.settings import Listener
+
+if TYPE_CHECKING:
+    pass
+
+
+class WorkOptions(TypedDict, total=False):
+    """The options of `Runtime.resume`. Those that a runtime has too replace the runtime's."""
+
+    deps: object
+    """Whatever the tools need. They get it as `context.deps`."""
+    state: object
+    """What `context.state` starts as: a dataclass, a pydantic model or a dict."""
+    deadline_s: float | None
+    patient: bool
+    """Whether to use a provider's cheaper, slower tier where it has one."""
+    limits: Limits | None
+    guards: Sequence[AnyGuard]
+    """They run after the runtime's."""
+    observer: CallCostObserver | None
+    policy: Policy | None
+    approver: Approver | None
+    listeners: Sequence[Listener]
+
+
+class EnvelopeOptions(WorkOptions, total=False):
+    """The options of `Runtime.envelope`."""
+
+    tenant: str | None
+    feature: str | None
+    run_id: str | None
+
+
+class RunOptions(EnvelopeOptions, total=False):
+    """The options of `Runtime.run` and `Runtime.submit`."""
+
+    history: Sequence[Message]
+    attachments: Sequence[Attachment]

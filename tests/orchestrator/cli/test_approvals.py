@@ -1,0 +1,67 @@
+import asyncio
+
+import pytest
+
+from earmark.agents import Agent, Wait, tool
+from earmark.orchestrator import Runtime
+from earmark.orchestrator.testing import ScriptedModel, use
+
+
+@tool(approval=True)
+def refund(order: str, usd: int) -> str:
+    return f"Refunded ${usd}."
+
+
+def script(prompt):
+    return prompt.lines[-1].text if prompt.step else use("refund", order=prompt.task, usd=80)
+
+
+AGENT = Agent(ScriptedModel(script), tools=[refund])
+
+
+@pytest.fixture
+def store(shared_location):
+    """Two tenants' runs wait in it, under the same run id."""
+    runtime = Runtime(store=shared_location, approver=lambda _: Wait())
+    for tenant, order in (("acme", "A17"), ("globex", "B2\x1b[2J\u202e")):
+        runtime.run_sync(AGENT, order, "1", tenant=tenant, run_id="ticket")
+    return shared_location
+
+
+def resumed(store, tenant):
+    return asyncio.run(Runtime(store=store).resume(AGENT, "ticket", tenant=tenant))
+
+
+def test_waiting_calls_are_listed_with_their_arguments_as_text(earmark, store):
+    listed = earmark("approvals", "--store", store).stdout
+    assert "agent in ticket of acme, since " in listed
+    assert 'refund({"order":"A17","usd":80})' in listed
+    assert not {"\x1b", "\u202e"} & set(listed)
+    only = earmark("approvals", "list", "--store", store, "--tenant", "globex", "--json").json
+    assert [(each["tenant"], each["run_id"], each["tool"]) for each in only] == [("globex", "ticket", "refund")]
+
+
+def test_each_decision_goes_to_its_own_run(earmark, store):
+    first, second = (each["id"] for each in earmark("approvals", "--store", store, "--json").json)
+
+    approved = earmark("approvals", "approve", f" {first.upper()} ", "--arguments", '{"usd": 20}', "--store", store)
+
+    assert 'changed to {"usd":20}' in approved.stdout
+    assert resumed(store, "acme").output.endswith("Refunded $20.")
+    assert resumed(store, "globex").status == "waiting"
+    earmark("approvals", "deny", second, "--reason", "No photo.", "--store", store)
+    assert resumed(store, "globex").output == "The call was denied. No photo."
+    assert earmark("approvals", "--store", store).stdout == "No tool call is waiting.\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["approve", "approval_0"], "No tool call is waiting"),
+        (["approve", "x", "--arguments", "usd=20"], "JSON object"),
+    ],
+)
+def test_a_mistake_decides_nothing(earmark, store, arguments, advice):
+    outcome = earmark("approvals", *arguments, "--store", store)
+    assert (outcome.exit_code, advice in outcome.stderr) == (2, True)
+    assert len(earmark("approvals", "--store", store, "--json").json) == 2
