@@ -14,10 +14,12 @@ from earmark.orchestrator.cli.options import json_option, store_option
 from earmark.orchestrator.cli.runs import (
     end_of,
     label_simulated,
+    named_store,
     print_heading,
     print_rows,
     print_runs,
     print_savings,
+    print_waiting,
     start_of,
     tenant_and_feature_options,
     until_option,
@@ -71,6 +73,8 @@ def _print_report(report: Report, most_lines: int) -> None:
     label_simulated(report.simulated)
     _print_totals(report)
     _print_concerns(report)
+    print_waiting(report.waiting)
+    _print_more(report.omitted["waiting"], "`earmark approvals` lists the tool calls")
     _print_refusals(report.refusals)
     _print_runs_in_trouble(report)
     _print_charges("Breaches", report.breaches, formatting.BREACH)
@@ -132,10 +136,11 @@ def _print_runs_in_trouble(report: Report) -> None:
 
 def _print_latest(report: Report, latest: Sequence[RunSummary], count: int, kind: str) -> None:
     print_runs(latest)
-    given = {name: value for name, value in click.get_current_context().params.items() if value is not None}
-    filters = {"since": "7d" if "until" not in given else report.since and f"{report.since:%Y-%m-%dT%H:%M:%S}"}
-    filters |= {name: given[name] for name in ("since", "until", "tenant", "feature") if name in given}
-    options = " ".join(f"--{name} {shlex.quote(str(value))}" for name, value in filters.items())
+    given = click.get_current_context().params
+    filters = {name: given[name] for name in ("since", "until", "tenant", "feature")} | {"store": named_store()}
+    if given["since"] is None:  # a list of runs has no period by default
+        filters["since"] = "7d" if given["until"] is None else f"{report.since:%Y-%m-%dT%H:%M:%S}"
+    options = " ".join(f"--{name} {shlex.quote(value)}" for name, value in filters.items() if value is not None)
     _print_more(count - len(latest), f"`earmark runs --only {kind} {options}` lists them")
 
 
@@ -245,7 +250,7 @@ def _print_what_went_well(report: Report) -> None:
 
 def _print_more(count: int, remedy: str = "raise --limit to see them") -> None:
     if count > 0:
-        _say(f"and {count:,} more; {remedy}.", "dim")
+        console().print(plain(f"and {count:,} more; {remedy}."), style="dim", soft_wrap=True)
 
 
 def _say(text: str, style: str = "") -> None:

@@ -6,14 +6,16 @@ from datetime import datetime
 from typing import Any
 
 import click
+from click.core import ParameterSource
 from rich.text import Text
 
 from earmark.orchestrator import review
 from earmark.orchestrator.cli.options import F, end_moment, json_option, moment, store_option
 from earmark.orchestrator.cli.terminal import console, explained, many, money, one_line, print_json, print_table, when
-from earmark.orchestrator.review import RunSummary, Savings, figures, formatting
+from earmark.orchestrator.review import RunSummary, Savings, Waiting, figures, formatting
 from earmark.orchestrator.review.export import as_json
 from earmark.orchestrator.review.run_list import KINDS
+from earmark.orchestrator.store import schema
 
 _WRAPPED_AT = {"notes": 16, "outcome": 16, "trouble": 12}
 """Columns of words, which can go on in a second line."""
@@ -99,6 +101,24 @@ def print_runs(runs: Sequence[RunSummary]) -> None:
         for run in runs
     ]
     print_rows(rows, spare=("used", "feature", "started", "budget"))
+
+
+def named_store() -> str | None:
+    """The store, if a command that is suggested must name it too. It has no password."""
+    context = click.get_current_context()
+    is_named = context.get_parameter_source("store") == ParameterSource.COMMANDLINE
+    return schema.display_name(context.params["store"]) if is_named else None
+
+
+def print_waiting(waits: Sequence[Waiting]) -> None:
+    if waits:
+        print_heading("Waiting for a decision")
+    for wait in waits:
+        where = f"in {wait.run_id}" + f" of {wait.tenant}" * bool(wait.tenant)
+        lines = [f"{formatting.request(wait)} Waiting for {figures.duration(wait.age)}, {where}."]
+        lines += [wait.arguments] if wait.arguments else []
+        lines += formatting.decisions(wait, named_store()) or [formatting.remedy(wait)]
+        console().print("\n  ".join(map(one_line, lines)), soft_wrap=True)
 
 
 def print_savings(savings: Savings) -> None:

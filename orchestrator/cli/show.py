@@ -13,7 +13,7 @@ from earmark.agents.errors import SetupError
 from earmark.orchestrator import review
 from earmark.orchestrator.cli import export_file
 from earmark.orchestrator.cli.options import json_option, store_option
-from earmark.orchestrator.cli.runs import label_simulated, print_heading, print_rows, print_savings
+from earmark.orchestrator.cli.runs import label_simulated, print_heading, print_rows, print_savings, print_waiting
 from earmark.orchestrator.cli.terminal import (
     bar,
     console,
@@ -90,8 +90,9 @@ def _print_run(detail: RunDetail) -> None:
         ("Spent", money(run.spent) + (f" of {money(run.budget)}" if run.budget is not None else ", with no cap")),
     ]
     print_table(None, [row for row in rows if row[1]])
+    print_waiting(detail.waiting)
     if detail.problems:
-        print_heading("What went wrong, and what to change")
+        print_heading(formatting.about_problems(run))
     for problem in detail.problems:
         out.print(Text.assemble((plain(problem.summary), "bold"), (f" ({problem.reason})", "dim")))
         out.print(plain(f"  {problem.advice}"))

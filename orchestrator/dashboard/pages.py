@@ -80,7 +80,7 @@ def _templates() -> jinja2.Environment:
         auto_reload=False,
     )
     templates.globals.update(formatting=formatting, figures=figures, shortlists=shortlists, charts=charts)
-    templates.globals.update(many=many, nested=budgets.nested, periods=PERIODS, NONE=NONE, file=None)
+    templates.globals.update(many=many, nested=budgets.nested, periods=PERIODS, NONE=NONE, file=None, store=None)
     templates.globals.update(concerns=concerns.concerns, all_clear=concerns.all_clear)
     templates.filters.update(
         cents=lambda amount, **how: "" if amount is None else figures.cents(amount, **how),

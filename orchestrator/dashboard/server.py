@@ -41,7 +41,7 @@ class Dashboard:
 
     def __init__(self, store: Source, *, port: int = 0, prompts: bool = False) -> None:
         self._store = store if isinstance(store, Store) else Store(store)
-        self._port, self._prompts = port, prompts
+        self._port, self._prompts, self._name = port, prompts, self._store._backend.name
 
     async def __aenter__(self) -> Self:
         await known_names.look_up(self._store)  # a mistyped path is told now, and not on the page
@@ -90,14 +90,24 @@ class Dashboard:
     async def _filtered(self, template: str, request: web.Request, query: Query, **values: Any) -> web.Response:
         known = await known_names.look_up(self._store)
         path = "/runs" if request.url.name == "run" else f"/{request.url.name}"
-        return _page(template, path=path, query=query, known=known, simulated=known.simulated, **values)
+        return _page(
+            template, path=path, query=query, known=known, store=self._name, simulated=known.simulated, **values
+        )
 
     async def _run(self, request: web.Request) -> web.Response:
         run_id, query = request.query.get("id", ""), Query.parse(request.query)
         owner = request.query.get("owner", query.selection.get("tenant"))
         detail = await review.show(self._store, run_id, tenant=owner, prompts=self._prompts, limit=_MOST_ATTEMPTS)
         branches = pages.branches_to_show(detail.branches)
-        return _page("run", path="/runs", query=query, detail=detail, branches=branches, simulated=detail.run.simulated)
+        return _page(
+            "run",
+            path="/runs",
+            query=query,
+            store=self._name,
+            detail=detail,
+            branches=branches,
+            simulated=detail.run.simulated,
+        )
 
     @web.middleware
     async def _with_near_matches(self, request: web.Request, handler: Handler) -> web.StreamResponse:

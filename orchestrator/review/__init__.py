@@ -10,6 +10,7 @@ from earmark.orchestrator.review.run_list import RunSummary, runs
 from earmark.orchestrator.review.savings import Savings
 from earmark.orchestrator.review.spending import HostSpend, ModelSpend, Spend
 from earmark.orchestrator.review.splits import Suggestion
+from earmark.orchestrator.review.waits import Waiting
 
 __all__ = [
     "Attempt",
@@ -24,6 +25,7 @@ __all__ = [
     "Savings",
     "Spend",
     "Suggestion",
+    "Waiting",
     "report",
     "runs",
     "show",

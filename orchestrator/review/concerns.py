@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from earmark.orchestrator.review import formatting, shortlists
-from earmark.orchestrator.review.figures import precise, some
+from earmark.orchestrator.review.figures import duration, precise, some
 from earmark.orchestrator.review.period_report import Report
 
 
@@ -25,7 +25,10 @@ def concerns(report: Report) -> list[Concern]:
     troubled = shortlists.in_trouble(report.features)
     failing = [line.feature for line in troubled if line.failed and line.feature]
     short = [line.feature for line in troubled if line.ran_out and line.feature]
+    waiting = len(report.waiting) + report.omitted["waiting"]
+    longest = duration(report.waiting[0].age) if report.waiting else ""
     every = [
+        ("waiting", "warn", waiting, "waiting", f"now, for up to {longest}"),
         ("budgets", "bad", len(blocked), "out of budget", f"now: {some(blocked, 2)}"),
         (
             "refusals",

@@ -1,5 +1,6 @@
 """How states and findings are worded, the same in the terminal and on the page."""
 
+import shlex
 from decimal import Decimal
 
 from earmark.agents.text import many
@@ -15,6 +16,7 @@ from earmark.orchestrator.review.period_report import Report
 from earmark.orchestrator.review.run_list import RunSummary
 from earmark.orchestrator.review.savings import MAX_AGENTS
 from earmark.orchestrator.review.splits import MIN_RUNS, PERCENTILE, Suggestion
+from earmark.orchestrator.review.waits import Waiting
 from earmark.orchestrator.store.tenants import Tenant
 
 SIMULATED = "SIMULATED: the sim_ runs come from `earmark demo --week`, and cost no money."
@@ -130,6 +132,32 @@ def terms(tenant: Tenant) -> list[str]:
 def key_terms(key: KeyLimits) -> list[str]:
     limits = {"the models": key.models and ", ".join(key.models), "the run": key.run_id, "the feature": key.feature}
     return [f"{what} {names}" for what, names in limits.items() if names]
+
+
+def about_problems(run: RunSummary) -> str:
+    return "What is in its way" if run.is_live else "What went wrong, and what to change"
+
+
+def request(wait: Waiting) -> str:
+    if wait.tool:
+        return f"{wait.agent} asks to call {wait.tool}."
+    if wait.needed is None:
+        return f"{wait.agent} has outgrown the context window."
+    return f"{wait.agent} needs up to {dollars(wait.needed)} for its next call, and has less."
+
+
+def decisions(wait: Waiting, store: str | None) -> list[str]:
+    """The commands that decide an approval."""
+    where = ["--store", store] if store else []
+    verbs = ("approve", "deny") if wait.approval_id else ()
+    return [shlex.join(["earmark", "approvals", verb, wait.approval_id or "", *where]) for verb in verbs]
+
+
+def remedy(wait: Waiting) -> str:
+    """For a wait that is not an approval."""
+    if wait.needed is None:
+        return "Have the policy answer `Summarize` or `SwitchModel`, and resume the run."
+    return "Call `top_up` on the run's handle, or resume it with a larger budget."
 
 
 def state(branch: BranchSummary, run: RunSummary) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 
-from earmark.orchestrator.review import budgets, envelopes, figures, flagged_charges, run_list, splits
+from earmark.orchestrator.review import budgets, envelopes, figures, flagged_charges, run_list, splits, waits
 from earmark.orchestrator.review.budgets import KeyLimits
 from earmark.orchestrator.review.costs import Cost, costs
 from earmark.orchestrator.review.envelopes import RanOut, Underused
@@ -15,6 +15,7 @@ from earmark.orchestrator.review.selection import Selection, Since, Source, chec
 from earmark.orchestrator.review.simulated import is_simulated
 from earmark.orchestrator.review.spending import HostSpend, ModelSpend, Spend, spending
 from earmark.orchestrator.review.splits import Suggestion
+from earmark.orchestrator.review.waits import Waiting
 from earmark.orchestrator.store.periods import DAY_S
 from earmark.orchestrator.store.tenants import Tenant
 
@@ -42,6 +43,8 @@ class Report:
     budgets: list[Tenant]
     """The tenants that have spent the largest part of their budgets, each in its own current period."""
     keys: list[KeyLimits]
+    waiting: list[Waiting]
+    """Of any age, the oldest first."""
     refusals: Refusals
     failed: list[RunSummary]
     """The latest runs that began, and ended without an answer. `total.failed` counts them all."""
@@ -57,11 +60,11 @@ class Report:
     suggestions: list[Suggestion]
     """The features that most often ran out come first."""
     omitted: dict[str, int]
-    """How many `budgets`, `keys` and `suggestions` were left out by `limit`."""
+    """How many `budgets`, `keys`, `waiting` and `suggestions` were left out by `limit`."""
 
     @property
     def is_empty(self) -> bool:
-        return not (self.total.calls or self.total.runs or self.stale.calls or self.refusals.times)
+        return not (self.total.calls or self.total.runs or self.stale.calls or self.refusals.times or self.waiting)
 
 
 async def report(
@@ -87,6 +90,7 @@ def _report(selection: Selection, limit: int) -> Report:
     ((last_day,),) = selection.ask("SELECT MAX(day) FROM spend", None)
     fullest, more_budgets = budgets.fullest(selection, limit)
     keys, more_keys = budgets.key_limits(selection, limit)
+    waiting, more_waiting = waits.of_all_runs(selection, limit)
     suggestions, more_suggestions = _suggestions(selection, cost.features, limit)
     return Report(
         since=None if selection.since is None else moment(selection.since),
@@ -100,6 +104,7 @@ def _report(selection: Selection, limit: int) -> Report:
         savings=savings(selection, figures.added(host.cache_saved for host in hosts)),
         budgets=fullest,
         keys=keys,
+        waiting=waiting,
         refusals=refusals(selection, limit),
         failed=run_list.listed(selection, "failed", limit) if cost.total.failed else [],
         ran_out=envelopes.ran_out(selection, limit),
@@ -108,7 +113,7 @@ def _report(selection: Selection, limit: int) -> Report:
         breaches=flagged_charges.breaches(selection, limit),
         stale=flagged_charges.stale(selection, limit),
         suggestions=suggestions,
-        omitted={"budgets": more_budgets, "keys": more_keys, "suggestions": more_suggestions},
+        omitted={"budgets": more_budgets, "keys": more_keys, "waiting": more_waiting, "suggestions": more_suggestions},
     )
 
 

@@ -37,9 +37,13 @@ class Problem:
     """The paths of those that it stopped."""
 
 
-def problems(selection: Selection, run: RunSummary, branches: Sequence[BranchSummary]) -> list[Problem]:
+def problems(
+    selection: Selection, run: RunSummary, branches: Sequence[BranchSummary], *, has_questions: bool
+) -> list[Problem]:
     """What ended the run comes first, then the agents that were stopped, then the tasks that never started."""
     found = [*_of_the_run(selection, run), *_of_agents(run, branches[1:]), *_of_tasks(selection, run, branches)]
+    if run.status == "queued" or (run.status == "waiting" and not has_questions):
+        found.insert(0, _problem(run.status, "The run"))
     said = {problem.reason for problem in found}
     if run.ran_out and said.isdisjoint((*OUT_OF_MONEY, "unfunded", "envelope_too_small")):
         found.append(_problem(OUT_OF_MONEY[0], "Part of the run", _spent_of(run.spent, run.budget)))

@@ -86,6 +86,14 @@ _MEANINGS = {
         "met an exception in the application's code", f"Find it in the application's log, fix it, and {_RESUME}."
     ),
     ("call_refused_by_host",): Meaning("had a call vetoed by the observer", "See the rules of your observer."),
+    ("stopped",): Meaning("stopped at the application's request", f"If the work is still wanted, {_RESUME}."),
+    ("queued",): Meaning(
+        "is waiting for its turn",
+        "It starts once a process is free and its tenant's budget has room beside the runs that are under way.",
+    ),
+    ("waiting",): Meaning(
+        "is waiting to go on, with no open question on record", f"Unless a service picks it up, {_RESUME}."
+    ),
     ("interrupted",): Meaning(
         "stopped when its process died or fell silent",
         "Run the same id again to resume it. Replies that were recorded are not bought again.",

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from earmark.orchestrator.budget.money import to_usd
-from earmark.orchestrator.review import run_search
+from earmark.orchestrator.review import run_search, waits
 from earmark.orchestrator.review.attempts import Attempt, attempt
 from earmark.orchestrator.review.branches import BranchSummary, tree
 from earmark.orchestrator.review.problems import Problem, problems
@@ -13,6 +13,7 @@ from earmark.orchestrator.review.run_list import RunSummary
 from earmark.orchestrator.review.savings import Savings, savings
 from earmark.orchestrator.review.selection import Selection, Source, check_count, moment, read
 from earmark.orchestrator.review.transcripts import RunContent, content
+from earmark.orchestrator.review.waits import Waiting
 from earmark.orchestrator.store import calls, corrections, leases
 
 _WENT_WRONG = "(error IS NOT NULL OR basis = 'assumed' OR charge > hold)"
@@ -24,6 +25,7 @@ class RunDetail:
     as_of: datetime
     problems: list[Problem]
     """Why it fell short, and what to change."""
+    waiting: list[Waiting]
     took: timedelta
     """Its time at work, without the time in a queue or before it was resumed."""
     may_go_on: bool
@@ -68,10 +70,12 @@ def _detail(selection: Selection, run_id: str, prompts: bool, limit: int | None)
     rows = [*map(calls.settled_row, settled), *holds]
     rows.sort(key=lambda row: (row.at, len(row.call_id), row.call_id))
     branches, corrected = tree(selection, run, list(holds)), corrections.of_run(db, *key)
+    waiting = waits.of_run(selection, run, prompts=prompts)
     return RunDetail(
         run=run,
         as_of=moment(selection.now),
-        problems=problems(selection, run, branches),
+        problems=problems(selection, run, branches, has_questions=bool(waiting)),
+        waiting=waiting,
         took=took,
         may_go_on=run.is_live or not (pruned or finished or run.status in ("complete", "closed")),
         savings=savings(Selection(db, selection.now, run=key[0], tenant=key[1]), to_usd(cache_saved)),

@@ -3,6 +3,7 @@ import csv
 import io
 import json
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -12,9 +13,9 @@ from urllib.request import urlopen
 
 import pytest
 
-from earmark.agents import Agent
+from earmark.agents import Agent, Wait
 from earmark.orchestrator import Runtime, Store
-from earmark.orchestrator.testing import Fault, ScriptedModel
+from earmark.orchestrator.testing import Fault, Say, ScriptedModel
 
 ROOT = Path(__file__).parents[3]
 EARMARK = [sys.executable, "-c", "from earmark.orchestrator.cli import main; main()"]
@@ -43,6 +44,31 @@ def test_show_has_the_tree_and_every_attempt_and_prompts_only_on_request(earmark
         assert "private" not in earmark("show", "run_1", *form).stdout
         asked = earmark("show", "run_1", "--prompts", *form).stdout
         assert "private task" in asked and "private answer" in asked
+
+
+def test_show_says_why_before_the_tree(earmark, record):
+    record(Fault(400), run_id="bad")
+    assert re.search(r"rejected by the provider.*Check the key.*\nagent +", earmark("show", " bad ").stdout, re.S)
+
+
+def test_a_cut_list_names_a_command_that_lists_the_same_runs(earmark, record):
+    for number, tenant in enumerate(["a b"] * 3 + ["c"]):
+        record(Fault(400), run_id=f"bad_{number}", tenant=tenant, store="other.db")
+    printed = earmark("report", "--tenant", "a b", "-n", 1, "--store", "other.db").stdout
+    assert printed.index("Needs attention") < printed.index("Failed") < printed.index("Cost per")
+    command = shlex.split(re.search(r"and 2 more; `earmark (.*)`", printed)[1])
+    assert [run["run_id"] for run in earmark(*command, "--json").json] == ["bad_2", "bad_1", "bad_0"]
+
+
+def test_an_agent_that_waits_for_money_is_in_the_report(earmark, record):
+    def read(page: int) -> str:
+        return f"Page {page}."
+
+    model = ScriptedModel(lambda prompt: Say(tool_calls=[("read", {"page": prompt.step})], output_tokens=1000))
+    runtime = Runtime(store="runs.db", policy=lambda _: Wait())
+    runtime.run_sync(Agent(model, tools=[read], max_tokens=1000), "Go", "0.06", run_id="hungry")
+    for command in (["report"], ["show", "hungry"]):
+        assert re.search(r"agent needs up to \$0\.\d+ .* in hungry\.\n  Call `top_up`", earmark(*command).stdout)
 
 
 def test_html_goes_to_the_file_that_is_named(earmark, record):

@@ -1,14 +1,22 @@
-"""The pages over a gateway's store, and over runs on Temporal."""
+"""The pages over a gateway's store, and over runs that wait, in one process and on Temporal."""
 
+import asyncio
+import os
+import secrets
+import shlex
 from datetime import timedelta
 
 import aiohttp
 import pytest
+from click.testing import CliRunner
 
-from earmark.orchestrator import Store
+from earmark.agents import Agent, Planner, Synthesizer, Wait, Worker, tool
+from earmark.orchestrator import Store, Workflow
+from earmark.orchestrator.cli import main
+from earmark.orchestrator.dashboard.pages import standalone
 from earmark.orchestrator.gateway import Gateway, create_key
-from earmark.orchestrator.review import figures
-from earmark.orchestrator.testing import Simulator
+from earmark.orchestrator.review import figures, show
+from earmark.orchestrator.testing import Simulator, use
 
 expect = pytest.importorskip("playwright.async_api", reason="Install playwright to test in a browser.").expect
 
@@ -49,3 +57,62 @@ async def test_a_gateways_refusals_keys_and_models_are_shown(page, dashboard, sh
     for card, name in (("#by-model", "claude-sonnet-4-6"), ("#by-host", "anthropic")):
         await expect(page.locator(f"{card} tbody .name")).to_have_text(name)
         await expect(page.locator(f"{card} .spent")).to_have_text(figures.cents(simulator.bill))
+
+
+@tool(approval=True)
+def refund(card: str) -> str:
+    return "Refunded."
+
+
+def refunding(prompt):
+    if prompt.schema:
+        return {"tasks": ["Refund it"]}
+    return use("refund", card="4111-secret") if prompt.tools and not prompt.step else "Done."
+
+
+async def approve_as_the_page_says(page):
+    _, *arguments = shlex.split(await page.locator("#waiting .command").first.inner_text())
+    outcome = await asyncio.to_thread(CliRunner().invoke, main, arguments)
+    assert outcome.exit_code == 0 and "Approved" in outcome.output
+
+
+async def test_a_waiting_call_is_shown_with_its_command_and_its_arguments_only_with_prompts(
+    page, dashboard, serve, shared_location, claude
+):
+    _, runtime = await serve(refunding, store=shared_location, approver=lambda _: Wait())
+    agent = Agent(claude, name="clerk", tools=[refund])
+    await runtime.run(agent, "Go", "1", run_id="ticket", tenant="acme", feature="refunds")
+    await runtime.run(Agent(claude), "Go", "1", feature="chat")
+    url = await dashboard(shared_location)
+    await page.goto(url("/review?feature=chat"))
+    await expect(page.locator("#waiting")).to_have_count(0)
+    await page.goto((await dashboard(shared_location, prompts=True))("/run?id=ticket"))
+    await expect(page.locator("#waiting")).to_contain_text("4111-secret")
+    await page.goto(url("/?feature=refunds"))
+    for link in ("1 waiting", "ticket"):
+        await page.get_by_role("link", name=link).click()
+        await expect(page.locator("#waiting")).to_contain_text("clerk asks to call refund. Waiting for")
+        assert "secret" not in await page.content()
+    shared = standalone(await show(shared_location, "ticket"))
+    assert "approvals approve" in shared and "secret" not in shared and "--store" not in shared
+    await approve_as_the_page_says(page)
+    assert (await runtime.run(agent, "Go", "1", run_id="ticket", tenant="acme")).status == "complete"
+    await expect(page.locator(".title .pill")).to_have_text("complete")
+    await expect(page.locator("#waiting")).to_have_count(0)
+
+
+async def test_a_run_on_temporal_is_followed_from_its_approval_to_its_end(page, dashboard, serve, new_postgres, claude):
+    if not (address := os.environ.get("EARMARK_TEST_TEMPORAL")):
+        pytest.skip("Set EARMARK_TEST_TEMPORAL to the host:port of `temporal server start-dev`.")
+    from earmark.orchestrator.temporal import Cluster
+
+    simulator, runtime = await serve(refunding, store=new_postgres(), approver=lambda _: Wait())
+    team, name = Workflow(Planner(claude), Worker(claude, tools=[refund]), Synthesizer(claude)), secrets.token_hex(6)
+    async with Cluster(address, runtime, team, queue=name) as cluster, cluster.worker(drain_s=1):
+        handle = await cluster.submit("Go", "5", run_id=name)
+        await page.goto((await dashboard(runtime.store))(f"/run?id={name}"))
+        await expect(page.locator("#waiting")).to_contain_text("worker-1 asks to call refund.")
+        await approve_as_the_page_says(page)
+        await handle.result()
+    await expect(page.locator("#tree .pill")).to_have_text(["complete", *["completed"] * 3])
+    await expect(page.locator(".stats dd").first).to_have_text(figures.precise(simulator.bill))
