@@ -17,7 +17,7 @@ class RefusalGroup:
     times: int
     last: datetime
     run_id: str | None
-    """Of the last one, like `message`."""
+    """Of the last one, like `message`. None if the store has no such run."""
     message: str
     advice: str
 
@@ -57,14 +57,15 @@ def _counted(selection: Selection) -> list[tuple[str, str, int, float]]:
 
 def _group(selection: Selection, tenant: str, reason: str, times: int, last: float) -> RefusalGroup:
     where, values = selection._replace(tenant=tenant).where(None, "reason = ?", "at = ?")
-    run, message = selection.db.one(f"SELECT run, message FROM refusals {where} LIMIT 1", reason, last, *values)
+    its_run = "SELECT run FROM runs WHERE run = refusals.run AND tenant = refusals.tenant"
+    run, message = selection.db.one(f"SELECT ({its_run}), message FROM refusals {where} LIMIT 1", reason, last, *values)
     what, advice = meaning(reason)
     return RefusalGroup(
         tenant=tenant or None,
         reason=reason,
         times=times,
         last=moment(last),
-        run_id=run or None,
+        run_id=run,
         message=message or f"The run {what}.",  # format 1 kept neither the reason nor the message
         advice=advice,
     )

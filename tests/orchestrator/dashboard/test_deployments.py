@@ -39,7 +39,7 @@ async def test_a_gateways_refusals_keys_and_models_are_shown(page, dashboard, sh
                 await response.read()
                 return response.status
 
-        assert (await call(key), await call(key, "claude-haiku-4-5")) == (200, 403)
+        assert (await call(key), await call(key, "claude-haiku-4-5", run="never-begun")) == (200, 403)
         assert await call(key, run="poor", run_cap="0.000001") == 429
         frozen = await create_key(store, "frozen")
         assert [await call(frozen) for _ in range(3)] == [429] * 3
@@ -48,7 +48,7 @@ async def test_a_gateways_refusals_keys_and_models_are_shown(page, dashboard, sh
     await expect(page.locator("#refusals .pill")).to_have_text(
         ["tenant budget exceeded, 3 times", "model not allowed, 1 time", "workflow budget exceeded, 1 time"]
     )
-    await page.locator("#refusals").get_by_role("link", name="poor").click()
+    await page.locator("#refusals").locator("a.id").click()
     await expect(page.locator("#why")).to_contain_text("1 call was refused. The call needs up to")
     await page.goto(url("/tenants?tenant=acme"))
     await expect(page.locator("#keys tbody tr")).to_contain_text(["the models claude-sonnet-*"])

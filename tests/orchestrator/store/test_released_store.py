@@ -15,6 +15,7 @@ import pytest
 from earmark.agents import Agent, Approve, Planner, Synthesizer, Wait, Worker, tool
 from earmark.orchestrator import Price, Runtime, Store, Workflow
 from earmark.orchestrator.review import report, runs, show
+from earmark.orchestrator.store import schema
 from earmark.orchestrator.testing import Say, ScriptedModel
 
 REPLY, HOLD = Decimal("0.01"), Decimal("0.02")
@@ -144,6 +145,17 @@ async def test_every_run_and_tenant_can_be_read_before_anything_is_resumed(progr
         "acme": 50,
         "globex": 20,
     }
+
+
+async def test_a_refused_run_is_among_the_refusals_before_and_after_migrating(programs):
+    columns = "runs (run, tenant, status, started, updated)"
+    with closing(schema.connect(programs.store, create=False)) as older, older._db.writing():
+        older._db.insert(columns, [("turned_away", "acme", "refused", 5, 5)])
+    for _ in range(2):
+        (group,) = (await report(programs.store, since=None)).refusals.groups
+        assert (group.tenant, group.run_id, group.reason, group.times) == ("acme", "turned_away", "refused", 1)
+        assert "earmark tenant show" in (await show(programs.store, "turned_away")).problems[0].advice
+        await Store(programs.store).set_tenant("acme")
 
 
 async def test_reading_leaves_the_format_alone_and_shows_what_migrating_does(programs):
