@@ -178,7 +178,10 @@ async def _call(tool: Tool, use: _ToolUse) -> None:
         await work()
         return
     async with one_at_a_time(use.host.tool_lock):
-        await work()
+        if use.host.branch.halted:  # while it was waiting its turn
+            use.result.text = "This call was not run."
+        else:
+            await work()
 
 
 def _parse(tool: Tool, arguments: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 from earmark.agents.agent import Agent
 from earmark.agents.approval import Approver
 from earmark.agents.callbacks import functions, is_async
+from earmark.agents.context import DepsT
 from earmark.agents.errors import RunNotPermitted, SetupError
 from earmark.agents.messages import Message
 from earmark.agents.result import OutputT
@@ -54,7 +55,7 @@ from earmark.orchestrator.runtime.resume.spec import Terms
 from earmark.orchestrator.runtime.workflow.question import Question
 
 T = TypeVar("T")
-Work: TypeAlias = Agent[OutputT] | Workflow[OutputT]
+Work: TypeAlias = Agent[OutputT, DepsT] | Workflow[OutputT, DepsT]
 
 _MAX_CHAINS = 256
 

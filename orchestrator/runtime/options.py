@@ -1,7 +1,6 @@
 """The keyword options of a run."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from typing_extensions import TypedDict
 
@@ -12,15 +11,10 @@ from earmark.orchestrator.policy import Policy
 from earmark.orchestrator.runtime.observer import CallCostObserver
 from earmark.orchestrator.runtime.state.settings import Listener
 
-if TYPE_CHECKING:
-    pass
 
+class WorkOptionsButDeps(TypedDict, total=False):
+    """Those that a runtime has too replace the runtime's. `deps` is apart, so that overloads can type it."""
 
-class WorkOptions(TypedDict, total=False):
-    """The options of `Runtime.resume`. Those that a runtime has too replace the runtime's."""
-
-    deps: object
-    """Whatever the tools need. They get it as `context.deps`."""
     state: object
     """What `context.state` starts as: a dataclass, a pydantic model or a dict."""
     deadline_s: float | None
@@ -35,16 +29,27 @@ class WorkOptions(TypedDict, total=False):
     listeners: Sequence[Listener]
 
 
-class EnvelopeOptions(WorkOptions, total=False):
-    """The options of `Runtime.envelope`."""
-
+class _Names(TypedDict, total=False):
     tenant: str | None
     feature: str | None
     run_id: str | None
 
 
-class RunOptions(EnvelopeOptions, total=False):
-    """The options of `Runtime.run` and `Runtime.submit`."""
-
+class RunOptionsButDeps(WorkOptionsButDeps, _Names, total=False):
     history: Sequence[Message]
     attachments: Sequence[Attachment]
+
+
+class WorkOptions(WorkOptionsButDeps, total=False):
+    """The options of `Runtime.resume`."""
+
+    deps: object
+    """Whatever the tools need. They get it as `context.deps`."""
+
+
+class EnvelopeOptions(WorkOptions, _Names, total=False):
+    """The options of `Runtime.envelope`."""
+
+
+class RunOptions(EnvelopeOptions, RunOptionsButDeps, total=False):
+    """The options of `Runtime.run` and `Runtime.submit`."""

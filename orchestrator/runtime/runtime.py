@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from earmark.agents.approval import Approver
+from earmark.agents.context import DepsT
 from earmark.agents.errors import SetupError
 from earmark.agents.result import OutputT
 from earmark.guards import AnyGuard, Limits
@@ -36,7 +37,13 @@ from earmark.orchestrator.runtime.control import RunControl
 from earmark.orchestrator.runtime.handle import RunHandle
 from earmark.orchestrator.runtime.jobs import Jobs
 from earmark.orchestrator.runtime.launcher import Launcher, RunSpec, Work, checked_listeners
-from earmark.orchestrator.runtime.options import EnvelopeOptions, RunOptions, WorkOptions
+from earmark.orchestrator.runtime.options import (
+    EnvelopeOptions,
+    RunOptions,
+    RunOptionsButDeps,
+    WorkOptions,
+    WorkOptionsButDeps,
+)
 
 
 class Runtime:
@@ -106,12 +113,40 @@ class Runtime:
         async with self._launcher.started(settings, envelope, fingerprint.OWN_CONTROL_FLOW) as root:
             yield branch_of(root)
 
+    @overload
+    async def run(
+        self, work: Work[OutputT, None], task: str, envelope: Envelope | Amount, **options: Unpack[RunOptionsButDeps]
+    ) -> Result[OutputT]: ...
+    @overload
+    async def run(
+        self,
+        work: Work[OutputT, DepsT],
+        task: str,
+        envelope: Envelope | Amount,
+        *,
+        deps: DepsT,
+        **options: Unpack[RunOptionsButDeps],
+    ) -> Result[OutputT]: ...
     async def run(
         self, work: Work[OutputT], task: str, envelope: Envelope | Amount, **options: Unpack[RunOptions]
     ) -> Result[OutputT]:
         """Run a workflow or one agent. It raises only before any money is spent; later trouble is in the result."""
         return await self._launcher.run(RunSpec.of(work, task, envelope, options))
 
+    @overload
+    def run_sync(
+        self, work: Work[OutputT, None], task: str, envelope: Envelope | Amount, **options: Unpack[RunOptionsButDeps]
+    ) -> Result[OutputT]: ...
+    @overload
+    def run_sync(
+        self,
+        work: Work[OutputT, DepsT],
+        task: str,
+        envelope: Envelope | Amount,
+        *,
+        deps: DepsT,
+        **options: Unpack[RunOptionsButDeps],
+    ) -> Result[OutputT]: ...
     def run_sync(
         self, work: Work[OutputT], task: str, envelope: Envelope | Amount, **options: Unpack[RunOptions]
     ) -> Result[OutputT]:
@@ -125,6 +160,27 @@ class Runtime:
         control = RunControl()
         return run_blocking(control.finishing(self._launcher.run(RunSpec.of(work, task, envelope, options), control)))
 
+    @overload
+    def stream(
+        self,
+        work: Work[OutputT, None],
+        task: str,
+        envelope: Envelope | Amount,
+        *,
+        text: bool = True,
+        **options: Unpack[RunOptionsButDeps],
+    ) -> RunStream[OutputT]: ...
+    @overload
+    def stream(
+        self,
+        work: Work[OutputT, DepsT],
+        task: str,
+        envelope: Envelope | Amount,
+        *,
+        text: bool = True,
+        deps: DepsT,
+        **options: Unpack[RunOptionsButDeps],
+    ) -> RunStream[OutputT]: ...
     def stream(
         self,
         work: Work[OutputT],
@@ -142,6 +198,20 @@ class Runtime:
 
         return RunStream(run)
 
+    @overload
+    async def submit(
+        self, work: Work[OutputT, None], task: str, envelope: Envelope | Amount, **options: Unpack[RunOptionsButDeps]
+    ) -> RunHandle[OutputT]: ...
+    @overload
+    async def submit(
+        self,
+        work: Work[OutputT, DepsT],
+        task: str,
+        envelope: Envelope | Amount,
+        *,
+        deps: DepsT,
+        **options: Unpack[RunOptionsButDeps],
+    ) -> RunHandle[OutputT]: ...
     async def submit(
         self, work: Work[OutputT], task: str, envelope: Envelope | Amount, **options: Unpack[RunOptions]
     ) -> RunHandle[OutputT]:
@@ -154,6 +224,27 @@ class Runtime:
         """A handle on any run in the store. Without `work`, whose type would read it, a typed answer is its JSON."""
         return await self._jobs.attach(run_id, tenant, work)
 
+    @overload
+    async def resume(
+        self,
+        work: Work[OutputT, None],
+        run_id: str,
+        *,
+        tenant: str | None = None,
+        envelope: Envelope | Amount | None = None,
+        **options: Unpack[WorkOptionsButDeps],
+    ) -> Result[OutputT]: ...
+    @overload
+    async def resume(
+        self,
+        work: Work[OutputT, DepsT],
+        run_id: str,
+        *,
+        tenant: str | None = None,
+        envelope: Envelope | Amount | None = None,
+        deps: DepsT,
+        **options: Unpack[WorkOptionsButDeps],
+    ) -> Result[OutputT]: ...
     async def resume(
         self,
         work: Work[OutputT],
@@ -166,6 +257,19 @@ class Runtime:
         """Go on with a stored run, as a job, and wait for it. Its task and whatever is not given here are stored."""
         return await (await self._jobs.resume(work, run_id, tenant, envelope, options)).result()
 
+    @overload
+    async def pick_up(
+        self, work: Work[OutputT, None], *, feature: str | None = None, **options: Unpack[WorkOptionsButDeps]
+    ) -> list[RunHandle[OutputT]]: ...
+    @overload
+    async def pick_up(
+        self,
+        work: Work[OutputT, DepsT],
+        *,
+        feature: str | None = None,
+        deps: DepsT,
+        **options: Unpack[WorkOptionsButDeps],
+    ) -> list[RunHandle[OutputT]]: ...
     async def pick_up(
         self, work: Work[OutputT], *, feature: str | None = None, **options: Unpack[WorkOptions]
     ) -> list[RunHandle[OutputT]]:

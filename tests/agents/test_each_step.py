@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from earmark.agents import Agent, Approve, Context, Planner, Synthesizer, Wait, Worker, tool
-from earmark.orchestrator import RunNotPermitted, Runtime, Workflow
+from earmark.orchestrator import RunNotPermitted, Runtime, SetupError, Workflow
 from earmark.orchestrator.testing import Say, ScriptedModel, use
 
 
@@ -115,3 +115,10 @@ async def test_a_resumed_step_has_the_tools_that_it_was_offered(serve, claude, l
     await runtime.run(agent, "Go.", "1", run_id="r", deps=[], approver=lambda _: Wait())
     result = await runtime.run(agent, "Go.", "1", run_id="r", deps=(done := []), approver=lambda _: Approve())
     assert done == ["refunded"] and result.output == "Done." and result.spent == simulator.bill
+
+
+async def test_an_agent_with_a_deps_type_is_not_run_without_deps():
+    model = ScriptedModel()
+    with pytest.raises(SetupError, match="agent needs a list; give the run one as deps="):
+        await Runtime().run(Agent(model, deps_type=list), "Go.", "1")
+    assert model.calls == 0
