@@ -74,8 +74,10 @@ async def running(run: RunState) -> AsyncIterator[BranchState]:
         yield root
     except BaseException as error:
         aborted_by = error.refusal if isinstance(error, Stopped) else None
-        is_job_cut_short = run.settings.runner and isinstance(error, asyncio.CancelledError)  # its loop is closing
-        run.end_as("interrupted" if is_job_cut_short else "aborted", is_finished=run.is_finished)
+        # A job outlives its event loop, and a deploy that lacks a key.
+        has_past = bool(run.journal and run.journal.rows) and not run.is_finished
+        is_to_go_on = run.settings.runner and (has_past or isinstance(error, asyncio.CancelledError))
+        run.end_as("interrupted" if is_to_go_on else "aborted", is_finished=run.is_finished)
         raise
     finally:
         await (to_completion(_end(root, aborted_by)) if run.journal else _end(root, aborted_by))

@@ -29,25 +29,34 @@ class ToolState:
         """Each run has a copy of its own. Without an initial value it is a dict of JSON values."""
         if not self._stored:
             return {} if self._initial is None else copy.deepcopy(self._initial)
-        first, *others = self._stored
-        merged = reduce(lambda whole, each: _merged(first["value"], whole, each["value"]), others, first["value"])
+        name = self._stored[0]["class"]
         try:
-            kind = loaded_class(first["class"]) if self._initial is None else type(self._initial)
-            return _adapter(kind).validate_json(encode(merged))
+            kind = loaded_class(name) if self._initial is None else type(self._initial)
+            return _adapter(kind).validate_json(encode(self._stored_json))
         except (LookupError, AttributeError, ValueError):
-            name = first["class"][1]
-            raise SetupError(
-                f"The run's stored state can't be read as a {name}; pass state= of a class that fits it."
-            ) from None
+            remedy = "pass state= of a class that fits it"
+            raise SetupError(f"The run's stored state can't be read as a {name[1]}; {remedy}.") from None
 
     @property
-    def value_if_any(self) -> Any:
-        """None in a run that has not used it."""
-        return self.value if self._stored or self._initial is not None or "value" in vars(self) else None
+    def for_result(self) -> Any:
+        """None in a run that has not used it, and plain JSON in a process that lacks its class."""
+        try:
+            return self.value if self._is_used else None
+        except SetupError:
+            return self._stored_json
 
     def first(self, journal: Journal) -> Sequence[Entry]:
         """What to store as a run starts. Raises now if its state could not be stored or read back."""
-        return () if self.value_if_any is None else self.changes(journal)
+        return self.changes(journal) if self._is_used and self.value is not None else ()
+
+    @property
+    def _is_used(self) -> bool:
+        return bool(self._stored) or self._initial is not None or "value" in vars(self)
+
+    @property
+    def _stored_json(self) -> Any:
+        first, *others = (each["value"] for each in self._stored)
+        return reduce(lambda whole, each: _merged(first, whole, each), others, first)
 
     def changes(self, journal: Journal) -> Sequence[Entry]:
         if "value" not in vars(self) or (saved := _as_json(self.value)) == self._saved:

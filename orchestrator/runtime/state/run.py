@@ -226,7 +226,7 @@ class RunState:
             notes=list(dict.fromkeys([*notes, *self.notes, *self._notes_on_cap()])),
             messages=messages,
             waiting=self.waiting,
-            state=self.tool_state.value_if_any,
+            state=self.tool_state.for_result,
             _rows=self.rows,
         )
 

@@ -203,6 +203,19 @@ async def test_an_approval_does_not_hold_once_a_deploy_has_changed_the_arguments
     assert [each.id for each in await handle.waiting()] == [result.waiting[0].id] != [waiting.waiting[0].id]
 
 
+async def test_a_deploy_that_cannot_run_a_job_leaves_it_for_the_next(serve, elsewhere, shop):
+    sim, _ = await serve(shop.script)
+    async with elsewhere(sim) as old:
+        waiting = await (await old.submit(shop.agent(), "Help.", "1")).result()
+    await (await elsewhere().attach(waiting.run_id)).decide(waiting.waiting[0].id, Approve())
+
+    with pytest.raises(SetupError, match="ANTHROPIC_API_KEY"):
+        await elsewhere().resume(shop.agent(), waiting.run_id)
+
+    [handle] = await elsewhere(sim).pick_up(shop.agent())
+    assert (await handle.result()).status == "complete"
+
+
 async def test_a_plan_that_names_a_removed_role_goes_to_the_default_worker(serve, elsewhere, until):
     gate = asyncio.Event()
 
