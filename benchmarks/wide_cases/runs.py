@@ -115,16 +115,16 @@ async def nested_agents(size):
     yield lambda: finish(Runtime(), agent, Envelope.uncapped())
 
 
-def with_window(steps, **options):
-    """An agent whose results fill its context window every twenty steps."""
+def with_window(steps, window, **options):
+    """An agent whose results, of 1,000 tokens each, outgrow its context window."""
     pages = iter(range(10**9))
 
     def script(prompt):
-        if not prompt.tools or "Tools are off" in prompt.lines[-1].text:
+        if not prompt.tools:
             return "My notes."
         return use("read", page=page) if (page := next(pages)) % (steps + 1) < steps else "Done."
 
-    return looper(steps, 4_000, ScriptedModel(script, price=Price("3", "15", context_window=25_000))).replace(**options)
+    return looper(steps, 4_000, ScriptedModel(script, price=Price("3", "15", context_window=window))).replace(**options)
 
 
 async def adapt(agent, kind):
@@ -134,12 +134,13 @@ async def adapt(agent, kind):
 
 @case(100, "steps")
 async def notes(size):
-    yield lambda: adapt(with_window(size), "compacted")
+    yield lambda: adapt(with_window(size, 25_000), "compacted")
 
 
-@case(30, "steps")
+@case(50, "steps")
 async def clipping(size):
-    yield lambda: adapt(with_window(size, compact=False), "clipped_tool_results")
+    """The results come to twice the window."""
+    yield lambda: adapt(with_window(size, 500 * size, compact=False), "clipped_tool_results")
 
 
 @case(100, "tasks")
