@@ -128,6 +128,8 @@ class Row:
         """What its prompt would have cost with no cache, less what it did. A write makes it negative."""
         if not (self.basis == "measured" and self.usage and self.rates):
             return 0
+        if not (self.usage.cache_read_tokens or self.usage.cache_write_tokens):
+            return 0
         uncached = self.usage._replace(cache_read_tokens=0, cache_write_tokens=0, long_cache_write_tokens=0)
         return self.rates.cost(uncached) - self.rates.cost(self.usage)
 

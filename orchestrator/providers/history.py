@@ -42,13 +42,17 @@ class HistoryWriter:
         add = request.add_inspected if not isinstance(message, Reply) and message.attachments else request.add
         for item in self.items(message, position, previous):
             add(item)
-        if not isinstance(message, ToolResults):
+        if isinstance(message, Reply) or (isinstance(message, User) and message.attachments):
             request.allow(self._allowance(message))
 
     def items(self, message: Message, position: int, previous: Message | None, *, is_fresh: bool = False) -> list[Json]:
         """A reply `is_fresh` if it answers the request just as it stands, and so can go back with all its thinking."""
         calls = previous.tool_calls if isinstance(previous, Reply) else ()
         if isinstance(message, ToolResults):
+            if len(calls) == len(message.results) == 1 and not message.attachments:  # the usual step, as it is
+                (call,), (result,), (sent,) = calls, message.results, self._sent[position - 1]
+                if call.id == result.call_id == sent.id:
+                    return self._api.items(message)
             return self._results(message.results, calls, position, previous)
         before: list[Json] = []
         if calls:
@@ -75,6 +79,8 @@ class HistoryWriter:
         return items
 
     def _reply(self, reply: Reply, position: int, *, is_fresh: bool) -> list[Json]:
+        if not (reply.tool_calls or reply.opaque or reply.items or reply.finish == "paused"):
+            return self._api.items(reply)
         calls = [self._acceptable(call, (position, place)) for place, call in enumerate(reply.tool_calls)]
         self._sent[position] = calls
         is_same = tuple(calls) == reply.tool_calls
@@ -101,7 +107,9 @@ class HistoryWriter:
         while not is_valid or self._ids.setdefault(call_id, owner) != owner:
             call_id, is_valid = blake2b(f"{owner} {call_id!a}".encode(), digest_size=5).hexdigest()[:9], True
         name = _NOT_IN_A_NAME.sub("_", call.name)[:_MAX_NAME_CHARS] or "unnamed"
-        return ToolCall(call_id, name, "{}" if json_object(call.arguments) is None else call.arguments)
+        arguments = "{}" if json_object(call.arguments) is None else call.arguments
+        is_same = (call_id, name, arguments) == (call.id, call.name, call.arguments)
+        return call if is_same else ToolCall(call_id, name, arguments)
 
     def _results(
         self, results: Sequence[ToolResult], calls: Sequence[ToolCall], position: int, previous: Message | None

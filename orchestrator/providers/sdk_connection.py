@@ -45,13 +45,15 @@ class SdkConnection:
         if self._provider.client is not None and self._client.is_closed():
             message = f"The client for {self._provider.prefix} has been closed; keep it open while runs use it."
             raise CallFailed("provider_unreachable", message, billed=False, retryable=False)
-        client = self._pools.get(self, self._on_this_loop).begin_request()
+        on_loop = self._pools.get(self, self._on_this_loop)
+        client = on_loop.begin_request()
         options = {"headers": headers, "timeout": _TIMEOUT, "follow_redirects": False}
         try:
             if body is None:
                 return self._response(await client.get(path, cast_to=httpx2.Response, options=options))
+            url = on_loop.url_of(path) if type(client) is self._client_class else path  # a cloud's rewrites the path
             return self._response(
-                await client.post(path, cast_to=httpx2.Response, stream=stream, options=options, **self._body(body))
+                await client.post(url, cast_to=httpx2.Response, stream=stream, options=options, **self._body(body))
             )
         except self._sdk.APIStatusError as error:
             return self._response(error.response)

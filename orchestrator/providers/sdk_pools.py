@@ -33,6 +33,11 @@ class ClientOnLoop:
             http._transport = self._watched(http._transport)
             http._mounts = {pattern: each and self._watched(each) for pattern, each in http._mounts.items()}
         self._client = client.with_options(http_client=http, max_retries=0)
+        self._urls: dict[str, str] = {}
+
+    def url_of(self, path: str) -> str:
+        """Given a path, an SDK joins it to its base URL for each request, which is a tenth of its work."""
+        return self._urls.get(path) or self._urls.setdefault(path, str(self._client._prepare_url(path)))
 
     def begin_request(self) -> Any:
         """The client to send it with."""
