@@ -54,6 +54,29 @@ _ALONE = Siblings()
 class BranchState(Lifetime):
     """Others read its attributes, and change them only through its methods. Applications see it as a `Branch`."""
 
+    __slots__ = (
+        "_depth",
+        "_open_streams",
+        "_opened",
+        "account",
+        "adaptations",
+        "call_lock",
+        "chain",
+        "earlier",
+        "history",
+        "identity",
+        "inherited",
+        "key",
+        "retries",
+        "role",
+        "run_state",
+        "settings",
+        "siblings",
+        "steps",
+        "top_up_source",
+        "watched",
+    )
+
     def __init__(
         self,
         run: RunState,

@@ -1,8 +1,7 @@
 """A capped branch has one model call in flight at a time."""
 
+import asyncio
 from contextvars import ContextVar, Token
-
-import anyio
 
 from earmark.agents.errors import SetupError
 
@@ -14,7 +13,7 @@ class CallLock:
     __slots__ = ("_holder", "_lock", "_mark")
 
     def __init__(self) -> None:
-        self._lock = anyio.Lock(fast_acquire=True)
+        self._lock = asyncio.Lock()  # anyio's takes 700 bytes more, for each branch
         self._holder: object = None
         self._mark: Token[tuple[object, ...]] | None = None
 

@@ -33,6 +33,22 @@ def grace_after(deadline_s: float, limits: Limits) -> float:
 class Lifetime:
     """At its deadline no more work starts. If calls are in flight then, it is ended only after its grace."""
 
+    __slots__ = (
+        "_children",
+        "_holds_closed",
+        "_in_flight",
+        "_is_interrupted",
+        "_open_holds",
+        "_under_way",
+        "deadline",
+        "grace_s",
+        "is_finishing",
+        "parent",
+        "path",
+        "stop_reason",
+        "tools_deadline",
+    )
+
     def __init__(self, path: str, parent: Self | None) -> None:
         self.path, self.parent = path, parent
         self.deadline: float | None = parent.deadline if parent else None
