@@ -12,6 +12,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from earmark.agents.roles import SYNTHESIZER
 from earmark.agents.text import many
 from earmark.orchestrator.dashboard import charts
 from earmark.orchestrator.dashboard.query import NONE, PERIODS, Query
@@ -49,9 +50,13 @@ def is_standalone(path: Path) -> bool:
 
 def branches_to_show(branches: Sequence[BranchSummary]) -> list[BranchSummary]:
     """As much of a large tree as a live page can bear: what went wrong, what is at work, and then its top."""
-    ranked = sorted(branches, key=lambda each: (each.stop_reason in NOT_A_PROBLEM, not each.held, each.depth))
+
+    def rank(branch: BranchSummary) -> tuple[int, ...]:
+        is_in_order = branch.stop_reason in NOT_A_PROBLEM and branch.stop_reason != "waiting"
+        return branch.role != SYNTHESIZER, is_in_order, not branch.held, branch.depth
+
     kept = {branches[0].path}
-    for branch in ranked:
+    for branch in sorted(branches, key=rank):
         path = branch.path
         while path not in kept:
             kept.add(path)

@@ -48,6 +48,8 @@ ADAPTATIONS = {
     "withheld_findings": "A guard refused a worker's report, so the answer leaves it out.",
     "warned_of_loop": "The model was told that it was about to be stopped.",
     "fell_back": "A fallback model took over after a failure.",
+    "learned_host_rule": "A host rejected a call, and later calls were sent in a form that it accepts.",
+    "left_out_attachments": "A tool's images or PDFs could not be sent, so the agent went on without them.",
     "switched_model": "A policy chose another model.",
     "topped_up": "The application added to the budget.",
     "skipped_optional": "Money for optional tasks went to a required one.",

@@ -58,6 +58,14 @@ _MEANINGS = {
         "reached the output limit before the answer was whole", "Raise `max_tokens` or the budget, or ask for less."
     ),
     ("invalid_output",): Meaning("gave no valid answer", "Simplify `output_type`, or raise `repairs`."),
+    ("turn_unfinished",): Meaning("kept being paused by the provider", "Narrow the task, or use fewer hosted tools."),
+    ("malformed_request", "unpriced_endpoint"): Meaning(
+        "made a request that could not be priced", "Check what your code sends through its scoped client."
+    ),
+    ("result_not_stored",): Meaning(
+        "could not read back a purchase", "Give the function that `pay` calls a return type, and resume the run."
+    ),
+    ("temporal_history_full",): Meaning("filled the run's history on Temporal", "Split the work into smaller runs."),
     ("model_declined",): Meaning("met a refusal by the model or its filter", "Reword the task, or use another model."),
     ("hold_breached",): Meaning(
         "made a call that cost more than its hold",

@@ -21,6 +21,7 @@ from earmark.orchestrator.runtime.result import Result
 from earmark.orchestrator.runtime.resume import results, spec
 from earmark.orchestrator.runtime.resume.admission import admit
 from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.lifetime import CANCELLED
 from earmark.orchestrator.runtime.state.run import RunState
 from earmark.orchestrator.runtime.state.settings import RunSettings
 from earmark.orchestrator.store import runs, tenants
@@ -73,7 +74,8 @@ async def running(run: RunState) -> AsyncIterator[BranchState]:
     try:
         yield root
     except BaseException as error:
-        aborted_by = error.refusal if isinstance(error, Stopped) else None
+        if isinstance(error, Stopped | asyncio.CancelledError | KeyboardInterrupt):
+            aborted_by = error.refusal if isinstance(error, Stopped) else CANCELLED
         # A job outlives its event loop, and a deploy that lacks a key.
         has_past = bool(run.journal and run.journal.rows) and not run.is_finished
         is_to_go_on = run.settings.runner and (has_past or isinstance(error, asyncio.CancelledError))

@@ -56,7 +56,9 @@ def ask(db: Database, now: float, request: Request) -> Refusal | None:
     if not (found := standing(db, run, tenant)) or not (found.is_owned or found.status in SET_ASIDE):
         return ENDED
     if request.kind == "cancel" and not found.is_owned:
-        db.run(f"UPDATE runs SET status = 'aborted', updated = ? {_WHERE}", now, run, tenant)
+        db.run(
+            f"UPDATE runs SET status = 'aborted', abort_reason = 'cancelled', updated = ? {_WHERE}", now, run, tenant
+        )
         requests.drop(db, run, tenant)
         waiting.drop(db, run, tenant)
         return None

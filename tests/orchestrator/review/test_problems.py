@@ -79,6 +79,15 @@ async def test_a_run_that_ran_out_in_its_own_control_flow_gives_the_figures(stor
     assert problem.summary == "The run ran out of money, having spent $3.0000 of $10.00."
 
 
+async def test_a_run_that_was_cancelled_is_not_blamed_on_an_exception(serve, store):
+    _, runtime = await serve(store=store)
+    for run_id, error in (("cancelled", asyncio.CancelledError), ("aborted", KeyError)):
+        with pytest.raises(error):
+            async with runtime.envelope("1", run_id=run_id):
+                raise error
+        assert [problem.reason for problem in (await show(store, run_id)).problems] == [run_id]
+
+
 async def test_an_early_failure_is_among_the_attempts_however_many_follow(serve, store, claude, pay, clock):
     _, runtime = await serve([Fault(500), "Done."], store=store)
     async with runtime.envelope("10", run_id="long") as run:
