@@ -10,6 +10,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.M | re.S)
+FILE_NAME = re.compile(r"# (\w+)\.py\n")
+"""The first line of a block that others import."""
 EXPECTED = re.compile(r"# error: ([\w-]+)")
 AT_TOP_LEVEL = re.compile(r"outside (async function|function|coroutine)")
 """The blocks await at the top level, as a notebook may."""
@@ -22,7 +24,8 @@ def programs():
         text = page.read_text(encoding="utf-8")
         for block in BLOCK.finditer(text):
             above = text.count("\n", 0, block.start(1))
-            yield re.sub(r"\W", "_", f"{page.name}_{above}"), "\n" * above + block[1]
+            named = FILE_NAME.match(block[1])
+            yield named[1] if named else re.sub(r"\W", "_", f"{page.name}_{above}"), "\n" * above + block[1]
     for path in sorted([*ROOT.glob("examples/*.py"), *ROOT.glob("tests/typed/*.py")]):
         yield path.stem, path.read_text(encoding="utf-8")
 
