@@ -11,6 +11,8 @@ CONTENT = {"content": True}
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
+    """Something that happened in a run."""
+
     run_id: str
     tenant: str | None = None
     """A run id is unique only within its tenant."""
@@ -23,6 +25,8 @@ class Event:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolStarted(Event):
+    """A tool call is about to run."""
+
     call_id: str
     tool: str
     arguments: str = field(metadata=CONTENT)
@@ -30,6 +34,8 @@ class ToolStarted(Event):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolFinished(Event):
+    """A tool call has ended, with a result or an error."""
+
     call_id: str
     tool: str
     failed: bool
@@ -38,5 +44,7 @@ class ToolFinished(Event):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ProgressReported(Event):
+    """A tool called `context.report`."""
+
     progress: Progress
     note: str = field(metadata=CONTENT)

@@ -14,6 +14,8 @@ from earmark.agents.errors import SetupError
 from earmark.agents.file_text import UnreadableFile, is_document, read_text
 from earmark.agents.gitignore import IgnoreRules
 
+__all__ = ["Folder"]
+
 _PAGE_LINES = 200
 _PAGE_CHARS = 16_000
 _PAGE_FILES = 200

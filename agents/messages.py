@@ -67,12 +67,16 @@ class Usage(NamedTuple):
 
 @dataclass(slots=True)
 class User:
+    """What a user or the application says to a model."""
+
     text: str
     attachments: tuple[Attachment, ...] = ()
 
 
 @dataclass(slots=True)
 class ToolCall:
+    """A call that a model asked for, with its arguments as it wrote them."""
+
     id: str
     name: str
     arguments: str
@@ -81,6 +85,8 @@ class ToolCall:
 
 @dataclass(slots=True)
 class ToolResult:
+    """What a model is told of one of its tool calls."""
+
     call_id: str
     text: str
     failed: bool = False
@@ -118,6 +124,8 @@ class Opaque(NamedTuple):
 
 @dataclass(slots=True)
 class Reply(Generic[ParsedT]):
+    """A model's reply: its text, and the tools that it calls."""
+
     text: str
     tool_calls: tuple[ToolCall, ...] = ()
     finish: Literal["complete", "cut_off", "declined", "paused"] = "complete"

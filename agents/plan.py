@@ -10,8 +10,16 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 MAX_TASKS = 100_000
 
 
+def _without_docstring(schema: dict[str, Any], model: type) -> None:
+    """It is written for the programmer, and the model would pay to read it."""
+    if model.__module__ == __name__:
+        del schema["description"]
+
+
 class Task(BaseModel):
-    model_config = ConfigDict(defer_build=True, str_strip_whitespace=True)
+    """One worker's part of a plan."""
+
+    model_config = ConfigDict(defer_build=True, json_schema_extra=_without_docstring, str_strip_whitespace=True)
 
     task: str = Field(min_length=1, description="What one worker should find out or do.")
     role: str | None = Field(default=None, description="The kind of worker that should do it.")
@@ -26,7 +34,9 @@ class Task(BaseModel):
 
 
 class Plan(BaseModel):
-    model_config = ConfigDict(defer_build=True)
+    """What a planner answers."""
+
+    model_config = ConfigDict(defer_build=True, json_schema_extra=_without_docstring)
 
     tasks: list[Task] = Field(max_length=MAX_TASKS)
 

@@ -37,6 +37,8 @@ class AgentReference(Generic[OutputT]):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AgentResult(Generic[OutputT]):
+    """How one agent ended, what it wrote and what it cost."""
+
     path: str
     role: str
     name: str

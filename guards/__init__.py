@@ -3,7 +3,7 @@
 from earmark.guards.actions import ModelReply, ReplyGuard, ToolGuard, ToolUse
 from earmark.guards.call import Call, Refusal
 from earmark.guards.chain import AnyGuard, Chain, Guard
-from earmark.guards.history import Action, History, Progress
+from earmark.guards.history import Action, History, Progress, StepDigest
 from earmark.guards.limits import Effort, Limits
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Progress",
     "Refusal",
     "ReplyGuard",
+    "StepDigest",
     "ToolGuard",
     "ToolUse",
 ]

@@ -39,6 +39,8 @@ __all__ = [
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunStarted(Event):
+    """The run was admitted, or resumed."""
+
     feature: str | None
     budget: Decimal | None
     spent: Decimal = Decimal(0)
@@ -47,6 +49,8 @@ class RunStarted(Event):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunEnded(Event):
+    """The run has ended, and nothing of it is in flight."""
+
     status: str
     """A result's status; `closed` for your own control flow; `aborted` if an exception ended it."""
     spent: Decimal
@@ -66,6 +70,8 @@ class Spawned(Event):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AgentStarted(Event):
+    """An agent began its task."""
+
     name: str
     task: str = field(metadata=CONTENT)
 
@@ -81,6 +87,8 @@ class Ended(Event):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToppedUp(Event):
+    """A share, or the whole run, was given more money."""
+
     amount: Decimal
     share: Decimal | None
     budget: Decimal | None
@@ -88,6 +96,8 @@ class ToppedUp(Event):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Held(Event):
+    """A call's worst case was held, and it is about to be sent."""
+
     call: CallReservation
 
 
@@ -101,11 +111,15 @@ class Delta(Event):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TextDelta(Delta):
+    """More of a reply's text."""
+
     text: str = field(metadata=CONTENT)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ThinkingDelta(Delta):
+    """More of a model's thinking, where its host shows that."""
+
     text: str = field(metadata=CONTENT)
 
 
@@ -121,11 +135,15 @@ class PartialOutput(Delta):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settled(Event):
+    """A call's hold was replaced by its charge."""
+
     call: CallSettlement
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Refused(Event):
+    """A guard, a limit or a lack of money kept something from starting."""
+
     feature: str | None
     reason: str
     message: str = field(metadata=CONTENT)  # a custom guard may quote the prompt
@@ -133,6 +151,8 @@ class Refused(Event):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Adapted(Event):
+    """Something was changed to fit the work to the money, the time or the context window."""
+
     kind: str
     detail: str
 

@@ -3,7 +3,7 @@
 from earmark.agents.errors import InvalidOutput, ReplyRefused, RunNotPermitted, SetupError, Stopped
 from earmark.guards.amounts import Amount
 from earmark.orchestrator.budget.envelope import Envelope
-from earmark.orchestrator.budget.prices import Price
+from earmark.orchestrator.budget.prices import Price, Rates
 from earmark.orchestrator.funding import FundingPolicy
 from earmark.orchestrator.ledger import CallReservation, CallSettlement
 from earmark.orchestrator.providers.failures import CallFailed
@@ -11,11 +11,16 @@ from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.throttle import RateLimit
 from earmark.orchestrator.providers.transport import ChunkSink, InProcessModel, ModelRequest, ModelResponse, StreamChunk
 from earmark.orchestrator.runtime.branch import Branch
+from earmark.orchestrator.runtime.direct_calls import CallOptions
 from earmark.orchestrator.runtime.embedding import Embeddings
 from earmark.orchestrator.runtime.handle import RunHandle
 from earmark.orchestrator.runtime.observer import CallCostObserver, CallRefused, ObserverError
-from earmark.orchestrator.runtime.result import Result
+from earmark.orchestrator.runtime.options import EnvelopeOptions, RunOptions, WorkOptions
+from earmark.orchestrator.runtime.reply_stream import ReplyStream
+from earmark.orchestrator.runtime.result import Result, Status, Unfunded
+from earmark.orchestrator.runtime.run_stream import RunStream
 from earmark.orchestrator.runtime.runtime import Runtime
+from earmark.orchestrator.runtime.state.settings import Listener
 from earmark.orchestrator.runtime.workflow import Workflow
 from earmark.orchestrator.store.credits import Credit
 from earmark.orchestrator.store.database import StoreError, StoreUnavailable
@@ -28,6 +33,7 @@ __all__ = [
     "Branch",
     "CallCostObserver",
     "CallFailed",
+    "CallOptions",
     "CallRefused",
     "CallReservation",
     "CallSettlement",
@@ -35,9 +41,11 @@ __all__ = [
     "Credit",
     "Embeddings",
     "Envelope",
+    "EnvelopeOptions",
     "FundingPolicy",
     "InProcessModel",
     "InvalidOutput",
+    "Listener",
     "ModelRequest",
     "ModelResponse",
     "ObserverError",
@@ -45,12 +53,17 @@ __all__ = [
     "Price",
     "Provider",
     "RateLimit",
+    "Rates",
     "ReplyRefused",
+    "ReplyStream",
     "Result",
     "RunHandle",
     "RunNotPermitted",
+    "RunOptions",
+    "RunStream",
     "Runtime",
     "SetupError",
+    "Status",
     "Stopped",
     "Store",
     "StoreError",
@@ -59,5 +72,7 @@ __all__ = [
     "Tenant",
     "TenantLimits",
     "TenantSettings",
+    "Unfunded",
+    "WorkOptions",
     "Workflow",
 ]

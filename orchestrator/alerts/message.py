@@ -11,6 +11,8 @@ from earmark.orchestrator.store.periods import SPANS
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Alert:
+    """News of a budget that is filling, a refusal or a breach."""
+
     kind: Literal["budget", "refusal", "breach"]
     tenant: str | None
     at: float

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from earmark.orchestrator.budget.money import scaled, to_pico
 from earmark.orchestrator.budget.pricelist import PriceList, listing_of
-from earmark.orchestrator.budget.prices import DAY_S, WEB_SEARCH, Price, Rates, Tariff, per_token
+from earmark.orchestrator.budget.prices import DAY_S, WEB_SEARCH, Price, Rates, Tariff, per_token, tariff_from
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice
@@ -126,7 +126,7 @@ def _tariff_at(model: "ModelInfo", when: datetime, source: str) -> Tariff:
     if not units[None]:
         if not model.id.endswith(":free"):
             raise Unlisted("is listed without a price")
-        return replace(Price(0, 0, context_window=model.context_window).tariff(paid_writes=False), source=source)
+        return replace(tariff_from(Price(0, 0, context_window=model.context_window), paid_writes=False), source=source)
     needed = _KEYS[:1] if "embed" in model.id else _KEYS[:2]  # an embedding has no output tokens
     if not set(needed) <= units[None] <= _UNDERSTOOD:
         raise Unlisted("is billed for more than its text tokens")

@@ -117,14 +117,15 @@ class Price:
     def __post_init__(self) -> None:
         if self.context_window is not None and (type(self.context_window) is not int or self.context_window < 1):
             raise SetupError(f"A context window is a number of tokens above zero, not {self.context_window!r}.")
-        self.tariff(paid_writes=False)
+        tariff_from(self, paid_writes=False)
 
-    def tariff(self, *, paid_writes: bool) -> Tariff:
-        """An in-process model has no cache, and so no `paid_writes`."""
-        plain = per_token(self.input, "input price")
-        read = plain if self.cache_read is None else per_token(self.cache_read, "cache read price")
-        write = scaled(plain, 5, 4) if paid_writes else plain
-        if self.cache_write is not None:
-            write = per_token(self.cache_write, "cache write price")
-        rates = Rates(plain, per_token(self.output, "output price"), read, write, max(write, 2 * plain))
-        return Tariff({None: [(0, rates)]}, "override", self.context_window)
+
+def tariff_from(price: Price, *, paid_writes: bool) -> Tariff:
+    """An in-process model has no cache, and so no `paid_writes`."""
+    plain = per_token(price.input, "input price")
+    read = plain if price.cache_read is None else per_token(price.cache_read, "cache read price")
+    write = scaled(plain, 5, 4) if paid_writes else plain
+    if price.cache_write is not None:
+        write = per_token(price.cache_write, "cache write price")
+    rates = Rates(plain, per_token(price.output, "output price"), read, write, max(write, 2 * plain))
+    return Tariff({None: [(0, rates)]}, "override", price.context_window)

@@ -13,7 +13,15 @@ from earmark.orchestrator.budget.prices import Tariff
 from earmark.orchestrator.budget.update import Change, UpdateFailed, reset_prices, update_prices
 from earmark.orchestrator.cli.options import default_prices, json_option, own_prices, prices_option
 from earmark.orchestrator.cli.terminal import console, explained, many, one_line, print_json, print_table
-from earmark.orchestrator.planning.pricing import Band, ListStatus, ModelPrice, find_prices, list_status, price_of
+from earmark.orchestrator.planning.pricing import (
+    Band,
+    ListStatus,
+    ModelPrice,
+    find_prices,
+    list_status,
+    model_price,
+    price_of,
+)
 from earmark.orchestrator.providers.tariffs import AZURE_REGION, FREE
 
 _RATES = ("input", "output", "cache_read", "cache_write", "long_cache_write")
@@ -116,7 +124,7 @@ def _note(price: ModelPrice) -> str:
 
 def _print_changes(changes: Sequence[Change]) -> None:
     def cell(model: str, tariff: Tariff | None) -> str:
-        return _brief(ModelPrice.of(model, tariff)) if tariff else "no price"
+        return _brief(model_price(model, tariff)) if tariff else "no price"
 
     console().print(f"The list is up to date, with {many(len(changes), 'model') if changes else 'nothing'} changed.\n")
     if changes:

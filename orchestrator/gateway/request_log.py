@@ -49,19 +49,20 @@ class GatewayRequest:
     output_limit: int | None = None
     client_left: bool = False
 
-    def describe(self, caller: Caller | None, call: GatewayCall | None) -> Self:
-        if caller:
-            self.tenant, self.key_id, self.feature = caller.key.tenant, caller.key.id, caller.feature
-            self.run, self.agent = caller.run or None, caller.agent or None
-        if call:
-            self.model = call.route.name
-        if call and (row := call.held_row):
-            self.call_id, self.request_id, self.reason = row.call_id, row.request_id, self.reason or row.error
-            self.hold, self.cost, self.basis = to_usd(row.hold), to_usd(row.charge), row.basis
-            self.output_limit = row.output_limit
-            if row.usage:
-                self.input_tokens, self.output_tokens = row.usage[:2]
-        return self
+
+def described(line: GatewayRequest, caller: Caller | None, call: GatewayCall | None) -> GatewayRequest:
+    if caller:
+        line.tenant, line.key_id, line.feature = caller.key.tenant, caller.key.id, caller.feature
+        line.run, line.agent = caller.run or None, caller.agent or None
+    if call:
+        line.model = call.route.name
+    if call and (row := call.held_row):
+        line.call_id, line.request_id, line.reason = row.call_id, row.request_id, line.reason or row.error
+        line.hold, line.cost, line.basis = to_usd(row.hold), to_usd(row.charge), row.basis
+        line.output_limit = row.output_limit
+        if row.usage:
+            line.input_tokens, line.output_tokens = row.usage[:2]
+    return line
 
 
 class JsonLines:

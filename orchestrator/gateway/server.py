@@ -21,7 +21,7 @@ from earmark.orchestrator.gateway.holds import WaitQueues
 from earmark.orchestrator.gateway.metrics import Metrics
 from earmark.orchestrator.gateway.paths import CALLS, COUNTS, MODELS, REMAINING, api_of
 from earmark.orchestrator.gateway.refusals import refusal
-from earmark.orchestrator.gateway.request_log import GatewayRequest
+from earmark.orchestrator.gateway.request_log import GatewayRequest, described
 from earmark.orchestrator.gateway.upstream import connect, gateway_providers, is_served
 from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.registry import by_prefix
@@ -175,7 +175,7 @@ class Gateway:
             line = GatewayRequest(time.time(), round(seconds, 6), request.method, served, response.status, reason)
             line.client_left = request.transport is None
             try:
-                self._log(line.describe(caller, call))
+                self._log(described(line, caller, call))
             except Exception:  # the reply is paid for, and must still go out
                 logger.exception("The gateway's log failed.")
         return response

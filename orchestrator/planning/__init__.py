@@ -2,6 +2,16 @@
 
 from earmark.orchestrator.budget.overrides import load_prices
 from earmark.orchestrator.planning.forecasts import Forecast, Share, forecast
-from earmark.orchestrator.planning.pricing import ListStatus, ModelPrice, list_status, price_of
+from earmark.orchestrator.planning.pricing import Band, ListStatus, ModelPrice, list_status, price_of
 
-__all__ = ["Forecast", "ListStatus", "ModelPrice", "Share", "forecast", "list_status", "load_prices", "price_of"]
+__all__ = [
+    "Band",
+    "Forecast",
+    "ListStatus",
+    "ModelPrice",
+    "Share",
+    "forecast",
+    "list_status",
+    "load_prices",
+    "price_of",
+]

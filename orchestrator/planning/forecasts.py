@@ -37,6 +37,8 @@ _TASK = Question((), User("A task of a sentence or two. " * 7))
 
 @dataclass(frozen=True, slots=True)
 class Share:
+    """One role's part of an envelope."""
+
     usd: Decimal
     calls: int | None
     """How many calls of the planned size it admits, one after another. None if they are free."""
@@ -46,6 +48,8 @@ class Share:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Forecast:
+    """What an envelope would buy at one model's prices."""
+
     budget: Decimal
     model: str | None
     prices: str

@@ -37,6 +37,8 @@ class Band:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelPrice:
+    """A model's prices, and where they came from."""
+
     model: str
     bands: list[Band]
     """The standard tier's base rates come first."""
@@ -49,27 +51,29 @@ class ModelPrice:
     changes_by_hour: bool
     """The bands are then the highest of the day."""
 
-    @classmethod
-    def of(cls, model: str, tariff: Tariff) -> "ModelPrice":
-        bands = [
-            Band(tier or "standard", above, *(to_usd(rate * 1_000_000) for rate in rates[:-1]))
-            for tier, listed in tariff.tiers.items()
-            if tier != "default"  # OpenAI's name for the standard tier
-            for above, rates in reversed(listed)
-        ]
-        return cls(
-            model=model,
-            bands=bands,
-            web_search=to_usd(tariff.rates(None, 0).web_search),
-            context_window=tariff.context_window,
-            source=tariff.source,
-            is_override=tariff.source == "override",
-            changes_by_hour=bool(tariff.hours),
-        )
+
+def model_price(model: str, tariff: Tariff) -> ModelPrice:
+    bands = [
+        Band(tier or "standard", above, *(to_usd(rate * 1_000_000) for rate in rates[:-1]))
+        for tier, listed in tariff.tiers.items()
+        if tier != "default"  # OpenAI's name for the standard tier
+        for above, rates in reversed(listed)
+    ]
+    return ModelPrice(
+        model=model,
+        bands=bands,
+        web_search=to_usd(tariff.rates(None, 0).web_search),
+        context_window=tariff.context_window,
+        source=tariff.source,
+        is_override=tariff.source == "override",
+        changes_by_hour=bool(tariff.hours),
+    )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ListStatus:
+    """Which price list is in force, and how old it is."""
+
     source: str
     is_download: bool
     as_of: date | None
@@ -80,6 +84,7 @@ class ListStatus:
 
 
 def list_status(today: date | None = None) -> ListStatus:
+    """Of the price list that runs would use."""
     listing, today = pricelist.in_force(), today or datetime.now(UTC).date()
     passed_over = listing.passed_over and f"The bundled prices are in use, because {listing.passed_over}"
     staleness = listing.staleness(today)
@@ -96,7 +101,7 @@ def list_status(today: date | None = None) -> ListStatus:
 def price_of(model: str, prices: Mapping[str, Price] | None = None, providers: Iterable[Provider] = ()) -> ModelPrice:
     """The rates that a runtime with these settings would charge today. Raises `SetupError` if it would refuse."""
     route = priced(offline_routes(prices or {}, providers)[model])
-    return ModelPrice.of(route.name, route.tariff)
+    return model_price(route.name, route.tariff)
 
 
 def priced(route: Route) -> Route:
@@ -131,7 +136,7 @@ def find_prices(text: str, prices: Mapping[str, Price] | None = None) -> list[Mo
     )
     for names in (*searches, partial):
         if found := [route for name in dict.fromkeys(names) if not (route := routes[name]).unpriced]:
-            return [ModelPrice.of(route.name, route.tariff) for route in found]
+            return [model_price(route.name, route.tariff) for route in found]
     return [price_of(f"{likely_prefix(text)}:{text}", prices)]
 
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from earmark.agents.errors import SetupError
 from earmark.agents.host import Model
 from earmark.orchestrator.budget.money import to_pico
-from earmark.orchestrator.budget.prices import DAY_S, Price
+from earmark.orchestrator.budget.prices import DAY_S, Price, tariff_from
 from earmark.orchestrator.providers.access import is_own_url, is_regional_url, pointed_at
 from earmark.orchestrator.providers.built_in import OPENAI_CHAT
 from earmark.orchestrator.providers.hooks import hook, request_edit
@@ -197,7 +197,7 @@ def _in_process(model: object, routes: Routes) -> Route:
         dialect=_PLAIN_CHAT,
         transport=model,
         throttle=Throttle(RateLimit()),
-        tariff=model.price.tariff(paid_writes=False),
+        tariff=tariff_from(model.price, paid_writes=False),
         rules=_IN_PROCESS,
         route_of=routes.__getitem__,
     )

@@ -11,7 +11,7 @@ from earmark.guards.amounts import Amount
 from earmark.orchestrator.budget import catalog
 from earmark.orchestrator.budget.money import Pico, to_pico
 from earmark.orchestrator.budget.pricelist import VENDORS
-from earmark.orchestrator.budget.prices import Price, Tariff
+from earmark.orchestrator.budget.prices import Price, Tariff, tariff_from
 from earmark.orchestrator.providers import clouds
 from earmark.orchestrator.providers.access import is_own_url
 from earmark.orchestrator.providers.built_in import OPENROUTER, XAI
@@ -22,7 +22,7 @@ from earmark.orchestrator.wire.encoding import Json
 
 UPSTREAM_HEADROOM = 2
 """A host that picks among servers lists about the cheapest. One that costs up to this many times as much may serve."""
-FREE = replace(Price(0, 0).tariff(paid_writes=True), source="local server")
+FREE = replace(tariff_from(Price(0, 0), paid_writes=True), source="local server")
 AZURE_REGION = "EARMARK_AZURE_REGION"
 _OLLAMA_CLOUD = re.compile("[:-]cloud$")
 
@@ -32,7 +32,7 @@ def tariff_at(
 ) -> tuple[Tariff, Refusal | None]:
     """`price` is the user's own. A model that has none that can be relied on comes with its refusal."""
     try:
-        tariff = price.tariff(paid_writes=True) if price else _listed(provider, url, model, day)
+        tariff = tariff_from(price, paid_writes=True) if price else _listed(provider, url, model, day)
     except catalog.Unlisted as why:
         name = f"{provider.prefix}:{model}"[:100]
         message = f"{name} {why}; fix the name, or give its price (prices=, or --price)."

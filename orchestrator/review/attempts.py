@@ -12,6 +12,8 @@ from earmark.orchestrator.review.selection import moment
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Attempt:
+    """One try at a call, as the ledger has it."""
+
     call_id: str
     run_id: str | None
     """None for a gateway's call that named no run."""

@@ -13,6 +13,8 @@ from earmark.orchestrator.review.sql_sums import join_parts, sum_in_parts
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Shortage:
+    """How many runs were short of money."""
+
     runs: int
     answered: int
     """How many of them still gave an answer."""
@@ -22,6 +24,8 @@ class Shortage:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RanOut(Shortage):
+    """The runs that were short of money."""
+
     roles: dict[str, Shortage]
     """A run counts under each role that was short."""
     latest: list[RunSummary]
@@ -29,6 +33,8 @@ class RanOut(Shortage):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Underused:
+    """The runs that used little of their envelopes."""
+
     runs: int
     budget: Decimal
     """Their envelopes, added up."""

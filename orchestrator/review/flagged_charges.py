@@ -15,12 +15,16 @@ _INDEXED = "(basis = 'assumed' OR charge > hold)"
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ChargeTotal:
+    """A number of charges, and their sum."""
+
     calls: int
     amount: Decimal
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FlaggedCharges(ChargeTotal):
+    """Charges of one kind that deserve a look."""
+
     causes: dict[str, ChargeTotal]
     """The largest first."""
     latest: list[Attempt]

@@ -22,6 +22,8 @@ from earmark.orchestrator.store.tenants import Tenant
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
+    """Where the money went in a period."""
+
     since: datetime | None
     until: datetime
     simulated: bool

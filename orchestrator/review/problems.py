@@ -29,6 +29,8 @@ _PART_OF_ENVELOPE = {PLANNER: "planner", SYNTHESIZER: "reserve"}
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Problem:
+    """One reason why a run fell short, and what to change."""
+
     reason: str
     """A reason code."""
     summary: str

@@ -24,6 +24,8 @@ class RefusalGroup:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Refusals:
+    """The work that limits turned away."""
+
     times: int
     groups: list[RefusalGroup]
     """The commonest first."""

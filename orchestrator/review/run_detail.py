@@ -21,6 +21,8 @@ _WENT_WRONG = "(error IS NOT NULL OR basis = 'assumed' OR charge > hold)"
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunDetail:
+    """One run, with its agents and every attempt."""
+
     run: RunSummary
     as_of: datetime
     problems: list[Problem]

@@ -34,6 +34,8 @@ WHEN status IN ('partial', 'findings_only', 'failed') THEN (
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunSummary:
+    """One run's status and totals."""
+
     run_id: str
     tenant: str | None
     feature: str | None

@@ -22,6 +22,8 @@ _OF_CALLS = (
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Spend:
+    """What some calls cost."""
+
     spent: Decimal
     measured: Decimal
     assumed: Decimal
@@ -48,6 +50,8 @@ class Totals(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelSpend(Spend):
+    """What the calls to one model cost."""
+
     provider: str
     model: str
     cache_saved: Decimal
@@ -56,6 +60,8 @@ class ModelSpend(Spend):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class HostSpend(Spend):
+    """What the calls to one host cost."""
+
     host: str
     """A provider's prefix. `openai` takes in `openai-chat`, and `tool` is priced tools."""
     cache_saved: Decimal

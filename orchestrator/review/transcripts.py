@@ -19,12 +19,16 @@ _STEP = re.compile(r"(.*?)(\d+):(?:reply|write-up|result (\d+))")
 
 
 class TranscriptLine(NamedTuple):
+    """One message, as text."""
+
     speaker: Literal["user", "model", "tool call", "tool result"]
     text: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Transcript:
+    """One agent's conversation."""
+
     agent: str
     stop_message: str
     lines: list[TranscriptLine]
@@ -33,6 +37,8 @@ class Transcript:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunContent:
+    """A run's text, which is read only when prompts are asked for."""
+
     answer: str
     """Or the findings. Empty if the run has not ended with either."""
     notes: list[str]

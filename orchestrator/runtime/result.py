@@ -29,6 +29,8 @@ class Unfunded(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Result(Generic[OutputT]):
+    """How a run ended: its answer, its agents and what it cost."""
+
     run_id: str
     status: Status
     """`partial`: an answer, with required work missing. `findings_only`: synthesis failed. `failed`: nothing.

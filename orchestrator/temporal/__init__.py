@@ -8,6 +8,6 @@ if find_spec("temporalio") is None:
     raise SetupError("Running on Temporal needs the temporal extra: pip install 'earmark[temporal]'.")
 
 from earmark.orchestrator.runtime.handle import RunHandle
-from earmark.orchestrator.temporal.cluster import Cluster
+from earmark.orchestrator.temporal.cluster import Cluster, SubmitOptions
 
-__all__ = ["Cluster", "RunHandle"]
+__all__ = ["Cluster", "RunHandle", "SubmitOptions"]

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
-from typing import Any, Generic, Self, Unpack, cast
+from typing import Generic, Self, Unpack, cast
 
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
@@ -95,7 +95,7 @@ class Cluster(Generic[OutputT]):
         await self._stack.aclose()
 
     @asynccontextmanager
-    async def worker(self, *, slots: int = 64, deps: Any = None, drain_s: float = 120) -> AsyncIterator[None]:
+    async def worker(self, *, slots: int = 64, deps: object = None, drain_s: float = 120) -> AsyncIterator[None]:
         """Run up to `slots` agents at once. On leaving, calls in flight get `drain_s` to finish, and agents move on."""
         routes = self._runtime._launcher.routes
         for role in self._workflow.agents:  # a missing key shows now, and no heartbeat waits for an SDK to load

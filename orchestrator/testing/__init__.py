@@ -3,11 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from earmark.orchestrator.testing.script import Fault, Move, Prompt, Say, Script, use
+from earmark.orchestrator.testing.script import Fault, Line, Move, Prompt, Say, Script, use
 from earmark.orchestrator.testing.scripted import ScriptedModel
 
 if TYPE_CHECKING:
-    from earmark.orchestrator.testing.simulator import BillingReports, Exchange, Rates, Simulator
+    from earmark.orchestrator.testing.simulator import BilledUsage, BillingReports, Exchange, Rates, Simulator
 else:
 
     def __getattr__(name: str) -> object:
@@ -18,9 +18,11 @@ else:
 
 
 __all__ = [
+    "BilledUsage",
     "BillingReports",
     "Exchange",
     "Fault",
+    "Line",
     "Move",
     "Prompt",
     "Rates",

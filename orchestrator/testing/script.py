@@ -71,7 +71,7 @@ class Say:
     """On the simulator's Messages API, end with `pause_turn`, in the middle of a web search."""
 
 
-def use(tool: str, /, **arguments: Any) -> Say:
+def use(tool: str, /, **arguments: object) -> Say:
     """A reply that calls one tool."""
     return Say(tool_calls=((tool, arguments),))
 

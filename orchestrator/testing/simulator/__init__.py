@@ -3,8 +3,8 @@
 It shares no code with Earmark's prices or ledger, so its bill is an independent check of theirs.
 """
 
-from earmark.orchestrator.testing.simulator.billing import Exchange, Rates
+from earmark.orchestrator.testing.simulator.billing import BilledUsage, Exchange, Rates
 from earmark.orchestrator.testing.simulator.reports import BillingReports
 from earmark.orchestrator.testing.simulator.server import Simulator
 
-__all__ = ["BillingReports", "Exchange", "Rates", "Simulator"]
+__all__ = ["BilledUsage", "BillingReports", "Exchange", "Rates", "Simulator"]

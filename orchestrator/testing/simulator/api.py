@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from earmark.agents.text import encode
 from earmark.orchestrator.testing.script import Prompt
-from earmark.orchestrator.testing.simulator.billing import ApiName, Tier, Usage
+from earmark.orchestrator.testing.simulator.billing import ApiName, BilledUsage, Tier
 from earmark.orchestrator.testing.simulator.cache import CacheRequest
 from earmark.orchestrator.testing.simulator.reply import Reply
 from earmark.orchestrator.testing.simulator.rules import Rejection
@@ -50,7 +50,7 @@ class Request:
 class Answer(NamedTuple):
     request: Request
     reply: Reply
-    usage: Usage | None
+    usage: BilledUsage | None
     """None when it is to be left out."""
 
 

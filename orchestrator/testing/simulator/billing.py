@@ -14,7 +14,7 @@ SEARCH_FEE = Decimal("0.01")
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
+class BilledUsage:
     """What one request consumed."""
 
     input: int
@@ -66,7 +66,7 @@ class Rates:
         self.cache_read = self.input / 10 if cache_read is None else Decimal(cache_read)
         self.cache_write = self.input * Decimal("1.25") if cache_write is None else Decimal(cache_write)
 
-    def per_token(self, usage: Usage) -> dict[str, Decimal]:
+    def per_token(self, usage: BilledUsage) -> dict[str, Decimal]:
         """Dollars for each token of this request, by the field of `Usage` that counts them."""
         if self.long_context and usage.input > self.long_context[0]:
             return self.long_context[1].per_token(usage)
@@ -74,7 +74,7 @@ class Rates:
         rates |= {"long_write": self.input * 2, "output": self.output}
         return {kind: rate / (2_000_000 if usage.tier == "flex" else 1_000_000) for kind, rate in rates.items()}
 
-    def cost(self, usage: Usage) -> Decimal:
+    def cost(self, usage: BilledUsage) -> Decimal:
         of_tokens = sum((getattr(usage, kind) * rate for kind, rate in self.per_token(usage).items()), Decimal(0))
         return of_tokens + usage.searches * SEARCH_FEE
 
@@ -104,14 +104,14 @@ class Exchange:
     """The tier that it asked for."""
     at: float = 0
     """When it was billed, by the simulator's clock. Like `usage` and `rates`, it is for the billing reports."""
-    usage: Usage | None = field(default=None, repr=False)
+    usage: BilledUsage | None = field(default=None, repr=False)
     rates: Rates | None = field(default=None, repr=False)
 
     @property
     def cache_key(self) -> str | None:
         return self.body.get("prompt_cache_key")
 
-    def charge(self, usage: Usage, rates: Rates, at: float) -> None:
+    def charge(self, usage: BilledUsage, rates: Rates, at: float) -> None:
         self.usage, self.rates, self.at = usage, rates, at
         self.input_tokens, self.cached_tokens, self.output_tokens = usage.input, usage.cache_read, usage.output
         self.cache_write_tokens, self.long_cache_write_tokens = usage.cache_write, usage.long_write

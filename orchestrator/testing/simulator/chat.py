@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from earmark.orchestrator.testing.simulator.api import Answer, Json, Request, Stream, frame
-from earmark.orchestrator.testing.simulator.billing import ApiName, Usage
+from earmark.orchestrator.testing.simulator.billing import ApiName, BilledUsage
 from earmark.orchestrator.testing.simulator.openai_common import OpenAIApi, Reader
 from earmark.orchestrator.testing.simulator.reply import Reply, deltas, new_id
 from earmark.orchestrator.testing.simulator.rules import Rejection, whole_number
@@ -74,7 +74,7 @@ class Chat(OpenAIApi):
             for piece in deltas(function["arguments"]):
                 yield {"tool_calls": [{"index": index, "function": {"arguments": piece}}]}
 
-    def usage(self, usage: Usage) -> Json:
+    def usage(self, usage: BilledUsage) -> Json:
         return {
             "prompt_tokens": usage.input,
             "prompt_tokens_details": {"cached_tokens": usage.cache_read, "cache_write_tokens": usage.cache_write},

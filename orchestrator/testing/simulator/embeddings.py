@@ -7,14 +7,14 @@ from typing import Any
 
 from earmark.orchestrator.testing.simulator import tokens
 from earmark.orchestrator.testing.simulator.api import Json
-from earmark.orchestrator.testing.simulator.billing import Usage
+from earmark.orchestrator.testing.simulator.billing import BilledUsage
 from earmark.orchestrator.testing.simulator.rules import Rejection, whole_number
 
 DIMENSIONS = 8
 MAX_INPUTS = 2_048
 
 
-def embed(body: Json) -> tuple[Json, Usage]:
+def embed(body: Json) -> tuple[Json, BilledUsage]:
     """The reply, and what it is billed for."""
     if unknown := body.keys() - {"model", "input", "dimensions", "encoding_format", "user"}:
         raise Rejection(f"Unknown parameter: {min(unknown)}.", code="unknown_parameter")
@@ -31,7 +31,7 @@ def embed(body: Json) -> tuple[Json, Usage]:
     ]
     size = sum(tokens.in_text(each) if isinstance(each, str) else len(each) for each in inputs)
     usage = {"prompt_tokens": size, "total_tokens": size}
-    billed = Usage(input=size, cache_read=0, short_write=0, long_write=0, output=0, thinking=0, searches=0)
+    billed = BilledUsage(input=size, cache_read=0, short_write=0, long_write=0, output=0, thinking=0, searches=0)
     return {"object": "list", "data": data, "model": body["model"], "usage": usage}, billed
 
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any, Literal
 
 from earmark.orchestrator.testing.simulator.api import Api, Json, Request
-from earmark.orchestrator.testing.simulator.billing import Usage
+from earmark.orchestrator.testing.simulator.billing import BilledUsage
 from earmark.orchestrator.testing.simulator.chat import Chat
 from earmark.orchestrator.testing.simulator.messages import Messages
 from earmark.orchestrator.testing.simulator.reply import Reply, deltas, new_id
@@ -245,7 +245,7 @@ class _Xai(Chat):
     def read(self, body: Json, *, counting: bool) -> Request:
         return replace(super().read(body, counting=counting), limits_thinking=False)
 
-    def usage(self, usage: Usage) -> Json:
+    def usage(self, usage: BilledUsage) -> Json:
         return super().usage(usage) | {"completion_tokens": usage.output - usage.thinking}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from earmark.orchestrator.testing.script import SIMULATED_THINKING
 from earmark.orchestrator.testing.simulator import tokens
 from earmark.orchestrator.testing.simulator.api import Answer, Json, Request, Stream, frame
-from earmark.orchestrator.testing.simulator.billing import ApiName, Usage
+from earmark.orchestrator.testing.simulator.billing import ApiName, BilledUsage
 from earmark.orchestrator.testing.simulator.cache import CacheRequest
 from earmark.orchestrator.testing.simulator.cache_rules import anthropic_cache_request
 from earmark.orchestrator.testing.simulator.reply import Reply, deltas, new_id
@@ -212,7 +212,7 @@ def _as_object(arguments: str) -> Any:
     return value if isinstance(value, dict) else {}
 
 
-def _input_usage(usage: Usage) -> Json:
+def _input_usage(usage: BilledUsage) -> Json:
     return {
         "input_tokens": usage.uncached,
         "cache_read_input_tokens": usage.cache_read,
@@ -220,7 +220,7 @@ def _input_usage(usage: Usage) -> Json:
     }
 
 
-def _opening_usage(usage: Usage) -> Json:
+def _opening_usage(usage: BilledUsage) -> Json:
     """What `message_start` reports. The TTL split, tier and region are never repeated."""
     return _input_usage(usage) | {
         "cache_creation": {
@@ -233,7 +233,7 @@ def _opening_usage(usage: Usage) -> Json:
     }
 
 
-def _running_usage(usage: Usage) -> Json:
+def _running_usage(usage: BilledUsage) -> Json:
     """The cumulative counts of `message_delta`."""
     searches = {"web_search_requests": usage.searches, "web_fetch_requests": 0}
     return _input_usage(usage) | {

@@ -3,7 +3,7 @@
 from earmark.orchestrator.testing.script import Fault, Say
 from earmark.orchestrator.testing.simulator import tokens
 from earmark.orchestrator.testing.simulator.api import Request
-from earmark.orchestrator.testing.simulator.billing import Usage
+from earmark.orchestrator.testing.simulator.billing import BilledUsage
 from earmark.orchestrator.testing.simulator.cache import CacheUse
 from earmark.orchestrator.testing.simulator.reply import Reply
 
@@ -15,13 +15,13 @@ def is_billed(fault: Fault | None) -> bool:
     return not (fault.kind in (503, 529) or (400 <= fault.kind < 500 and fault.kind != 408))
 
 
-def measure(request: Request, say: Say, reply: Reply, use: CacheUse) -> Usage:
+def measure(request: Request, say: Say, reply: Reply, use: CacheUse) -> BilledUsage:
     searches = int(request.searches)
     size = request.transcript.tokens + searches * tokens.SEARCH_RESULTS
     if say.input_tokens is not None:
         size = say.input_tokens
     read_end, long_end, short_end = (min(end, size) for end in use)
-    return Usage(
+    return BilledUsage(
         input=size,
         cache_read=read_end,
         long_write=long_end - read_end,

@@ -182,7 +182,7 @@ def _usage(vendor: Vendor, tokens: Counter[str]) -> Json:
 
 def _cost(vendor: Vendor, model: str, key: str | None, tier: str, kind: str, count: int, cost: Decimal) -> Json:
     if vendor == "anthropic":
-        what = {"description": f"Web Search Usage ({model})", "cost_type": "web_search"}
+        what = {"description": f"Web Search BilledUsage ({model})", "cost_type": "web_search"}
         if kind in _NAMES:
             what = {"description": f"{model} usage", "cost_type": "tokens", "model": model, "service_tier": tier}
             what["token_type"] = _NAMES[kind][0]

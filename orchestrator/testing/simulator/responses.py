@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from earmark.orchestrator.testing.script import SIMULATED_THINKING
 from earmark.orchestrator.testing.simulator import tokens
 from earmark.orchestrator.testing.simulator.api import Answer, Json, Request, Stream, frame
-from earmark.orchestrator.testing.simulator.billing import ApiName, Usage
+from earmark.orchestrator.testing.simulator.billing import ApiName, BilledUsage
 from earmark.orchestrator.testing.simulator.openai_common import OpenAIApi, Reader
 from earmark.orchestrator.testing.simulator.reply import deltas, new_id
 from earmark.orchestrator.testing.simulator.rules import Rejection, whole_number
@@ -123,7 +123,7 @@ def _output(answer: Answer) -> list[Json]:
     return items
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: BilledUsage) -> Json:
     return {
         "input_tokens": usage.input,
         "input_tokens_details": {
@@ -137,7 +137,7 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-def _tool_usage(usage: Usage) -> Json:
+def _tool_usage(usage: BilledUsage) -> Json:
     no_images = dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), 0)
     return {
         "web_search": {"num_requests": usage.searches},
