@@ -75,17 +75,23 @@ class RunControl:
             raise
 
     async def wait_for(self, task: "asyncio.Task[Any]") -> None:
-        """Wait until the run's task has ended. Being cancelled meanwhile ends its calls at once."""
-        try:
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait([task])
-        except asyncio.CancelledError:
-            self.cancel()
-            await to_completion(asyncio.wait([task]))
-            raise
+        """Wait until the run's task has ended."""
+        await wait_until_ended([task], [self])
 
     def _do(self, action: Callable[[BranchState], object]) -> None:
         if self._root:
             action(self._root)
         else:
             self._pending.append(action)
+
+
+async def wait_until_ended(tasks: Collection["asyncio.Task[Any]"], controls: Collection[RunControl]) -> None:
+    """Being cancelled meanwhile ends the runs' calls at once."""
+    try:
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait(tasks)
+    except asyncio.CancelledError:
+        for control in controls:
+            control.cancel()
+        await to_completion(asyncio.wait(tasks))
+        raise

@@ -73,7 +73,8 @@ class RunHandle(Generic[OutputT]):
                 if result and result.status != "waiting":
                     return result
                 if not await pauses.wait_if_under_way(standing := await self._apply(self._standing)):
-                    return result if result and not pauses.has_waited else await self._stored_result(standing)
+                    is_current = standing.status == "waiting" and not pauses.has_waited
+                    return result if result and is_current else await self._stored_result(standing)
 
     async def events(self, after: int | str | None = None) -> AsyncIterator[events.Event]:
         """A job's events, from the first or from `after` an id, until nobody is working on it.

@@ -51,17 +51,25 @@ class Inbox:
                 self._polling.cancel()
                 self._polling = None
 
+    async def check_run(self, run: str, tenant: str) -> None:
+        """Without waiting for the next look at all of them."""
+        if (run, tenant) in self._controls:
+            with suppress(StoreUnavailable, StoreError):
+                for request in await self._backend.apply(lambda db, _: requests.of_run(db, run, tenant)):
+                    self._grant(request)
+
+    def _grant(self, request: Request) -> None:
+        for control in self._controls.get(request[:2], ()):
+            control.grant(request)
+
     async def check(self) -> None:
-        if not (self._controls or self._runners):
-            return
         lease, runners = self._backend.lease.id, list(self._runners)
         with suppress(StoreUnavailable, StoreError):  # the runs themselves meet that, and say so
             asked = await self._backend.commit(
                 Write("", "", rule=lambda db, _: requests.for_process(db, lease, runners))
             )
             for runner, request in asked:
-                for control in self._controls.get(request[:2], ()):
-                    control.grant(request)
+                self._grant(request)
                 for forward in self._runners.get(runner, [])[:1]:
                     await forward(request)
 

@@ -134,11 +134,12 @@ class Launcher:
         *,
         streams_text: bool = False,
         runner: str | None = None,
+        is_picked_up: bool = False,
     ) -> Result[OutputT]:
         work, messages, envelope, agents = spec.work, spec.messages, spec.envelope, agents_of(spec.work)
         settings = self.settings(envelope.cap, spec.options, streams_text=streams_text, runner=runner)
         digest = fingerprint.of_run(agents, messages) if self.store else ""
-        async with self.started(settings, envelope, digest, control) as root:
+        async with self.started(settings, envelope, digest, control, is_picked_up=is_picked_up) as root:
             if (run := root.run_state).journal:
                 lifecycle.record_start(run, messages, Terms.of(envelope, spec.options))
             if run.is_finished:
@@ -154,7 +155,13 @@ class Launcher:
 
     @asynccontextmanager
     async def started(
-        self, settings: RunSettings, envelope: Envelope, digest: str, control: RunControl | None = None
+        self,
+        settings: RunSettings,
+        envelope: Envelope,
+        digest: str,
+        control: RunControl | None = None,
+        *,
+        is_picked_up: bool = False,
     ) -> AsyncIterator[BranchState]:
         """A run's root branch. With a store, the run is admitted first, and does what is asked of it there."""
         async with self:
@@ -164,13 +171,14 @@ class Launcher:
                         control.attach(root)
                     yield root
                 return
-            request = lifecycle.run_request(settings, envelope, digest)
+            request = lifecycle.run_request(settings, envelope, digest)._replace(is_picked_up=is_picked_up)
             run, control = await lifecycle.admit_run(self.store, settings, request), control or RunControl()
             async with lifecycle.running(run) as root:
                 control.attach(root)
                 with self.inbox.for_run(*request.claim[:2], control):
-                    if run.journal and run.journal.branches:  # it may have been stopped while nobody had it
-                        await self.inbox.check()
+                    # It may have been stopped while it was queued, or while nobody had it.
+                    if settings.runner or (run.journal and run.journal.branches):
+                        await self.inbox.check_run(*request.claim[:2])
                     yield root
 
     def settings(

@@ -22,6 +22,7 @@ from earmark.orchestrator.runtime.resume import results, spec
 from earmark.orchestrator.runtime.resume.admission import admit
 from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.runtime.state.lifetime import CANCELLED
+from earmark.orchestrator.runtime.state.lifetime import CANCELLED
 from earmark.orchestrator.runtime.state.run import RunState
 from earmark.orchestrator.runtime.state.settings import RunSettings
 from earmark.orchestrator.store import runs, tenants
@@ -78,7 +79,8 @@ async def running(run: RunState) -> AsyncIterator[BranchState]:
             aborted_by = error.refusal if isinstance(error, Stopped) else CANCELLED
         # A job outlives its event loop, and a deploy that lacks a key.
         has_past = bool(run.journal and run.journal.rows) and not run.is_finished
-        is_to_go_on = run.settings.runner and (has_past or isinstance(error, asyncio.CancelledError))
+        is_cut_short = root.stop_reason != CANCELLED and (has_past or isinstance(error, asyncio.CancelledError))
+        is_to_go_on = run.settings.runner and (is_cut_short or run.is_suspended)
         run.end_as("interrupted" if is_to_go_on else "aborted", is_finished=run.is_finished)
         raise
     finally:

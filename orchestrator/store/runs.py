@@ -12,6 +12,7 @@ WHOLE_RUN = ""
 """The branch of a claim on a whole run."""
 SET_ASIDE = ("waiting", "interrupted")
 """The statuses of a run that nobody is working on, and that is meant to go on."""
+IN_USE = "run_in_use"
 LOST = Refusal("lease_lost", "This process lost the run, after a pause or an outage; run its id again to resume it.")
 _NO_TURN = Refusal("tenant_budget_exceeded", "The run waited for its tenant's other runs, and its turn did not come.")
 
@@ -36,6 +37,8 @@ class RunRequest(NamedTuple):
     """The parts of the envelope that were spelled out. A lowered cap must be more than this."""
     runner: str | None = None
     """Who takes it up when there is something to do: a kind of job, or a queue of Temporal. None if nobody does."""
+    is_picked_up: bool = False
+    """Nobody asked for it by name, so it is let in only if it has not been cancelled or ended since it was found."""
 
 
 class Admission(NamedTuple):
@@ -77,12 +80,14 @@ def admit(
     (run, tenant, token, _), feature, asked, fingerprint = request[:4]
     lease.renew(db, now)  # it may have been swept away during a pause, and nothing would clear up after it
     lease.reap_dead(db, now, tenant, run)
-    columns = "asked, cap, spent, calls, lease, queued, fingerprint, finished, pruned"
-    fresh = (asked, asked, 0, 0, None, None, None, 0, 0)
+    columns = "asked, cap, spent, calls, lease, queued, fingerprint, finished, pruned, status"
+    fresh = (asked, asked, 0, 0, None, None, None, 0, 0, None)
     found = db.one(f"SELECT {columns} FROM runs WHERE run = ? AND tenant = ?", run, tenant)
-    asked_before, had, spent, made_calls, owner, queued, known, finished, is_pruned = found or fresh
+    asked_before, had, spent, made_calls, owner, queued, known, finished, is_pruned, stood = found or fresh
     if owner and not db.one("SELECT 1 FROM claims WHERE token = ?", token):
-        return _refused("run_in_use", f"The run {run} is under way elsewhere; wait for it, or use another run id.")
+        return _refused(IN_USE, f"The run {run} is under way elsewhere; wait for it, or use another run id.")
+    if request.is_picked_up and not owner and stood not in SET_ASIDE:
+        return _refused(IN_USE, f"The run {run} has been ended elsewhere.")
     if is_pruned:
         return Admission(refusal=pruned(run))
     if made_calls and (other := _other_work(known or "", fingerprint)):
@@ -132,7 +137,9 @@ def pruned(run: str) -> Refusal:
 def mark_refused(db: Database, now: float, claim: Claim, refusal: Refusal | None) -> None:
     _record_refusal(db, now, claim, refusal)
     status = "CASE WHEN calls = 0 THEN 'refused' ELSE 'interrupted' END"
-    db.run(f"UPDATE runs SET status = {status} WHERE run = ? AND tenant = ?", claim.run, claim.tenant)
+    sql = f"UPDATE runs SET status = {status} WHERE run = ? AND tenant = ? RETURNING status"
+    if db.one(sql, claim.run, claim.tenant)[0] == "refused":  # or they would be granted to the next run of this id
+        requests.drop(db, claim.run, claim.tenant)
     leases.release_run(db, now, claim.tenant, claim.run)
 
 

@@ -50,6 +50,15 @@ def ready(db: Database) -> list[tuple[str, str, str, str]]:
     )
 
 
+def unended(db: Database) -> set[tuple[str, str]]:
+    """The id and tenant of each run that is being worked on, or is meant to go on."""
+    return {
+        (run, tenant)
+        for each in waiting.UNENDED
+        for run, tenant in db.run(f"SELECT run, tenant FROM runs WHERE {each}")
+    }
+
+
 def ask(db: Database, now: float, request: Request) -> Refusal | None:
     """Leave a request for the run. One that nobody is working on is cancelled here and now."""
     run, tenant = request[:2]

@@ -13,7 +13,7 @@ NEEDS = "needs"
 """The key of what a branch is waiting for: a list of approvals and shortfalls, as JSON objects."""
 _USED = {"used": True}
 """What is left under a format 1 id, so that its call is not listed as waiting again."""
-_UNENDED = "lease IS NOT NULL", "status IN ('waiting', 'interrupted')"
+UNENDED = "lease IS NOT NULL", "status IN ('waiting', 'interrupted')"
 
 
 class Need(NamedTuple):
@@ -44,7 +44,7 @@ def of_all_runs(db: Database, tenant: str | None = None) -> list[Need]:
     whose, values = ("", ()) if tenant is None else (" AND tenant = ?", (tenant,))
     found = {
         row
-        for unended in _UNENDED
+        for unended in UNENDED
         for row in db.run(f"SELECT run, tenant FROM runs WHERE {unended} AND {has_needs}{whose}", NEEDS, *values)
     }
     return sorted((need for row in sorted(found) for need in of_run(db, *row)), key=lambda need: need.since or 0)
