@@ -22,7 +22,6 @@ from earmark.orchestrator.runtime.resume import results, spec
 from earmark.orchestrator.runtime.resume.admission import admit
 from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.runtime.state.lifetime import CANCELLED
-from earmark.orchestrator.runtime.state.lifetime import CANCELLED
 from earmark.orchestrator.runtime.state.run import RunState
 from earmark.orchestrator.runtime.state.settings import RunSettings
 from earmark.orchestrator.store import runs, tenants

@@ -31,6 +31,10 @@ def of_run(db: Database, run: str, tenant: str) -> list[Request]:
     ]
 
 
+def is_cancelled(db: Database, run: str, tenant: str) -> bool:
+    return any(request.kind == "cancel" for request in of_run(db, run, tenant))
+
+
 def for_process(db: Database, lease: str, runners: Collection[str]) -> list[tuple[str | None, Request]]:
     """For the runs under a lease, and for those of some runners, each with its run's runner."""
     sql = f"SELECT runner, {_COLUMNS} FROM requests JOIN runs USING (run, tenant) WHERE"

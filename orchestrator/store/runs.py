@@ -86,6 +86,8 @@ def admit(
     asked_before, had, spent, made_calls, owner, queued, known, finished, is_pruned, stood = found or fresh
     if owner and not db.one("SELECT 1 FROM claims WHERE token = ?", token):
         return _refused(IN_USE, f"The run {run} is under way elsewhere; wait for it, or use another run id.")
+    if stood == "aborted" and db.one("SELECT 1 FROM claims WHERE token = ?", token):
+        return _refused("cancelled", f"The run {run} was cancelled while it waited for its turn.")
     if request.is_picked_up and not owner and stood not in SET_ASIDE:
         return _refused(IN_USE, f"The run {run} has been ended elsewhere.")
     if is_pruned:
@@ -189,6 +191,8 @@ def release(db: Database, now: float, claim: Claim, summary: Summary | None) -> 
     else:
         change = ", ".join(f"{name} = ?" for name in (*summary._fields[:-1], "abort_reason"))
         stop = summary.aborted_by
+        if summary.status in SET_ASIDE and requests.is_cancelled(db, claim.run, claim.tenant):  # too late to be heard
+            summary = summary._replace(status="aborted")
         figures = (summary.status, int(summary.finished), *summary[2:-1], stop and stop.code)
         _record_refusal(db, now, claim, stop if stop and stop.code == "envelope_too_small" else None)
         db.run(f"UPDATE runs SET {change} WHERE run = ? AND tenant = ?", *figures, claim.run, claim.tenant)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from earmark.agents.approval import Approve, Deny
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
-from earmark.orchestrator.store import requests, runs, waiting
+from earmark.orchestrator.store import leases, requests, runs, waiting
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.requests import Request
 from earmark.orchestrator.store.runs import SET_ASIDE, Claim
@@ -64,7 +64,8 @@ def ask(db: Database, now: float, request: Request) -> Refusal | None:
     run, tenant = request[:2]
     if not (found := standing(db, run, tenant)) or not (found.is_owned or found.status in SET_ASIDE):
         return ENDED
-    if request.kind == "cancel" and not found.is_owned:
+    if request.kind == "cancel" and (not found.is_owned or found.status == "queued"):
+        leases.release_run(db, now, tenant, run)
         db.run(
             f"UPDATE runs SET status = 'aborted', abort_reason = 'cancelled', updated = ? {_WHERE}", now, run, tenant
         )

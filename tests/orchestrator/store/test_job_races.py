@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 
-from earmark.agents import Agent, Approve, tool
+from earmark.agents import Agent, Approve, Wait, tool
 from earmark.orchestrator import RunNotPermitted, Runtime, Store
 from earmark.orchestrator.testing import ScriptedModel, use
 
@@ -122,8 +122,23 @@ async def test_a_job_that_is_cancelled_while_queued_spends_nothing(serve, locati
 
     await handle.cancel()
 
+    assert ((await (await queued).result()).spent, await handle.status()) == (0, "aborted")
     gate.set()
-    assert ((await (await queued).result()).spent, (await first.result()).spent) == (0, sim.bill)
+    assert (await first.result()).spent == sim.bill
+    assert (await runtime.store.tenant("acme")).held == 0
+
+
+async def test_a_cancel_that_lands_as_a_run_begins_to_wait_still_ends_it(serve, common, clerk):
+    def handle():
+        return Runtime(store=common).attach("ticket")
+
+    async def script(prompt):
+        await (await handle()).cancel()
+        return use("refund")
+
+    _, runtime = await serve(script, store=common, approver=lambda _: Wait())
+    await runtime.run(clerk, "Help.", "1", run_id="ticket")
+    assert (await (await handle()).waiting()) == []
 
 
 async def test_a_job_that_an_outage_cut_short_goes_on_when_the_store_is_back(process, tmp_path, until):
