@@ -16,6 +16,7 @@ from earmark.orchestrator.cli.watch import TerminalApprover, Watched
 from earmark.orchestrator.temporal import Cluster, RunHandle
 
 _FRAME_S = 0.5
+_STOPPING = "Letting the calls in flight finish, then answering. Ctrl-C again ends them, at the cost of their holds."
 _BRANCHES = "SELECT path, share, spent, calls, reason FROM branches WHERE run = ? AND tenant = ? ORDER BY opened, path"
 
 
@@ -25,23 +26,26 @@ async def watch_remote(
     async with Cluster(given["temporal"], Runtime(store=store), work, queue=given["queue"]) as cluster:
         if not await cluster.has_workers():
             click.echo(f"No `earmark worker` is on the queue {cluster.queue} yet; the run waits for one.", err=True)
-        handle, interrupted = await cluster.submit(task, envelope, **options), asyncio.Event()
+        handle = await cluster.submit(task, envelope, **options)
         live = Live(console=console(stderr=True), transient=True, auto_refresh=False)
         showing = asyncio.create_task(_show(handle, store, options["tenant"] or "", envelope, live))
-        ending, stopping = asyncio.create_task(handle.result()), asyncio.create_task(interrupted.wait())
+        steering: list[asyncio.Task[None]] = []
+
+        def interrupt() -> None:
+            if not steering:
+                live.console.print(_STOPPING)
+            steering.append(asyncio.create_task(handle.cancel() if steering else handle.stop()))
+
         try:
-            with on_interrupt(interrupted.set):
-                await asyncio.wait([ending, stopping], return_when=asyncio.FIRST_COMPLETED)
-            if interrupted.is_set():
-                await handle.cancel()
-            result = await ending
+            with on_interrupt(interrupt):
+                result = await handle.result()
+            await asyncio.gather(*steering)
         finally:
             showing.cancel()
-            stopping.cancel()
             live.stop()
     tree = Tree()
     tree.complete(result)
-    return Watched(result, tree, INTERRUPTED if interrupted.is_set() else EXIT_CODES[result.status])
+    return Watched(result, tree, INTERRUPTED if steering else EXIT_CODES[result.status])
 
 
 async def _show(handle: RunHandle[Any], store: Store, tenant: str, envelope: Envelope, live: Live) -> None:
