@@ -185,7 +185,7 @@ class Agent(Generic[OutputT, DepsT]):
         """The loop that the runtime calls. It adds to `messages` until it has an answer, or raises `Stopped`."""
         agent: Agent[OutputT] = self
         host, repairs = context._host, 0
-        conversation = host.converse(await agent._prepared.settings(context), messages)
+        conversation = host.start_conversation(await agent._prepared.settings(context), messages)
         while True:
             toolbox = agent._prepared.toolbox
             if agent._prepared.chooses_tools:
@@ -195,7 +195,7 @@ class Agent(Generic[OutputT, DepsT]):
                 await toolbox.answer(reply.tool_calls, host, conversation)
                 if agent.handoffs and (successor := agent._prepared.successor(reply, messages[-1])):
                     agent, repairs = successor, 0
-                    conversation = host.converse(await agent._prepared.settings(context), messages)
+                    conversation = host.start_conversation(await agent._prepared.settings(context), messages)
                 continue
             if reply.tool_calls:
                 conversation.add(ToolResults(not_run(reply.tool_calls, "This call was not run.")))

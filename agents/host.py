@@ -172,7 +172,7 @@ class AgentHost(Protocol):
     def tool_lock(self) -> anyio.Lock:
         """For the run's sequential tools."""
 
-    def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
+    def start_conversation(self, settings: Settings, messages: list[Message]) -> Conversation:
         """Carry on from `messages`, adding to that same list."""
 
     async def spawn(

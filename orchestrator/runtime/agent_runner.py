@@ -51,7 +51,7 @@ class BranchHost:
     def tool_lock(self) -> anyio.Lock:
         return self.branch.run_state.tool_lock
 
-    def converse(self, settings: Settings, messages: list[Message]) -> Conversation:
+    def start_conversation(self, settings: Settings, messages: list[Message]) -> Conversation:
         if self.branch.role:
             self.branch.adopt_rules(settings.limits, settings.guards)
         self._task = len(messages) - 1 if self._task is None else self._task  # it stays the task after a handoff

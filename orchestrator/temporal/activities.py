@@ -41,7 +41,16 @@ from earmark.orchestrator.store.database import Database, StoreUnavailable
 from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.temporal import rules
 from earmark.orchestrator.temporal.coordinator_requests import CoordinatorRequests
-from earmark.orchestrator.temporal.payloads import Assignment, Ending, Order, Report, Start, pack, runner_of, unpack
+from earmark.orchestrator.temporal.payloads import (
+    Assignment,
+    AssignmentReport,
+    PreparedRun,
+    RunEnd,
+    SubmittedRun,
+    pack,
+    runner_of,
+    unpack,
+)
 
 P = TypeVar("P")
 
@@ -77,21 +86,21 @@ class Activities:
         self._runtime, self._store, self._workflow, self._deps = runtime, store, workflow, deps
         self._plans: Callable[[str], dict[str, Any]] = lru_cache(_RUNS_REMEMBERED)(lambda token: {})
         self._first_calls: Callable[[str], dict[Any, Any]] = lru_cache(_RUNS_REMEMBERED)(lambda token: {})
-        self.roles = [_activity("perform", Assignment, self._perform)]
+        self.roles = [_activity("perform", Assignment, self._run_assignment)]
         self.bookkeeping = [
-            _activity("prepare", Order, self._prepare),
-            _activity("renew", Order, self._renew),
+            _activity("prepare", SubmittedRun, self._prepare),
+            _activity("renew", SubmittedRun, self._renew),
             _activity("evict", Assignment, self._evict),
-            _activity("conclude", Ending, self._conclude),
+            _activity("conclude", RunEnd, self._conclude),
         ]
 
-    async def _prepare(self, order: Order) -> Start:
-        async def fund(root: BranchState, journal: Journal, question: Question) -> Start:
-            workflow, envelope = self._workflow, order.terms.as_envelope()
+    async def _prepare(self, submitted: SubmittedRun) -> PreparedRun:
+        async def fund(root: BranchState, journal: Journal, question: Question) -> PreparedRun:
+            workflow, envelope = self._workflow, submitted.terms.as_envelope()
             estimates = await estimate(workflow, question, envelope, root)
             check_affordable(Funder(workflow.funding, envelope, estimates, root), root)
             earlier = [each for path, each in journal.branches.items() if parent_of(path) == ROOT]
-            return Start(
+            return PreparedRun(
                 estimates,
                 None,
                 root.chain.limits.max_children,
@@ -99,26 +108,26 @@ class Activities:
                 earlier,
                 workflow.rounds,
                 workflow.synthesis_s,
-                grace_after(order.terms.deadline_s or 0, root.chain.limits),
+                grace_after(submitted.terms.deadline_s or 0, root.chain.limits),
             )
 
-        return await self._on_whole_run(order, fund)
+        return await self._on_whole_run(submitted, fund)
 
-    async def _renew(self, order: Order) -> None:
-        await self._apply(order, partial(rules.keep_held, lease=self._store._backend.lease, order=order))
+    async def _renew(self, submitted: SubmittedRun) -> None:
+        await self._apply(submitted, partial(rules.keep_held, lease=self._store._backend.lease, submitted=submitted))
 
     async def _on_whole_run(
-        self, order: Order, work: Callable[[BranchState, Journal, Question], Awaitable[Start]]
-    ) -> Start:
+        self, submitted: SubmittedRun, work: Callable[[BranchState, Journal, Question], Awaitable[PreparedRun]]
+    ) -> PreparedRun:
         """Trouble with the store is retried. Any other would come again, so it ends the run and frees its envelope."""
-        claim = order.application.claim
-        await self._renew(order)
+        claim = submitted.request.claim
+        await self._renew(submitted)
         saved, past = await self._apply(
-            order, lambda db, _: (spec.read_messages(db, *claim[:2]), stored.load(db, claim.run, claim.tenant))
+            submitted, lambda db, _: (spec.read_messages(db, *claim[:2]), stored.load(db, claim.run, claim.tenant))
         )
         journal = Journal(self._store, claim, past)
         try:
-            root = BranchState.root(RunState.stored(self._settings(order), journal, order.cap))
+            root = BranchState.root(RunState.stored(self._settings(submitted), journal, submitted.cap))
             return await work(root, journal, Question.of(saved or ()))
         except StoreUnavailable:
             raise
@@ -130,38 +139,38 @@ class Activities:
                 f"The workflow raised {type(error).__name__} on a worker; check its roles and deps.",
             )
         await journal.release(runs.Summary("aborted", aborted_by=Stopped(*refusal).refusal))
-        return Start(refusal=refusal)
+        return PreparedRun(refusal=refusal)
 
-    async def _perform(self, assignment: Assignment) -> Report:
-        beating = asyncio.create_task(_beat(assignment.order.heartbeat_s / 4))
+    async def _run_assignment(self, assignment: Assignment) -> AssignmentReport:
+        heartbeats = asyncio.create_task(_send_heartbeats(assignment.submitted.heartbeat_s / 4))
         try:
-            if (journal := await self._take(assignment)) is None:
-                return Report(RoleOutcome(runs.LOST.code))
+            if (journal := await self._claim_branch(assignment)) is None:
+                return AssignmentReport(RoleOutcome(runs.LOST.code))
             try:
-                return await self._act(assignment, journal)
+                return await self._run_claimed(assignment, journal)
             finally:
-                await to_completion(self._let_go(assignment.order, journal))
+                await to_completion(self._release_branch(assignment.submitted, journal))
         finally:
-            beating.cancel()
+            heartbeats.cancel()
 
-    async def _act(self, assignment: Assignment, journal: Journal) -> Report:
-        order, task_list, claim = assignment.order, assignment.task_list, journal.claim
-        plans = self._plans(order.application.claim.token)
+    async def _run_claimed(self, assignment: Assignment, journal: Journal) -> AssignmentReport:
+        submitted, task_list, claim = assignment.submitted, assignment.task_list, journal.claim
+        plans = self._plans(submitted.request.claim.token)
         paths = [
             *(path for path in task_list.plans if path not in plans),
             *(task.path for task in task_list.tasks if task.path),
         ]
         saved, past = await self._apply(
-            order, lambda db, _: (spec.read_messages(db, *claim[:2]), rules.others(db, claim, paths))
+            submitted, lambda db, _: (spec.read_messages(db, *claim[:2]), rules.others(db, claim, paths))
         )
         question = Question.of(saved or ())
         results = plans | self._results(Journal(self._store, claim, past))
         plans.update({path: results[path] for path in task_list.plans})
-        requests = CoordinatorRequests(self._settings(order), journal, assignment)
+        requests = CoordinatorRequests(self._settings(submitted), journal, assignment)
         run = RunState.stored(requests.settings, journal, assignment.share, assignment.extra, assignment.cap)
-        run.share_first_calls(self._first_calls(order.application.claim.token))
+        run.share_first_calls(self._first_calls(submitted.request.claim.token))
         present = fingerprint.of_run(self._workflow.agents, [*question.history, question.request])
-        if changed := runs.changed_agents(order.application.fingerprint, present):
+        if changed := runs.changed_agents(submitted.request.fingerprint, present):
             run.note_change(changed)
         async with lifecycle.running(run) as root:
             branch, control = _branch(root, journal, assignment, requests), RunControl(only=("stop",))
@@ -171,58 +180,59 @@ class Activities:
                 outcome = await _until_stopped(branch, _run_role(executor, branch, assignment))
         if outcome.reason in (runs.LOST.code, "store_unavailable") and activity.info().attempt < _TRIES_WITHOUT_STORE:
             raise TryElsewhere
-        ask = requests.close(run.waiting)
-        return Report(outcome, branch.account.spent, ask if outcome.reason == WAITING else None, list(run.notes))
+        need = requests.close(run.waiting)
+        return AssignmentReport(
+            outcome, branch.account.spent, need if outcome.reason == WAITING else None, list(run.notes)
+        )
 
-    async def _evict(self, assignment: Assignment) -> Report:
+    async def _evict(self, assignment: Assignment) -> AssignmentReport:
         """Take a branch from an activity that never reported, and say what it has cost."""
-        if (journal := await self._take(assignment)) is None:
-            return Report(RoleOutcome(runs.LOST.code), assignment.share)
-        await self._let_go(assignment.order, journal)
-        return Report(RoleOutcome("evicted"), sum(row.charge for row in journal.rows))
+        if (journal := await self._claim_branch(assignment)) is None:
+            return AssignmentReport(RoleOutcome(runs.LOST.code), assignment.share)
+        await self._release_branch(assignment.submitted, journal)
+        return AssignmentReport(RoleOutcome("evicted"), sum(row.charge for row in journal.rows))
 
-    async def _conclude(self, ending: Ending) -> Start:
-        async def conclude(root: BranchState, journal: Journal, question: Question) -> Start:
+    async def _conclude(self, end: RunEnd) -> PreparedRun:
+        async def conclude(root: BranchState, journal: Journal, question: Question) -> PreparedRun:
             run = root.run_state
             for path, result in self._results(journal).items():
                 run.set_result(path, result)
-            run.note_ran_out(ending.ran_out)
-            if ending.why or not run.results.get(SYNTHESIZER):
-                root.stop(Refusal(*ending.why) if ending.why else _NO_SYNTHESIS)
-            for note in ending.notes:
+            run.note_ran_out(end.ran_out)
+            if end.stop_reason or not run.results.get(SYNTHESIZER):
+                root.stop(Refusal(*end.stop_reason) if end.stop_reason else _NO_SYNTHESIS)
+            for note in end.notes:
                 run.note(note)
-            lifecycle.record_result(
-                run, WorkSoFar(self._workflow, question, run.results).result(root, ending.task_list)
-            )
+            lifecycle.record_result(run, WorkSoFar(self._workflow, question, run.results).result(root, end.task_list))
             lifecycle.log_end(run)
             summary = lifecycle.summary_of(run)
-            await self._apply(ending.order, partial(runs.release, claim=journal.claim, summary=summary))
-            return Start()
+            await self._apply(end.submitted, partial(runs.release, claim=journal.claim, summary=summary))
+            return PreparedRun()
 
-        return await self._on_whole_run(ending.order, conclude)
+        return await self._on_whole_run(end.submitted, conclude)
 
-    async def _take(self, assignment: Assignment) -> Journal | None:
+    async def _claim_branch(self, assignment: Assignment) -> Journal | None:
         """Attempts are ordered by the server's clock, so one that wakes up late can't take the branch back."""
-        order, epoch = assignment.order, int(activity.info().current_attempt_scheduled_time.timestamp() * 1e6)
-        claim = order.application.claim._replace(token=secrets.token_hex(12), branch=assignment.path)
+        submitted, epoch = assignment.submitted, int(activity.info().current_attempt_scheduled_time.timestamp() * 1e6)
+        claim = submitted.request.claim._replace(token=secrets.token_hex(12), branch=assignment.path)
         past = await self._apply(
-            order, partial(rules.take, lease=self._store._backend.lease, order=order, claim=claim, epoch=epoch)
+            submitted,
+            partial(rules.take, lease=self._store._backend.lease, submitted=submitted, claim=claim, epoch=epoch),
         )
         return None if past is None else Journal(self._store, claim, past)
 
-    async def _let_go(self, order: Order, journal: Journal) -> None:
+    async def _release_branch(self, submitted: SubmittedRun, journal: Journal) -> None:
         """Writes land in order, so once this has, the coordinator may rely on all that the branch wrote."""
-        await self._apply(order, partial(runs.release, claim=journal.claim, summary=None))
+        await self._apply(submitted, partial(runs.release, claim=journal.claim, summary=None))
 
-    async def _apply(self, order: Order, rule: Callable[[Database, float], P]) -> P:
-        claim = order.application.claim
+    async def _apply(self, submitted: SubmittedRun, rule: Callable[[Database, float], P]) -> P:
+        claim = submitted.request.claim
         return await self._store._backend.apply(rule, claim.tenant, claim.run)
 
-    def _settings(self, order: Order) -> RunSettings:
-        claim, feature = order.application[:2]
+    def _settings(self, submitted: SubmittedRun) -> RunSettings:
+        claim, feature = submitted.request[:2]
         names = {"run_id": claim.run, "tenant": claim.tenant or None, "feature": feature or None}
-        options: Any = order.terms.options | names | {"deps": self._deps, "deadline_s": None}
-        return self._runtime._launcher.settings(order.application.cap, options, runner=runner_of(order.queue))
+        options: Any = submitted.terms.options | names | {"deps": self._deps, "deadline_s": None}
+        return self._runtime._launcher.settings(submitted.request.cap, options, runner=runner_of(submitted.queue))
 
     def _results(self, journal: Journal) -> dict[str, Any]:
         """With plans and the answer read as their types."""
@@ -286,7 +296,7 @@ async def _until_stopped(branch: BranchState, role: Coroutine[Any, Any, RoleOutc
     return work.result()
 
 
-async def _beat(every_s: float) -> None:
+async def _send_heartbeats(every_s: float) -> None:
     while True:
         activity.heartbeat()
         await asyncio.sleep(min(every_s, 1))

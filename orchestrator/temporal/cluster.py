@@ -34,7 +34,7 @@ from earmark.orchestrator.store.requests import Request
 from earmark.orchestrator.temporal import coordinator
 from earmark.orchestrator.temporal.activities import Activities
 from earmark.orchestrator.temporal.execution import TemporalExecution, workflow_id
-from earmark.orchestrator.temporal.payloads import HOLD_S, Order, control_queue, holder_of, pack, runner_of
+from earmark.orchestrator.temporal.payloads import HOLD_S, SubmittedRun, control_queue, holder_of, pack, runner_of
 
 
 class SubmitOptions(TypedDict, total=False):
@@ -146,13 +146,13 @@ class Cluster(Generic[OutputT]):
         assert run.journal and run.recovery
         if not run.is_finished:
             terms = Terms.of(spec.envelope, spec.options)
-            order = Order(request, self.queue, terms, self._heartbeat_s, run.account.cap, run.recovery.extra)
+            submitted = SubmittedRun(request, self.queue, terms, self._heartbeat_s, run.account.cap, run.recovery.extra)
             try:
                 lifecycle.record_start(run, spec.messages, terms)
                 await backend.apply(lambda db, _: None, request.claim.tenant, request.claim.run)
                 await self._client.start_workflow(
                     coordinator.NAME,
-                    pack(order),
+                    pack(submitted),
                     id=workflow_id(*request.claim[:2]),
                     task_queue=control_queue(self.queue),
                 )

@@ -26,7 +26,16 @@ from earmark.orchestrator.runtime.workflow.driver import WorkflowDriver
 from earmark.orchestrator.runtime.workflow.funder import Funder
 from earmark.orchestrator.runtime.workflow.tasks import RoleOutcome, TaskList
 from earmark.orchestrator.temporal import payloads
-from earmark.orchestrator.temporal.payloads import Ask, Assignment, Ending, Order, Report, Start, pack, unpack
+from earmark.orchestrator.temporal.payloads import (
+    Assignment,
+    AssignmentReport,
+    BranchNeed,
+    PreparedRun,
+    RunEnd,
+    SubmittedRun,
+    pack,
+    unpack,
+)
 
 NAME = "earmark.run"
 FUNDING_POLICIES: dict[str, FundingPolicy] = {}
@@ -79,8 +88,8 @@ class Coordinator:
     @workflow.run
     async def run(self, packed: dict[str, Any]) -> list[str] | None:
         """Returns the code and the message of a refusal, if the run could not start."""
-        self._order = unpack(Order, packed)
-        work = asyncio.create_task(self._conduct())
+        self._submitted = unpack(SubmittedRun, packed)
+        work = asyncio.create_task(self._drive())
         while not work.done():
             try:
                 await workflow.wait_condition(work.done, timeout=payloads.HOLD_S / 3)
@@ -92,33 +101,35 @@ class Coordinator:
                 self.cancel()
         return work.result()
 
-    async def _conduct(self) -> list[str] | None:
-        order = self._order
-        start = unpack(Start, await self._control("earmark.prepare", pack(order)))
-        if start.estimates is None:
-            return list(start.refusal or ())
-        root = self._root = self._tree_of_shares(start)
-        policy = FUNDING_POLICIES.get(order.queue) or FundingPolicy()
-        driver = WorkflowDriver(root, Funder(policy, order.terms.as_envelope(), start.estimates, root), self)
+    async def _drive(self) -> list[str] | None:
+        submitted = self._submitted
+        prepared = unpack(PreparedRun, await self._control("earmark.prepare", pack(submitted)))
+        if prepared.estimates is None:
+            return list(prepared.refusal or ())
+        root = self._root = self._tree_of_shares(prepared)
+        policy = FUNDING_POLICIES.get(submitted.queue) or FundingPolicy()
+        driver = WorkflowDriver(root, Funder(policy, submitted.terms.as_envelope(), prepared.estimates, root), self)
         try:
-            await driver.run(start.rounds, start.synthesis_s)
+            await driver.run(prepared.rounds, prepared.synthesis_s)
         except* (
             RunNotPermitted
         ) as refused:  # left alone, it would fail the workflow task, which Temporal retries for ever
             root.interrupt(cast(RunNotPermitted, refused.exceptions[0]).refusal)
-        why = (root.stop_reason.code, root.stop_reason.message) if root.stop_reason else None
-        ending = Ending(order, driver.task_list, why, sorted(root.run_state.ran_out), list(root.run_state.notes))
-        return list(unpack(Start, await self._control("earmark.conclude", pack(ending))).refusal or ()) or None
-
-    def _tree_of_shares(self, start: Start) -> BranchState:
-        order, limits = self._order, Limits(max_children=min(start.max_children, _MAX_AT_ONCE))
-        cap = None if order.cap is None else order.cap + sum(self._added.values())
-        settings = RunSettings(id=order.application.claim.run, limits=limits)
-        root = BranchState.root(
-            RunState(settings, Account(cap, None, start.spent), recovery=Recovery(start.earlier, order.extra))
+        stop_reason = (root.stop_reason.code, root.stop_reason.message) if root.stop_reason else None
+        end = RunEnd(
+            submitted, driver.task_list, stop_reason, sorted(root.run_state.ran_out), list(root.run_state.notes)
         )
-        if order.terms.deadline_s is not None:
-            root.end_by(workflow.info().workflow_start_time.timestamp() + order.terms.deadline_s, start.grace_s)
+        return list(unpack(PreparedRun, await self._control("earmark.conclude", pack(end))).refusal or ()) or None
+
+    def _tree_of_shares(self, prepared: PreparedRun) -> BranchState:
+        submitted, limits = self._submitted, Limits(max_children=min(prepared.max_children, _MAX_AT_ONCE))
+        cap = None if submitted.cap is None else submitted.cap + sum(self._added.values())
+        settings = RunSettings(id=submitted.request.claim.run, limits=limits)
+        root = BranchState.root(
+            RunState(settings, Account(cap, None, prepared.spent), recovery=Recovery(prepared.earlier, submitted.extra))
+        )
+        if submitted.terms.deadline_s is not None:
+            root.end_by(workflow.info().workflow_start_time.timestamp() + submitted.terms.deadline_s, prepared.grace_s)
         if self._is_cancelled:
             root.interrupt(CANCELLED)
         if self._is_stopping:
@@ -126,43 +137,45 @@ class Coordinator:
         return root
 
     async def plan(self, branch: BranchState, task_list: TaskList, affordable: int) -> RoleOutcome:
-        return await self._perform(branch, task_list, affordable)
+        return await self._run_assignment(branch, task_list, affordable)
 
     async def work(self, branch: BranchState, number: int, inputs: TaskList) -> RoleOutcome:
-        return await self._perform(branch, inputs, number)
+        return await self._run_assignment(branch, inputs, number)
 
     async def synthesize(self, branch: BranchState, task_list: TaskList) -> RoleOutcome:
-        return await self._perform(branch, task_list, 0)
+        return await self._run_assignment(branch, task_list, 0)
 
-    async def _perform(self, branch: BranchState, task_list: TaskList, number: int) -> RoleOutcome:
+    async def _run_assignment(self, branch: BranchState, task_list: TaskList, number: int) -> RoleOutcome:
         opened = branch.earlier.opened if branch.earlier else workflow.time() + number * (branch.role == WORKER) / 1e6
-        assignment = Assignment(self._order, cast(Any, branch.role), branch.path, branch.key, opened, task_list, number)
+        assignment = Assignment(
+            self._submitted, cast(Any, branch.role), branch.path, branch.key, opened, task_list, number
+        )
         assignment.deadline, assignment.grace_s = branch.deadline, branch.grace_s
         assignment.rebalances = bool(branch.top_up_source and branch.top_up_source.rebalances)
         told, report = len(branch.adaptations), None
-        while report is None or report.ask:
+        while report is None or report.need:
             if branch.stop_reason or (report and branch.is_late):
-                report = Report(RoleOutcome(branch.interruption().code))
+                report = AssignmentReport(RoleOutcome(branch.interruption().code))
                 break
             if not branch.account.is_reserve and workflow.info().get_current_history_length() > _MAX_EVENTS:
-                report = Report(RoleOutcome("temporal_history_full"))
+                report = AssignmentReport(RoleOutcome("temporal_history_full"))
                 break
             assignment.share, assignment.cap = branch.account.cap, branch.run_state.account.cap
             assignment.adapted, told = [each[1:] for each in branch.adaptations[told:]], len(branch.adaptations)
             assignment.is_stopping, decisions = self._is_stopping, self._decisions[branch.path]
-            report = await self._launch(branch, assignment)
-            if report.ask:
-                assignment.extra = await self._answer(branch, report.ask, assignment, decisions)
+            report = await self._run_activity(branch, assignment)
+            if report.need:
+                assignment.extra = await self._meet_need(branch, report.need, assignment, decisions)
         await branch.close(report.outcome.reason)
         return report.outcome
 
-    async def _launch(self, branch: BranchState, assignment: Assignment) -> Report:
+    async def _run_activity(self, branch: BranchState, assignment: Assignment) -> AssignmentReport:
         handle = workflow.start_activity(
             "earmark.perform",
             pack(assignment),
-            task_queue=self._order.queue,
+            task_queue=self._submitted.queue,
             start_to_close_timeout=timedelta(days=7),
-            heartbeat_timeout=timedelta(seconds=self._order.heartbeat_s),
+            heartbeat_timeout=timedelta(seconds=self._submitted.heartbeat_s),
             retry_policy=_ROLE_RETRIES,
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             summary=branch.path,
@@ -172,27 +185,27 @@ class Coordinator:
             branch.interrupt(branch.interruption())
             handle.cancel()
         try:
-            report = unpack(Report, await handle)
+            report = unpack(AssignmentReport, await handle)
         except (ActivityError, asyncio.CancelledError):
-            report = Report(RoleOutcome("agent_error"))
+            report = AssignmentReport(RoleOutcome("agent_error"))
         if branch.stop_reason and report.outcome.reason in ("agent_error", CANCELLED.code):
             report.outcome.reason = branch.stop_reason.code
         if report.spent is None:  # whatever it may have spent must not be given to anyone else
-            report.spent = unpack(Report, await self._control("earmark.evict", pack(assignment))).spent
+            report.spent = unpack(AssignmentReport, await self._control("earmark.evict", pack(assignment))).spent
         for note in report.notes:
             branch.run_state.note(note)
         branch.account.charge((report.spent or 0) - branch.account.spent)
         return report
 
-    async def _answer(self, branch: BranchState, ask: Ask, assignment: Assignment, decisions: int) -> Pico:
+    async def _meet_need(self, branch: BranchState, need: BranchNeed, assignment: Assignment, decisions: int) -> Pico:
         """Returns how much new money the branch has for whichever of its agents was short."""
         top_up_source, root = branch.top_up_source, branch.run_state.account
-        if ask.kind == "top_up":
-            branch.raise_cap(ask.amount)
-            return ask.amount
-        if ask.kind == "approval":
+        if need.kind == "top_up":
+            branch.raise_cap(need.amount)
+            return need.amount
+        if need.kind == "approval":
             await _until(branch, lambda: self._decisions[branch.path] != decisions or branch.asked_to_stop is not None)
-        elif ask.kind == "money":
+        elif need.kind == "money":
             self._short_of_money += 1
             await _until(
                 branch, lambda: min(self._unclaimed, root.available or 0) > 0 or branch.asked_to_stop is not None
@@ -204,13 +217,13 @@ class Coordinator:
             return amount
         elif top_up_source:
             asking = asyncio.create_task(
-                top_up_source.rebalance(branch, ask.amount, is_urgent=ask.is_urgent)
-                if ask.kind == "rebalance"
-                else top_up_source.skip_optional(branch, ask.amount)
+                top_up_source.rebalance(branch, need.amount, is_urgent=need.is_urgent)
+                if need.kind == "rebalance"
+                else top_up_source.skip_optional(branch, need.amount)
             )
             await _until(branch, asking.done)
             if asking.cancel() or not asking.result():
-                assignment.declined.append(ask.occasion)
+                assignment.declined.append(need.occasion)
         return 0
 
     def _control(self, name: str, packed: dict[str, Any]) -> "asyncio.Task[Any]":

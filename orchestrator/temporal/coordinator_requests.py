@@ -13,7 +13,7 @@ from earmark.orchestrator.runtime.resume.journal import Journal
 from earmark.orchestrator.runtime.resume.recovery import WAITING
 from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.runtime.state.settings import RunSettings
-from earmark.orchestrator.temporal.payloads import Ask, Assignment
+from earmark.orchestrator.temporal.payloads import Assignment, BranchNeed
 
 
 class CoordinatorRequests:
@@ -24,24 +24,26 @@ class CoordinatorRequests:
         self._journal, self._assignment = journal, assignment
         self._policy = settings.policy
         self.settings = replace(settings, policy=self._decide if settings.policy else None)
-        self._ask: Ask | None = None
+        self._need: BranchNeed | None = None
 
-    def close(self, waiting: Sequence[Approval | Shortfall]) -> Ask | None:
+    def close(self, waiting: Sequence[Approval | Shortfall]) -> BranchNeed | None:
         """What the branch has stopped for."""
-        if waiting and not self._ask:
-            return Ask("approval" if any(isinstance(need, Approval) for need in waiting) else "money")
-        return self._ask
+        if waiting and not self._need:
+            return BranchNeed("approval" if any(isinstance(each, Approval) for each in waiting) else "money")
+        return self._need
 
     async def rebalance(self, worker: BranchState, amount: Pico, *, is_urgent: bool) -> bool:
-        return self._stop_for(Ask("rebalance", amount, f"rebalance {worker.steps} {is_urgent}", is_urgent), worker)
+        return self._stop_for(
+            BranchNeed("rebalance", amount, f"rebalance {worker.steps} {is_urgent}", is_urgent), worker
+        )
 
     async def skip_optional(self, worker: BranchState, amount: Pico) -> bool:
-        return self._stop_for(Ask("skip_optional", amount, f"skip_optional {worker.steps}"), worker)
+        return self._stop_for(BranchNeed("skip_optional", amount, f"skip_optional {worker.steps}"), worker)
 
-    def _stop_for(self, ask: Ask, worker: BranchState) -> bool:
-        if ask.occasion in self._assignment.declined:
+    def _stop_for(self, need: BranchNeed, worker: BranchState) -> bool:
+        if need.occasion in self._assignment.declined:
             return False
-        self._ask = ask
+        self._need = need
         raise RunNotPermitted(worker.wait_for(None))
 
     async def _decide(self, shortfall: Shortfall) -> Decision | None:
@@ -51,7 +53,9 @@ class CoordinatorRequests:
             return decision
         if not (amount := to_pico(decision.usd, "top-up")) or await self._journal.grow(amount):
             return None
-        self._ask = Ask("top_up", amount + (self._ask.amount if self._ask and self._ask.kind == "top_up" else 0))
+        self._need = BranchNeed(
+            "top_up", amount + (self._need.amount if self._need and self._need.kind == "top_up" else 0)
+        )
         raise RunNotPermitted(
             Refusal(WAITING, f"{shortfall.agent} is waiting for the coordinator to pass on a top-up.")
         )

@@ -20,10 +20,10 @@ HOLD_S = 3_600
 
 
 @dataclass(slots=True)
-class Order:
+class SubmittedRun:
     """A run, as it was submitted."""
 
-    application: RunRequest
+    request: RunRequest
     queue: str
     terms: Terms
     heartbeat_s: float
@@ -32,11 +32,11 @@ class Order:
 
     @property
     def holder(self) -> str:
-        return holder_of(self.application)
+        return holder_of(self.request)
 
 
-def holder_of(application: RunRequest) -> str:
-    return f"temporal {application.claim.token}"
+def holder_of(request: RunRequest) -> str:
+    return f"temporal {request.claim.token}"
 
 
 def runner_of(queue: str) -> str:
@@ -49,8 +49,8 @@ def control_queue(queue: str) -> str:
 
 
 @dataclass(slots=True)
-class Start:
-    """What a run starts from, or why it can't start or end."""
+class PreparedRun:
+    """What a run starts from, or why it can't. The activity that ends a run sets only `refusal`."""
 
     estimates: Estimates | None = None
     refusal: tuple[str, str] | None = None
@@ -64,7 +64,9 @@ class Start:
 
 @dataclass(slots=True)
 class Assignment:
-    order: Order
+    """One role's work, for an activity to run."""
+
+    submitted: SubmittedRun
     role: Literal["planner", "worker", "synthesizer"]
     path: str
     key: str
@@ -85,7 +87,7 @@ class Assignment:
 
 
 @dataclass(slots=True)
-class Ask:
+class BranchNeed:
     """Something that only the coordinator can give. The activity ends to ask, so that it takes up no slot meanwhile."""
 
     kind: Literal["rebalance", "skip_optional", "top_up", "money", "approval"]
@@ -95,20 +97,22 @@ class Ask:
 
 
 @dataclass(slots=True)
-class Report:
+class AssignmentReport:
     outcome: RoleOutcome
     spent: Pico | None = None
     """By the branch, over all its attempts. None if it could not be found out."""
-    ask: Ask | None = None
+    need: BranchNeed | None = None
     notes: list[str] = field(default_factory=list)
     """For the run's result. They name models and causes, and quote no text."""
 
 
 @dataclass(slots=True)
-class Ending:
-    order: Order
+class RunEnd:
+    """What the coordinator knows of a finished run, which its result needs."""
+
+    submitted: SubmittedRun
     task_list: TaskList
-    why: tuple[str, str] | None
+    stop_reason: tuple[str, str] | None
     ran_out: list[str]
     notes: list[str]
 

@@ -9,27 +9,27 @@ from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.journal import StoredRun
 from earmark.orchestrator.store.leases import Lease
 from earmark.orchestrator.store.runs import Claim
-from earmark.orchestrator.temporal.payloads import HOLD_S, Order
+from earmark.orchestrator.temporal.payloads import HOLD_S, SubmittedRun
 
 
-def keep_held(db: Database, now: float, lease: Lease, order: Order) -> bool:
+def keep_held(db: Database, now: float, lease: Lease, submitted: SubmittedRun) -> bool:
     """Renew the run's hold on its tenant. If Temporal was away so long that it lapsed, hold it again if that can be."""
-    claim = order.application.claim
-    leases.grant(db, order.holder, now + HOLD_S)
+    claim = submitted.request.claim
+    leases.grant(db, submitted.holder, now + HOLD_S)
     if runs.is_current(db, claim):
         return True
     lapsed = "SELECT 1 FROM runs WHERE run = ? AND tenant = ? AND status = 'interrupted'"
     if runs.lost_claims(db, {claim.token}, even_if_lapsed=False) or not db.one(lapsed, claim.run, claim.tenant):
         return False
-    admission = runs.admit(db, now, lease, order.application, order.holder)
+    admission = runs.admit(db, now, lease, submitted.request, submitted.holder)
     if admission.waits:
         runs.release(db, now, claim, None)
     return not admission.refusal
 
 
-def take(db: Database, now: float, lease: Lease, order: Order, claim: Claim, epoch: int) -> StoredRun | None:
+def take(db: Database, now: float, lease: Lease, submitted: SubmittedRun, claim: Claim, epoch: int) -> StoredRun | None:
     """One branch with its past, unless the run is lost or a later attempt has the branch."""
-    if keep_held(db, now, lease, order) and runs.take_branch(db, now, lease, claim, epoch):
+    if keep_held(db, now, lease, submitted) and runs.take_branch(db, now, lease, claim, epoch):
         past = journal.load(db, claim.run, claim.tenant, claim.branch)
         shared = journal.read(db, claim.run, claim.tenant, "path = ? AND key LIKE ?", ROOT, f"{tool_state.KEY}%")
         return past._replace(entries=[*past.entries, *shared])
