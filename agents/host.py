@@ -109,6 +109,10 @@ class Conversation(Protocol):
     def has_more_room(self) -> bool:
         """Whether the last reply was cut off before the run was resumed, at a lower limit than there may be now."""
 
+    @property
+    def may_clip(self) -> bool:
+        """Whether a tool result may be shortened although its tool sets no limit."""
+
     def built_in_tool(self, name: str) -> "Tool | None":
         """A tool that the runtime has offered the model."""
 

@@ -27,6 +27,8 @@ from earmark.agents.tools import Tool, as_tool
 from earmark.guards import Action, Progress
 
 _MAX_ERROR_CHARS = 4_000
+_OUTSIZED_CHARS, _EXCERPT_CHARS = 256_000, 16_000
+"""A longer result than the first is seldom meant to be read whole, and every later step would pay to carry it."""
 _NO_LIMIT = nullcontext()
 
 
@@ -169,8 +171,11 @@ async def _call(tool: Tool, use: _ToolUse) -> None:
         text, use.result.attachments = await _timed(tool, arguments, use.context)
         use.result.text = text = note + text
         use.result.failed = False
-        if tool.max_chars is not None and len(text) > tool.max_chars:
-            use.result.text, use.result.whole = clip(text, tool.max_chars), text
+        most = tool.max_chars
+        if most is None and len(text) > _OUTSIZED_CHARS and use.conversation.may_clip:
+            most = _EXCERPT_CHARS
+        if most is not None and len(text) > most:
+            use.result.text, use.result.whole = clip(text, most), text
         use.record()  # before a priced tool is settled, so that no crash keeps the charge and loses the result
 
     work = run if tool.usd is None else partial(use.host.charge_for, tool.name, tool.usd, run)

@@ -13,7 +13,12 @@ __all__ = ["Estimates", "FundingPolicy", "Funds", "PlannedTask", "TopUpRequest",
 _NOTHING = Decimal(0)
 _PICODOLLAR = Decimal("1e-12")
 _MOST_TASKS = 1_000
-_CHARS_A_TOKEN = 3
+_CHARS_A_TOKEN = 4
+_FRAMING_CHARS = 1_000
+"""Of each report: its heading, remarks and open questions, which an answer has no need to repeat."""
+_REPLY_TOKENS = 600
+_FIRST_MARGIN = Decimal("1.5")
+"""On what a task should cost, until one has ended. If too many start, they all end early, and report too late."""
 _TWO_PLANS = Decimal("2.05")
 """Two attempts, and a little over, since the planner's real prompt is not quite the one that was measured."""
 
@@ -49,6 +54,8 @@ class Estimates:
     """The hold of the synthesizer's call on brief findings, at `least_answer_tokens`."""
     least_answer_tokens: int
     most_answer_tokens: int
+    thinking_allowance: Decimal = _NOTHING
+    """What the least answer needs on top, if its model is known to think and no reply has shown how much."""
     answer_token: Decimal
     report_char: Decimal
     """What each character of the workers' reports adds to the synthesizer's hold."""
@@ -82,7 +89,9 @@ class TopUpRequest:
     is_urgent: bool
     """Without the money it must write up now. Otherwise its share is only running low, and it won't wait."""
     place: int
-    """From 0, among the workers that are asking, in the order in which they were funded."""
+    """From 0, among the workers that are asking: those that are drained, then in the order of their funding."""
+    is_drained: bool = False
+    """It has next to nothing left, as after a lost write-up, so a refusal would lose what it has found."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -126,25 +135,28 @@ class FundingPolicy:
 
     def reserve(self, funds: Funds) -> Decimal:
         """What to keep for synthesis. It is asked again as reports come in, and the reserve then only grows."""
-        estimates, worker = funds.estimates, _default_worker(funds)
+        estimates, thinking = funds.estimates, funds.thinking_tokens
         if funds.envelope.reserve is not None:
             return funds.envelope.reserve
         reports = funds.report_chars + funds.running * funds.report_chars // max(1, funds.ended)
         least = estimates.least_answer + reports * estimates.report_char
         if not estimates.answer_token:
             return least
+
+        def for_answer(tokens: int) -> Decimal:
+            more = min(tokens + (thinking or 0), estimates.most_answer_tokens) - estimates.least_answer_tokens
+            return least + max(0, more) * estimates.answer_token
+
+        certain = for_answer(_REPLY_TOKENS)
+        if thinking is None and funds.waiting_weight:  # tasks are starting, and no plan has shown how much it thinks
+            certain += estimates.thinking_allowance
         # An answer of the usual length, unless that would starve the work, or a longer one if that costs little.
         affordable = int(funds.budget / estimates.answer_token)
         usual = min(DEFAULT_TOKENS, max(affordable // 5, min(DEFAULT_TOKENS // 2, affordable // 2)))
-        longer = max(min(2 * DEFAULT_TOKENS, affordable // 20), min(reports // _CHARS_A_TOKEN, affordable // 25))
-        tokens = max(usual, longer) + (funds.thinking_tokens or 0)
-        wanted = (min(tokens, estimates.most_answer_tokens) - estimates.least_answer_tokens) * estimates.answer_token
-        # The last worker returns what it doesn't use of its last hold, so that need not be kept twice.
-        returned = worker.first_call / 2
-        if funds.thinking_tokens is not None:
-            returned = max(_NOTHING, worker.first_call - (funds.thinking_tokens + 600) * worker.output_token)
-        room = funds.budget - (funds.envelope.planner or 0) - worker.least
-        return max(least, min(least + wanted - returned, room))
+        likely = for_answer(max(usual, min(2 * DEFAULT_TOKENS, affordable // 20))) - _returned_at_the_end(funds)
+        found = (reports - (funds.ended + funds.running) * _FRAMING_CHARS) // _CHARS_A_TOKEN
+        wanted = max(likely, for_answer(min(found, affordable // 8)))
+        return max(certain, min(wanted, funds.budget - (funds.envelope.planner or 0) - _default_worker(funds).least))
 
     def planner_share(self, funds: Funds) -> Decimal | None:
         """What a plan may cost, with the reserve already kept. None skips it."""
@@ -213,7 +225,7 @@ class FundingPolicy:
                 return _NOTHING
             if needed <= available:
                 return needed
-        elif needed <= available and not self._would_crowd_out(request, funds):
+        elif needed <= available and (request.is_drained or not self._would_crowd_out(request, funds)):
             return max(needed, min(request.share / 2, available / funds.running))
         # Those that started last give way, half at a time, and what they return lets the others finish.
         gives_way = funds.is_stalled and request.place >= funds.asking // 2
@@ -240,6 +252,7 @@ class FundingPolicy:
             return max(equal * task.weight / funds.mean_weight, min(equal, worker.least))
         cost = task.weight * self._cost(worker, funds)
         size = min(cost, worker.task) / worker.task if worker.task else 1
+        cost *= _FIRST_MARGIN if funds.envelope.rebalances and not funds.ended else 1
         return max(worker.least, cost + worker.first_call + size * (worker.last_call - worker.first_call))
 
     def _least(self, task: PlannedTask, funds: Funds) -> Decimal:
@@ -253,6 +266,17 @@ class FundingPolicy:
 
 def _default_worker(funds: Funds) -> WorkerEstimate:
     return next(iter(funds.estimates.workers.values()))
+
+
+def _returned_at_the_end(funds: Funds) -> Decimal:
+    """The last worker returns what it doesn't use of its last hold, so the reserve need not have that too."""
+    worker = _default_worker(funds)
+    for_history = (worker.last_call - worker.first_call) / 8  # held as if uncached, and then read from the cache
+    if funds.thinking_tokens is None:
+        return worker.first_call / 2 + for_history
+    return (
+        max(_NOTHING, worker.first_call - (funds.thinking_tokens + _REPLY_TOKENS) * worker.output_token) + for_history
+    )
 
 
 def _how_many(money: Decimal, each: Decimal) -> int:

@@ -12,7 +12,7 @@ from earmark.agents.callbacks import FAULTS, is_async
 from earmark.agents.context import Context
 from earmark.agents.continuation import can_be_continued, last_reply, marked_as_cut_off
 from earmark.agents.errors import GuardRefused, RunNotPermitted, Stopped
-from earmark.agents.findings import gather
+from earmark.agents.findings import Notes, gather
 from earmark.agents.host import Settings
 from earmark.agents.messages import Message, Reply, User
 from earmark.agents.result import COMPLETED, AgentReference, AgentResult, OutputT
@@ -193,7 +193,8 @@ def _result(
     if why is _COMPLETED:
         text, findings = as_text(output), ""
     else:
-        text = findings = _findings(agent, work := messages[start:])
+        work = messages[start:]
+        text = findings = _findings(agent, _with_notes(state, messages, start))
         if isinstance(error, GuardRefused):  # the guards last passed the prompt that led to the newest reply
             newest = max((index for index, each in enumerate(work) if isinstance(each, Reply)), default=0)
             text = _findings(agent, work[:newest])
@@ -219,6 +220,12 @@ def _result(
         last_agent_name=last.name,
         _last_agent=AgentReference(last),
     )
+
+
+def _with_notes(state: BranchState, messages: list[Message], start: int) -> list[Message]:
+    """The messages from `start` on, with the agent's notes after those that they stand for."""
+    notes, upto = state.notes or ("", 0)
+    return [*messages[start:upto], Notes(notes), *messages[upto:]] if upto > start else messages[start:]
 
 
 def _findings(agent: Agent[Any], messages: Sequence[Message]) -> str:

@@ -75,10 +75,19 @@ class AgentCall(PendingCall):
         route, left = self.route, self.spendable
         if self.state.account.is_reserve or self._was_cut_off:
             return route.largest_output
+        if self.state.run_state.loss_rate and self.transcript.pace.steps:  # a lost attempt is charged its hold
+            return min(route.largest_output, 2 * self.transcript.pace.room)
         rate = route.tariff.tiers[None][-1][1].output
         parts = 4 if self.state.role == PLANNER else 16  # a planner's share is for one reply
         affordable = _LONGEST_STEP if left is None or not rate else left // parts // rate
         return min(route.largest_output, max(DEFAULT_TOKENS, min(_LONGEST_STEP, affordable), self.transcript.pace.room))
+
+    def count_failure(self) -> None:
+        super().count_failure()
+        if self.row and self.row.charge:
+            self.state.run_state.count_lost_attempt(self.row.charge)
+        if self.is_write_up:  # it was made with the last of a share, so only a top-up can pay for another attempt
+            self.may_ask |= {"money"}
 
     def following(self, earlier: "AgentCall") -> Self:
         """The same step, made again after a remedy."""
@@ -152,11 +161,12 @@ class AgentCall(PendingCall):
         quote, left, request, window = self.price(), self.spendable, self.request, self.route.tariff.context_window
         crowded = window and request.likely + self.floor > window
         is_ample = left is None or (LOW_STEPS + 2) * quote.hold <= left
-        if is_ample and not (crowded or request.is_opaque or self.was_told_low):
+        is_losing = self.state.run_state.loss_rate > 0
+        if is_ample and not (crowded or request.is_opaque or self.was_told_low or is_losing):
             return quote
         if crowded and window and not quote.unpriced:
             await self._fit_window(window - self.floor)
-        quote = await self.counted()
+        quote = await self.counted(always=is_losing)
         return quote if quote.unpriced else self.lowered(await self._fit_money(quote))
 
     async def _fit_window(self, room: int) -> None:

@@ -13,7 +13,7 @@ from earmark.orchestrator.runtime.resume.fingerprint import digest
 from earmark.orchestrator.runtime.state.branch import BranchState
 from earmark.orchestrator.wire.api import CacheMode, PrefixVariant
 
-WORTH_SHARING = 6_000
+WORTH_SHARING = 4_096
 """In bytes. No provider caches much less, and waiting for it would save little."""
 LONGEST_WAIT_S = 60
 _AGENTS_A_KEY = 15

@@ -83,6 +83,10 @@ class Conversation:
     def tools_deadline(self) -> float | None:
         return self._state.tools_deadline
 
+    @property
+    def may_clip(self) -> bool:
+        return self._transcript.settings.clip
+
     def built_in_tool(self, name: str) -> Tool | None:
         transcript = self._transcript
         if name != earlier_text.NAME:
@@ -102,7 +106,9 @@ class Conversation:
         self._transcript.add(message)
         if isinstance(message, ToolResults) and (whole := [each.whole for each in message.results if each.whole]):
             self._transcript.point_to_whole_results()
-            self._state.adapted("clipped_tool_results", f"of {sum(map(len, whole)):,} characters, to their max_chars")
+            self._state.adapted(
+                "clipped_tool_results", f"of {sum(map(len, whole)):,} characters; max_chars sets a tool's limit"
+            )
 
     async def reply(self) -> Reply:
         """One step, or several if the provider pauses the turn. The last reply then has the cost of them all."""
@@ -188,6 +194,9 @@ class Conversation:
                 if call.delivered:
                     raise
                 if call.flex_timeout_s and isinstance(stop, CallFailed) and not stop.is_refusal:
+                    if stop.reason == "rate_limited" and await self._timing.wait_for_flex(stop.retry_after_s):
+                        call = self._new_call().following(call)
+                        continue
                     state.adapted("left_flex", f"for one call, after {stop.reason}")
                     may_flex = False
                 elif not await self._remedies.for_failure(stop, may_shrink=tries < _MAX_REMEDIES):

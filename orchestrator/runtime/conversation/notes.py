@@ -6,6 +6,7 @@ from earmark.agents.errors import Stopped
 from earmark.agents.messages import Reply, ToolResults
 from earmark.orchestrator.budget.money import Pico, shown
 from earmark.orchestrator.providers.route import Route
+from earmark.orchestrator.runtime.attempt.pending_call import with_margin
 from earmark.orchestrator.runtime.attempt.retry import attempt_with_retries
 from earmark.orchestrator.runtime.conversation import earlier_text
 from earmark.orchestrator.runtime.conversation.agent_call import AgentCall
@@ -54,6 +55,8 @@ class NoteTaker:
             return False
         step = pace.cost(route, transcript.request.likely, context, pace.usual_output)
         saved = step - pace.cost(route, transcript.request.likely - dropped, context - dropped, pace.usual_output)
+        if loss_rate := state.run_state.loss_rate:  # a lost attempt is charged for its whole context, as if uncached
+            saved += int(loss_rate * self._input_hold(dropped))
         cost = self._cost(route, context, notes)
         steps = min(left // max(1, step), state.chain.limits.max_steps - state.steps)
         return saved * pace.carried // (context - pace.base) >= cost and saved * (steps - 1) > cost
@@ -81,6 +84,10 @@ class NoteTaker:
             cost += rewriting // self._state.siblings.agents
         return cost
 
+    def _input_hold(self, tokens: int) -> Pico:
+        """Some models have a higher rate for a long prompt."""
+        return tokens * self._transcript.route.highest_rates(self._transcript.request.billing, tokens)[0]
+
     async def to_save_money(self) -> None:
         await self._take(self._transcript.latest_turn, "which costs less than carrying them", must=False)
 
@@ -89,9 +96,10 @@ class NoteTaker:
         state, transcript, usage = self._state, self._transcript, self._transcript.pace.usage
         if not usage or (dropped := self._droppable_tokens) <= 0 or state.steps >= state.chain.limits.max_steps:
             return False
-        freed = dropped * transcript.route.highest_rates(transcript.request.billing, usage.input_tokens)[0]
+        ahead = with_margin(2 * transcript.request.likely - usage.input_tokens)  # after one more step like the last
+        freed = self._input_hold(ahead) - self._input_hold(ahead - dropped)
         cost = self._cost(transcript.route, usage.input_tokens, self._expected_tokens)
-        if freed < 2 * cost or needed - freed + cost > (state.account.available or 0):
+        if 3 * freed < 4 * cost or needed - freed + cost > (state.account.available or 0):
             return False
         return await self._take(transcript.latest_turn, "to afford more steps", must=False)
 
@@ -186,6 +194,8 @@ class NoteTaker:
         pointer = f"What they stand for is left out from here on, and {earlier_text.NAME} can show it."
         transcript.replace_with_notes(f"Your notes so far:\n{notes}\n\n{pointer}", upto)
         transcript.pace.notes_taken(tokens)
+        if not self._state.chain.for_replies:  # those guards have not seen the notes, which must then stay inside
+            self._state.keep_notes(notes, upto)
 
 
 def _is_usable(notes: Reply) -> bool:

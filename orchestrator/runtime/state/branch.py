@@ -67,6 +67,7 @@ class BranchState(Lifetime):
         "identity",
         "inherited",
         "key",
+        "notes",
         "retries",
         "role",
         "run_state",
@@ -102,6 +103,8 @@ class BranchState(Lifetime):
         self.adaptations: list[Adaptation] = []
         self.top_up_source: TopUpSource | None = None
         self.siblings = _ALONE
+        self.notes: tuple[str, int] | None = None
+        """Its agent's latest notes, and how many of the messages they stand for."""
         self.earlier: EarlierBranch | None = None
         self.key = ""
         """What it was opened for, by which a resumed run finds it again."""
@@ -182,6 +185,9 @@ class BranchState(Lifetime):
 
     def work_beside(self, siblings: Siblings) -> None:
         self.siblings = siblings
+
+    def keep_notes(self, notes: str, upto: int) -> None:
+        self.notes = notes, upto
 
     def refuse(self, refusal: Refusal, kind: type[RunNotPermitted] = RunNotPermitted) -> RunNotPermitted:
         if refusal.code in OUT_OF_MONEY:

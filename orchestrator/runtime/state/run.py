@@ -74,6 +74,7 @@ class RunState:
         self.retries = 0
         self.is_stopping = False
         """It was asked to answer from what it has found."""
+        self._lost_attempts = self._lost = 0
         self.status = "closed"
         self.is_finished = False
         """Running it again could add nothing."""
@@ -130,6 +131,15 @@ class RunState:
     def fixed_cap(self) -> Pico | None:
         """The cap to tell a gateway, which never lets one rise: none if a policy could still top it up."""
         return None if self.settings.policy else self._whole_cap
+
+    def count_lost_attempt(self, charge: Pico) -> None:
+        self._lost_attempts, self._lost = self._lost_attempts + 1, self._lost + charge
+
+    @property
+    def loss_rate(self) -> float:
+        """The fraction of attempts that failed and were charged. Zero until they have cost a fiftieth of the cap."""
+        cap = self.account.cap
+        return self._lost_attempts / len(self.rows) if cap is not None and 50 * self._lost > cap else 0
 
     def new_call_id(self) -> str:
         return f"{self.call_prefix}{len(self.rows) + 1}"

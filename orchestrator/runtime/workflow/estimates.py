@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from decimal import Decimal
 from typing import Any
 
 from earmark.agents.agent import DEFAULT_TOKENS, Agent
@@ -31,6 +30,8 @@ _TASK = "x " * 100
 """Stands in for a task that has not been planned yet."""
 _STEPS, _RESULT_TOKENS, _REPLY_TOKENS = 8, 4_000, 600
 """A usual task, until the run's own have shown what they cost."""
+_THINKING_ANSWER_TOKENS = 5_632
+"""The least room for an answer from a model that thinks: 5,000 tokens of that, and a short text."""
 _CENT = to_pico("0.01")
 
 
@@ -65,14 +66,18 @@ async def estimate(workflow: Workflow[Any], question: Question, envelope: Envelo
         if unpriced := call.price().unpriced:
             raise root.refuse(unpriced)
     await _check_synthesis_is_allowed(workflow, root, least := _least(answer))
+    most_tokens = answer.transcript.settings.max_tokens or answer.route.largest_output
+    per_token = 0 if least.declared else least.per_output
+    thinking = max(0, min(_THINKING_ANSWER_TOKENS, most_tokens) - least.limit) if _is_known_to_think(answer) else 0
     return Estimates(
         least_plan=to_usd(_least(plan).hold),
         usual_plan=to_usd(plan.price().at(min(plan.price().limit, plan.expected_limit)).hold),
         workers={name: _worker(call) for name, call in work.items()},
         least_answer=to_usd(least.hold),
         least_answer_tokens=least.limit,
-        most_answer_tokens=answer.transcript.settings.max_tokens or answer.route.largest_output,
-        answer_token=Decimal(0) if least.declared else to_usd(least.per_output),
+        most_answer_tokens=most_tokens,
+        thinking_allowance=to_usd(thinking * per_token),
+        answer_token=to_usd(per_token),
         report_char=to_usd(least.per_input // (3 if answer.can_count else 1)),
         width=int(min(root.chain.limits.max_children, *(call.route.throttle.useful_width for call in work.values()))),
         holds_whole_window=any(
@@ -83,6 +88,16 @@ async def estimate(workflow: Workflow[Any], question: Question, envelope: Envelo
 
 def _least(call: AgentCall) -> Quote:
     return call.price().at(call.floor)
+
+
+def _is_known_to_think(call: AgentCall) -> bool:
+    """At more than a low effort: because it is asked to, or does by default, or can't be told not to."""
+    settings, rules = call.transcript.settings, call.route.rules
+    if isinstance(thinking := settings.extra_body.get("thinking"), dict):
+        return thinking.get("type") in ("enabled", "adaptive")
+    if settings.effort:
+        return settings.effort not in ("none", "minimal", "low") and rules.efforts != ()
+    return rules.reasons_by_default or "none" not in (rules.efforts or ("none",))
 
 
 def _worker(call: AgentCall) -> WorkerEstimate:
@@ -141,7 +156,13 @@ def _problem(funder: Funder, cap: Pico) -> str | None:
         )
     fixed_planner = planner or 0 if envelope.workers or envelope.planner is not None else 0
     share = (cap - reserve - fixed_planner) // (envelope.workers or 1)
-    if reserve < answer or (share < one_call and not envelope.workers):
+    if envelope.reserve is None:
+        answer += to_pico(estimates.thinking_allowance)
+    if (
+        answer + one_call > cap
+        or reserve < to_pico(estimates.least_answer)
+        or (share < one_call and not envelope.workers)
+    ):
         return (
             f"Synthesis needs up to {shown(answer)} and a worker's call {shown(one_call)}, which the budget of "
             f"{shown(cap)} can't cover; raise it to about {shown(_enough(envelope, estimates))}"

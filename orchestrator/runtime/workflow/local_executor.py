@@ -78,7 +78,8 @@ class LocalExecutor:
 
         result = await _run_role(branch, worker, self._work.reports(inputs, even_empty=True), write, task.task)
         chars = len(self._work.report(result, task).text) if result.text else 0
-        return RoleOutcome(result.stop_reason, report_chars=chars, thinking_tokens=_thinking_tokens(result))
+        thinking = _thinking_tokens(result)
+        return RoleOutcome(result.stop_reason, report_chars=chars, thinking_tokens=thinking, steps=result.steps)
 
     async def synthesize(self, branch: BranchState, task_list: TaskList) -> RoleOutcome:
         synthesizer, gaps = self._workflow.synthesizer, self._work.gaps(task_list)

@@ -4,6 +4,7 @@ It uses asyncio's own primitives, because it also runs on Temporal's determinist
 """
 
 import asyncio
+from bisect import insort
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -56,6 +57,8 @@ class WorkerScheduler:
         """By task number, what a worker that waits for its inputs has lent to the others."""
         self._changed = asyncio.Event()
         self._skips_optional = False
+        self._least_times_s: list[float] = []
+        """In order, how long each task took for two steps: one to find something, and one to write it up."""
 
     def end_by(self, deadline: float) -> None:
         self.deadline = deadline
@@ -122,9 +125,17 @@ class WorkerScheduler:
     def _why_not(self, task: TaskState) -> str | None:
         if (obstacle := self.obstacle) and not (obstacle in (WAITING, STOPPED.code) and self._was_funded(task)):
             return obstacle
+        if self._is_too_late and not self._was_funded(task):
+            return self._root.interruption().code
         if task.optional and self._skips_optional:
             return _SKIPPED.code
         return None if all(self._task(number).path for number in task.after) else "input_missing"
+
+    @property
+    def _is_too_late(self) -> bool:
+        """Whether most tasks would have been of no use in the time that is left."""
+        times = self._least_times_s
+        return bool(times) and self.deadline is not None and now() + times[(len(times) - 1) // 2] > self.deadline
 
     def _was_funded(self, task: TaskState) -> bool:
         return self._root.remembers(f"{WORKER}-{task.number}", task.key)
@@ -156,7 +167,10 @@ class WorkerScheduler:
                     branch.wait_for(None)
             if repaid := min(self._lent.pop(task.number, 0), self._root.account.available or 0):
                 branch.top_up(repaid)
+            began = now()
             outcome = await self._executor.work(branch, task.number, self._task_list.showing(inputs))
+            if outcome.steps and not branch.earlier:  # recorded steps take no time
+                insort(self._least_times_s, (now() - began) * min(1, 2 / outcome.steps))
             task.reason = outcome.reason
             self.note_ending(outcome.reason)
             self._funder.worker_ended(task, branch.account.spent, outcome)
@@ -186,19 +200,29 @@ class WorkerScheduler:
         asking = (
             [worker for worker in self._workers.values() if worker.branch in self._requests] if self._requests else []
         )
+        asking.sort(key=lambda worker: not self._is_drained(worker.branch))
         standing, has_answered = Workers(len(self._workers), len(asking), is_stalled), False
         for place, (_, planned, branch, _) in enumerate(asking):
             needed, is_urgent, _ = self._requests[branch]
             self._borrow(needed)
             share, spent = to_usd(branch.account.cap or 0), to_usd(branch.account.spent)
             request = TopUpRequest(
-                task=planned, share=share, spent=spent, needed=to_usd(needed), is_urgent=is_urgent, place=place
+                task=planned,
+                share=share,
+                spent=spent,
+                needed=to_usd(needed),
+                is_urgent=is_urgent,
+                place=place,
+                is_drained=self._is_drained(branch),
             )
             amount = 0 if self.is_waiting or self._root.asked_to_stop else self._funder.top_up(request, standing)
             if amount is not None or not is_urgent:
                 self._answer(branch, amount or 0)
                 has_answered = True
         return has_answered
+
+    def _is_drained(self, worker: BranchState) -> bool:
+        return 4 * (worker.account.available or 0) < self._requests[worker].needed
 
     def _borrow(self, needed: Pico) -> None:
         """A worker that waits for its inputs lends half of its share, or it could starve the one that it waits for."""

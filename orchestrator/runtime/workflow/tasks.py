@@ -37,6 +37,7 @@ class RoleOutcome:
     report_chars: int = 0
     thinking_tokens: int | None = None
     """In a usual reply of it."""
+    steps: int = 0
 
 
 @dataclass(slots=True)

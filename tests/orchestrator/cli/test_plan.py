@@ -27,7 +27,7 @@ def test_a_listed_model_needs_no_key_and_no_network(earmark, monkeypatch):
 def test_a_plain_budget_shows_what_workers_start_with_and_what_they_have_in_all(earmark):
     outcome = earmark("plan", "--budget", "2.50", "--price", "3/15", "--tasks", 4, "--min-calls", 7)
     assert outcome.exit_code == 0 and "each worker can make at least 7 calls" in outcome.stdout
-    assert re.search(r"each of 3 workers +\$0\.\d+ +8\nall workers +\$2\.\d+ +30\n", outcome.stdout)
+    assert re.search(r"each of 2 workers +\$0\.\d+ +11\nall workers +\$2\.\d+ +30\n", outcome.stdout)
     assert re.search(r"told that the money pays for \d+ tasks", outcome.stdout)
 
 

@@ -23,6 +23,13 @@ async def test_one_sibling_goes_first_and_the_others_read_what_it_wrote(serve_so
     assert sim.peak > 1 and result.status == "complete"
 
 
+async def test_a_prefix_just_long_enough_to_be_cached_is_written_once(serve_sonnet, sonnet, library):
+    job = library([1] * 4, briefing_tokens=1_200, delay_s=0.05)
+    sim, runtime = await serve_sonnet(job)
+    await runtime.run(job.team(sonnet), "Report", "50")
+    assert sorted(each.cached_tokens > 0 for each in first_calls(sim)) == [False] + [True] * 3
+
+
 async def test_siblings_start_when_the_first_one_fails(serve, claude, library):
     job, faults = library([1] * 3, briefing_tokens=8_000), [Fault(400)]
     _, runtime = await serve(lambda prompt: faults.pop() if prompt.tools and faults else job(prompt))

@@ -5,7 +5,7 @@ import pytest
 from earmark.agents import tool
 from earmark.agents.messages import Reply, User
 from earmark.orchestrator import Price, Store
-from earmark.orchestrator.testing import Fault, use
+from earmark.orchestrator.testing import Fault, Rates, use
 
 SMALL_WINDOW = {"openai:simulated": Price("3", "15", cache_read="0.30", cache_write="3.75", context_window=30_000)}
 
@@ -67,6 +67,42 @@ async def test_notes_are_not_bought_again_by_a_resumed_run(serve, model, library
     result = await runtime.run(job.agent(model), "Report", "1.10", run_id="r")
     assert sim.exchanges[sent].prompt.text == sim.exchanges[sent - 1].prompt.text
     assert len(job.facts_in(result.output)) == len(job.pages_read) == 30 and result.spent == sim.bill
+
+
+@pytest.mark.parametrize("runs", [1, 2], ids=["at once", "resumed"])
+async def test_an_agent_that_ends_without_a_write_up_hands_over_its_notes_first(serve, model, library, runs):
+    job = library([30], 4_000)
+    sim, runtime = await serve(
+        lambda prompt: Fault(400) if len(job.pages_read) == 20 else job(prompt),
+        sim={"caching": True},
+        store=Store(":memory:"),
+    )
+    for _ in range(runs):
+        result = await runtime.run(job.agent(model), "Report", "1.10", run_id="r")
+    assert result.output is None and result.text.startswith("Found: FACT-0-0. FACT-0-1.")
+    assert len(job.facts_in(result.text)) == 20 and result.spent == sim.bill
+
+
+async def test_notes_are_taken_before_a_long_prompt_reaches_a_higher_rate(serve, library):
+    job = library([12], 30_000)
+    _, runtime = await serve(job, sim={"caching": True, "rates": Rates("0.10", "0.50")})
+    result = await runtime.run(job.agent("anthropic:claude-haiku-5-5"), "Report", "0.07")
+    assert len(job.facts_in(result.output)) > 6
+
+
+@pytest.mark.parametrize(
+    ("clip", "max_chars", "is_whole"), [(True, None, False), (False, None, True), (True, 500_000, True)]
+)
+async def test_an_outsized_result_is_clipped_unless_it_is_wanted_whole(
+    serve, model, library, kinds, clip, max_chars, is_whole
+):
+    job = library([1], 80_000)
+    sim, runtime = await serve(job)
+    read = tool(max_chars=max_chars)(job.options()["tools"][0])
+    result = await runtime.run(job.agent(model, tools=[read], clip=clip), "Report", "50")
+    shown = sim.exchanges[-1].prompt.lines[-1].text
+    assert (len(shown) > 320_000, kinds(result)) == (is_whole, [] if is_whole else ["clipped_tool_results"])
+    assert is_whole or (len(shown) < 17_000 and "read_earlier(number=3)" in shown)
 
 
 async def test_notes_keep_a_long_run_within_the_window(serve, library):

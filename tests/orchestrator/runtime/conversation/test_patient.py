@@ -30,12 +30,20 @@ async def test_every_call_of_a_patient_workflow_takes_the_flex_tier(serve, libra
 
 
 async def test_without_capacity_a_call_takes_the_standard_tier_under_a_new_hold(serve, library, kinds):
-    job, capacity = library([1]), iter([False, True])
+    job, capacity = library([1]), iter([False, False, False, True])
     sim, runtime = await serve(job, sim=SIM | {"flex_capacity": lambda: next(capacity)})
     result = await runtime.run(job.agent(GPT, max_tokens=4_000), "Report", "5", patient=True)
-    refused, standard, _ = result.calls
-    assert tiers(sim) == ["flex", "standard", "flex"] and kinds(result) == ["left_flex"]
+    *_, refused, standard, _ = result.calls
+    assert tiers(sim) == ["flex"] * 3 + ["standard", "flex"] and kinds(result) == ["left_flex"]
     assert (refused.charge, result.spent) == (0, sim.bill) and standard.worst_case >= refused.worst_case
+
+
+async def test_a_flex_tier_that_is_busy_for_a_moment_is_asked_again(serve, library, kinds):
+    job, capacity = library([1]), iter([False, False, True] * 2)
+    sim, runtime = await serve(job, sim=SIM | {"flex_capacity": lambda: next(capacity)})
+    result = await runtime.run(job.agent(GPT), "Report", "5", patient=True)
+    assert (result.status, tiers(sim), kinds(result)) == ("complete", ["flex"] * 6, [])
+    assert result.spent == sim.bill
 
 
 async def test_a_flex_tier_that_never_has_capacity_costs_no_work(serve, library):

@@ -124,3 +124,47 @@ async def test_any_budget_that_is_accepted_gives_an_answer(serve, library, seed)
     assert [bool(result.output) and result.spent <= result.budget for result in results] == [True] * 3
     assert job.facts_in(results[-1].output) and results[-1].agents[-1].completed
     assert sum(result.spent for result in results) == sim.bill and not sim.rejections
+
+
+async def test_long_reports_get_room_for_a_long_answer(serve_sonnet, sonnet, library):
+    job = library([8] * 16, 4_000, answer_tokens=20_000)
+
+    def thorough(prompt):
+        say = job(prompt)
+        if "read" in prompt.tools and not say.tool_calls:
+            say.text += " And" * 3_000
+        return say
+
+    sim, runtime = await serve_sonnet(thorough)
+    result = await runtime.run(job.team(sonnet), "Report", "2.50")
+    assert result.unfunded and result.agents[-1].completed and result.spent == sim.bill
+
+
+@pytest.mark.parametrize("thinking_tokens", [3_000, 4_000, 5_000])
+@pytest.mark.parametrize("budget", ["0.07", "0.085", "0.10", "0.12", "0.15", "0.20"])
+async def test_a_model_that_thinks_is_refused_or_gives_an_answer(
+    serve_sonnet, sonnet, library, budget, thinking_tokens
+):
+    job = library([2] * 2, thinking_tokens=thinking_tokens)
+    sim, runtime = await serve_sonnet(job)
+    if Decimal(budget) < Decimal("0.10"):
+        with pytest.raises(RunNotPermitted, match="raise it to about"):
+            await runtime.run(job.team(sonnet), "Report", budget)
+        assert not sim.exchanges
+    else:
+        assert (await runtime.run(job.team(sonnet), "Report", budget)).output
+
+
+async def test_a_low_effort_needs_no_allowance_for_thinking(serve_sonnet, sonnet, library):
+    job = library([1])
+    _, runtime = await serve_sonnet(job)
+    team = job.team(sonnet)
+    brisk = Workflow(team.planner, [*team.workers.values()], team.synthesizer.replace(effort="low"))
+    assert job.facts_in((await runtime.run(brisk, "Report", "0.08")).output)
+
+
+async def test_a_small_budget_finishes_a_task_of_long_pages(serve_sonnet, sonnet, library):
+    job = library([6] * 4, 15_000)
+    _, runtime = await serve_sonnet(job)
+    result = await runtime.run(job.team(sonnet), "Report", "0.50")
+    assert any(agent.completed for agent in result.agents if agent.role == "worker")

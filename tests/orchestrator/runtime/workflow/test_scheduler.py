@@ -170,3 +170,11 @@ async def test_a_review_that_fails_loses_nothing():
 async def test_a_workflow_with_no_cap_runs_every_task():
     result, workers = await run([list("abcdef")], worker(costly), None, at_once=2, rounds=2)
     assert (result.budget, result.spent, {agent.share for agent in workers}) == (None, Decimal("0.60"), {None})
+
+
+async def test_a_task_does_not_start_with_less_time_than_two_steps_have_taken(serve, model, library, skip_ahead):
+    job = library([1] * 4, before_page=lambda: skip_ahead(100))
+    _, runtime = await serve(job)
+    result = await runtime.run(job.team(model), "Report", Envelope("5", workers=1), deadline_s=360)
+    assert [agent.stop_reason for agent in result.agents if agent.role == "worker"] == ["completed"] * 2
+    assert [task.reason for task in result.unfunded] == ["deadline_exceeded"] * 2
