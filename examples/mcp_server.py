@@ -1,4 +1,4 @@
-"""A tiny MCP server on stdio, for the example in docs/mcp.md."""
+"""A tiny MCP server on stdio, for the example in docs/tools.md."""
 
 from mcp.server.mcpserver import MCPServer
 
