@@ -1,16 +1,14 @@
 """A branch's place in the tree of a run: its money, its limits and its lifetime."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from decimal import Decimal
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 from earmark.agents.approval import Approval, Approver
 from earmark.agents.errors import RunNotPermitted, SetupError, Stopped
 from earmark.agents.events import Event
 from earmark.agents.result import Adaptation
-from earmark.agents.shield import to_completion
 from earmark.agents.text import as_text, decode, encode
 from earmark.guards import AnyGuard, Chain, History, Limits, Refusal
 from earmark.guards.limits import ceilings_of, narrow
@@ -25,6 +23,7 @@ from earmark.orchestrator.runtime.resume.recovery import WAITING, EarlierBranch
 from earmark.orchestrator.runtime.state.call_lock import CallLock
 from earmark.orchestrator.runtime.state.lifetime import STOPPED, Interruptible, Lifetime, grace_after, now
 from earmark.orchestrator.runtime.state.run import RunState
+from earmark.orchestrator.runtime.state.siblings import ALONE, Siblings
 from earmark.orchestrator.store.journal import BranchRecord, Entry
 from earmark.orchestrator.store.waiting import NEEDS
 
@@ -40,23 +39,11 @@ class TopUpSource(Protocol):
     async def skip_optional(self, worker: "BranchState", amount: Pico) -> bool: ...
 
 
-class Siblings(NamedTuple):
-    """The agents of a run that start from the same prompt, this one included."""
-
-    agents: int = 1
-    shared_chars: int = 0
-    """How much of its task's text they all have."""
-
-
-_ALONE = Siblings()
-
-
 class BranchState(Lifetime):
     """Others read its attributes, and change them only through its methods. Applications see it as a `Branch`."""
 
     __slots__ = (
         "_depth",
-        "_open_streams",
         "_opened",
         "account",
         "adaptations",
@@ -102,7 +89,7 @@ class BranchState(Lifetime):
         self.steps = self.retries = 0
         self.adaptations: list[Adaptation] = []
         self.top_up_source: TopUpSource | None = None
-        self.siblings = _ALONE
+        self.siblings = ALONE
         self.notes: tuple[str, int] | None = None
         """Its agent's latest notes, and how many of the messages they stand for."""
         self.earlier: EarlierBranch | None = None
@@ -110,7 +97,6 @@ class BranchState(Lifetime):
         """What it was opened for, by which a resumed run finds it again."""
         self._depth: int = parent._depth + 1 if parent else 0
         self._opened = 0.0
-        self._open_streams: set[Callable[[], Awaitable[None]]] = set()
 
     @classmethod
     def root(cls, run: RunState) -> Self:
@@ -355,36 +341,6 @@ class BranchState(Lifetime):
         if share is not None and available is not None and share > available:
             return self.short_of(share, f"the share of {name}")
         return None
-
-    # The end
-
-    async def close(self, reason: str = "closed") -> None:
-        """End the calls in flight, wait until they are settled, and return the rest of the share."""
-        try:
-            while self._open_streams:
-                await self._open_streams.pop()()
-        finally:
-            await self._close_now(reason)
-
-    def finish_before_closing(self, task: "asyncio.Task[Any]", leave: Callable[[], Awaitable[None]]) -> None:
-        """If the stream that `task` reads is still open, `leave` it first, so that it is charged what it cost."""
-        self._open_streams.add(leave)
-        task.add_done_callback(lambda _: self._open_streams.discard(leave))
-
-    async def _close_now(self, reason: str) -> None:
-        self.interrupt(
-            Refusal("branch_closed", f"{self.path} is closed; make its calls inside its `async with` block.")
-        )
-        if self.has_open_holds or self._children:
-            await to_completion(self._drain(reason))
-        else:
-            self._release(reason)
-
-    async def _drain(self, reason: str) -> None:
-        await self.holds_closed()
-        for child in list(self._children):
-            await child._drain("closed")
-        self._release(reason)
 
     def _release(self, reason: str) -> None:
         if not self.account.is_open:

@@ -1,12 +1,15 @@
 """How long a branch may go on, and how the work under way on it is ended."""
 
 import asyncio
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable
 from math import inf
-from typing import Self
+from typing import Any, Self
 
 import anyio
 
 from earmark.agents.errors import Stopped
+from earmark.agents.shield import to_completion
 from earmark.agents.timeouts import Timeout
 from earmark.guards import Limits, Refusal
 
@@ -39,6 +42,7 @@ class Lifetime:
         "_in_flight",
         "_is_interrupted",
         "_open_holds",
+        "_open_streams",
         "_under_way",
         "deadline",
         "grace_s",
@@ -62,6 +66,7 @@ class Lifetime:
         self._children: dict[Self, None] = {}
         self._under_way: list[Interruptible] = []
         self._open_holds = self._in_flight = 0
+        self._open_streams: set[Callable[[], Awaitable[None]]] = set()
         self._is_interrupted = False
         self._holds_closed: anyio.Event | None = None
         if parent:
@@ -145,10 +150,6 @@ class Lifetime:
         for block in self._under_way:
             block.move_to(min(block.own_limit, self._cutoff))
 
-    @property
-    def has_open_holds(self) -> bool:
-        return self._open_holds > 0
-
     def hold_opened(self) -> None:
         self._open_holds += 1
 
@@ -157,11 +158,40 @@ class Lifetime:
         if self._holds_closed and not self._open_holds:
             self._holds_closed.set()
 
-    async def holds_closed(self) -> None:
-        """Wait until each hold is settled and the observer has been told."""
+    async def close(self, reason: str = "closed") -> None:
+        """End the calls in flight, wait until they are settled, and return the rest of the share."""
+        try:
+            while self._open_streams:
+                await self._open_streams.pop()()
+        finally:
+            await self._close_now(reason)
+
+    def finish_before_closing(self, task: "asyncio.Task[Any]", leave: Callable[[], Awaitable[None]]) -> None:
+        """If the stream that `task` reads is still open, `leave` it first, so that it is charged what it cost."""
+        self._open_streams.add(leave)
+        task.add_done_callback(lambda _: self._open_streams.discard(leave))
+
+    async def _close_now(self, reason: str) -> None:
+        self.interrupt(
+            Refusal("branch_closed", f"{self.path} is closed; make its calls inside its `async with` block.")
+        )
+        if self._open_holds or self._children:
+            await to_completion(self._drain(reason))
+        else:
+            self._release(reason)
+
+    async def _drain(self, reason: str) -> None:
+        """Wait until each hold, here and below, is settled and the observer has been told."""
         if self._open_holds:
             self._holds_closed = self._holds_closed or anyio.Event()
             await self._holds_closed.wait()
+        for child in list(self._children):
+            await child._drain("closed")
+        self._release(reason)
+
+    @abstractmethod
+    def _release(self, reason: str) -> None:
+        """Return the rest of the share, now that nothing is in flight."""
 
 
 class Interrupted(Stopped):

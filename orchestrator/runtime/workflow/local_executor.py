@@ -15,7 +15,8 @@ from earmark.orchestrator.runtime.agent_runner import agent_error, run_agent
 from earmark.orchestrator.runtime.conversation.caching import WORTH_SHARING
 from earmark.orchestrator.runtime.result import Result
 from earmark.orchestrator.runtime.resume.fingerprint import digest
-from earmark.orchestrator.runtime.state.branch import BranchState, Siblings
+from earmark.orchestrator.runtime.state.branch import BranchState
+from earmark.orchestrator.runtime.state.siblings import Siblings
 from earmark.orchestrator.runtime.workflow.briefing import Briefing, Report, Write
 from earmark.orchestrator.runtime.workflow.driver import WorkflowDriver
 from earmark.orchestrator.runtime.workflow.estimates import check_affordable, estimate

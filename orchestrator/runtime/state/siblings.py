@@ -1,0 +1,14 @@
+"""What an agent knows of the others that can share its cached prompt."""
+
+from typing import NamedTuple
+
+
+class Siblings(NamedTuple):
+    """The agents of a run that start from the same prompt, this one included."""
+
+    agents: int = 1
+    shared_chars: int = 0
+    """How much of its task's text they all have."""
+
+
+ALONE = Siblings()
