@@ -23,6 +23,7 @@ from earmark.orchestrator.runtime.attempt.retry import attempt_with_retries
 from earmark.orchestrator.runtime.conversation import caching, earlier_text
 from earmark.orchestrator.runtime.conversation.agent_call import AgentCall, CallDoesNotFit, Shortage
 from earmark.orchestrator.runtime.conversation.deltas import Deltas
+from earmark.orchestrator.runtime.conversation.flex_tier import choose_tier
 from earmark.orchestrator.runtime.conversation.notes import NoteTaker
 from earmark.orchestrator.runtime.conversation.remedies import Remedies
 from earmark.orchestrator.runtime.conversation.timing import Timing
@@ -38,8 +39,8 @@ _MAX_REMEDIES = 8
 """For one step. After that the defaults apply, whatever the policy would say."""
 _MAX_PAUSES = 10
 _WRITE_UP_AFTER = ("max_steps_exceeded", "prompt_loop", "no_progress")
-_FOR_NOTES = frozenset[Shortage]({"context", "money"})
-_ALL = frozenset[Shortage]({"context", "money", "low"})
+_SHORTAGES_FOR_NOTES = frozenset[Shortage]({"context", "money"})
+_ALL_SHORTAGES = frozenset[Shortage]({"context", "money", "low"})
 
 
 class Conversation:
@@ -129,7 +130,7 @@ class Conversation:
     async def _step(self) -> Reply:
         """One step: the recorded reply if there is one, or else a call. A stop with money left ends in a write-up."""
         state, transcript = self._state, self._transcript
-        warned = state.history.idle_steps != self._warned_at and self._warn()
+        warned = state.history.idle_steps != self._warned_at and self._warn_of_loop()
         if self.records is not None and (reply := await self._replayed(self.records)):
             return reply
         if warned:
@@ -187,7 +188,7 @@ class Conversation:
                 error.spent = to_usd(call.spent)
                 if state.chain.for_replies:
                     error.reply = None  # no guard has seen it
-                self._keep(error.reply, began)
+                self._keep_paid_reply(error.reply, began)
                 raise
             except Stopped as stop:
                 stop.spent = to_usd(call.spent)
@@ -204,14 +205,14 @@ class Conversation:
             may_flex &= call.flex_timeout_s is not None or call.route is not self._transcript.route
             call, tries = self._new_call(may_flex=may_flex).following(call), tries + 1
         if state.chain.for_replies:
-            await self._check(reply, call.spent)
+            await self._check_reply(reply, call.spent)
             if call.sink and call.row:
                 await self._pass_on(StreamChunk(reply.text), call.row.call_id)
         if self._deltas:
             self._deltas.flush()
         return self._accept(reply, began)
 
-    async def _check(self, reply: Reply, spent: Pico) -> None:
+    async def _check_reply(self, reply: Reply, spent: Pico) -> None:
         """Put a reply before the guards, with the cut-off ones that it continues."""
         messages = self._transcript.messages
         whole = last_reply([*messages, reply]) if messages[-1] == CONTINUE else None
@@ -223,10 +224,14 @@ class Conversation:
 
     def _new_call(self, *, may_flex: bool = True) -> AgentCall:
         state = self._state
-        flex_timeout_s = self._choose_tier(may_flex) if state.settings.patient else None
+        flex_timeout_s = None
+        if state.settings.patient:
+            flex_timeout_s = choose_tier(state, self._transcript, self._timing, may_flex=may_flex)
         self._call = call = AgentCall(state, self._transcript)
         call.was_told_low = self._was_told_low
-        call.may_ask = _ALL if state.top_up_source or state.settings.policy is not None else _FOR_NOTES
+        call.may_ask = (
+            _ALL_SHORTAGES if state.top_up_source or state.settings.policy is not None else _SHORTAGES_FOR_NOTES
+        )
         if flex_timeout_s:
             call.use_flex(flex_timeout_s)
         if self._reader or state.settings.streams_text:
@@ -234,23 +239,10 @@ class Conversation:
         if self._transcript.settings.schema:
             call.kind = "structured"
         if self.records is not None:
-            call.record = partial(self._entries, self.records)
+            call.record = partial(self._journal_entries, self.records)
         return call
 
-    def _choose_tier(self, may_flex: bool) -> float | None:
-        """For a patient run. Returns the timeout of a call on the flex tier, or None for the standard one."""
-        transcript, route = self._transcript, self._transcript.route
-        if not route.flex_tier:
-            self._state.run_state.note(f"{route.name} has no flex tier, so its calls were made at the standard price.")
-        has_choice = may_flex and route.flex_tier and "service_tier" not in transcript.settings.extra_body
-        timeout_s = self._timing.flex_timeout_s if has_choice else None
-        if has_choice and not timeout_s:
-            self._state.run_state.note("The deadline was too near for the flex tier, so calls took the standard one.")
-        if (tier := route.flex_tier if timeout_s else None) != transcript.variant.tier:
-            transcript.vary(transcript.variant._replace(tier=tier))
-        return timeout_s
-
-    def _warn(self) -> bool:
+    def _warn_of_loop(self) -> bool:
         """Tell the model, once, that it is a step away from being stopped as stuck."""
         history = self._state.history
         self._warned_at = history.idle_steps
@@ -294,12 +286,12 @@ class Conversation:
             state.stop(call.stop_reason)
         return reply
 
-    def _keep(self, reply: Reply | None, began: float) -> None:
+    def _keep_paid_reply(self, reply: Reply | None, began: float) -> None:
         """A reply that was paid for counts among the findings, even though the agent can't go on from it."""
         if reply and self._accept(reply, began).tool_calls:
             self.add(ToolResults(not_run(reply.tool_calls, "This call was not run.")))
 
-    def _entries(self, records: RecordedMessages, reply: Reply) -> Sequence[Entry]:
+    def _journal_entries(self, records: RecordedMessages, reply: Reply) -> Sequence[Entry]:
         call, row = self._call, self._call.row
         assert row
         if self._ignored_the_write_up(reply):
@@ -321,7 +313,7 @@ class Conversation:
             transcript.tell(line)
         reply, limit = recorded.reply, transcript.settings.max_tokens
         if state.chain.for_replies:  # it was recorded with its charge, before they had seen it
-            await self._check(reply, 0)
+            await self._check_reply(reply, 0)
         # Only for the very same request do its thinking and its usage still hold.
         transcript.add_reply(reply, recorded.bounds if recorded.request == transcript.mark else None)
         self.has_more_room = (
