@@ -17,7 +17,7 @@ from earmark.orchestrator.cli.alerting import alert_listeners, alert_options, wi
 from earmark.orchestrator.cli.loading import load_object
 from earmark.orchestrator.cli.options import gateway_store_option, own_prices, prices_option
 from earmark.orchestrator.cli.prices import warn
-from earmark.orchestrator.cli.setup import key_in, load_providers, provider_option
+from earmark.orchestrator.cli.setup import guard_option, key_in, load_providers, provider_option
 from earmark.orchestrator.cli.stores import say_which
 from earmark.orchestrator.cli.terminal import explained
 from earmark.orchestrator.gateway import Gateway
@@ -58,7 +58,7 @@ class _EachOptionOnce(click.Command):
 @click.option("--openai-key-variable", metavar="NAME", help="The environment variable with --openai-url's key.")
 @provider_option
 @prices_option
-@click.option("--guard", "guards", metavar="MODULE:NAME", multiple=True, help="A guard of your own.")
+@guard_option
 @click.option("--max-effort", type=click.Choice(EFFORTS[:-1], case_sensitive=False), default="max", metavar="LEVEL")
 @click.option("--budget-status", type=click.Choice(BUDGET_STATUSES), help="For a spent budget; 429 by default.")
 @click.option("--log/--no-log", default=True, help="A line of JSON for each request, on standard output.")

@@ -78,6 +78,24 @@ def json_option(command: F) -> F:
     return click.option("--json", "json_output", is_flag=True, help="Print one line of JSON.")(command)
 
 
+def combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """One decorator for several options, which `--help` lists in this order."""
+
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+split_options = combined(
+    click.option("--planner", metavar="USD", help="The planner's share."),
+    click.option("--reserve", metavar="USD", help="What is kept for synthesis."),
+    click.option("--workers", type=click.IntRange(1), metavar="N", help="How many equal shares the workers get."),
+)
+
+
 def own_prices(path: str | None) -> dict[str, Price]:
     return load_prices(path or default_prices()) if path or default_prices().exists() else {}
 

@@ -14,7 +14,7 @@ from earmark.guards.amounts import parse_usd
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.budget.figures import parse_percent, parse_tokens, percentage
 from earmark.orchestrator.budget.prices import Price
-from earmark.orchestrator.cli.options import json_option, own_prices, prices_option, written_price
+from earmark.orchestrator.cli.options import json_option, own_prices, prices_option, split_options, written_price
 from earmark.orchestrator.cli.prices import warn
 from earmark.orchestrator.cli.terminal import console, explained, many, money, print_json, print_table
 from earmark.orchestrator.planning.forecasts import Forecast, Share, forecast
@@ -30,9 +30,7 @@ _SUBSCRIPTION = ("plan_price", "margin", "runs")
 @click.option("--margin", metavar="PERCENT", help="The part of that which is not for models, like 75%.")
 @click.option("--runs", type=click.IntRange(1), metavar="N", help="How many runs the price includes.")
 @click.option("--headroom", type=float, metavar="X", help="Times the average run. By default 2.")
-@click.option("--planner", metavar="USD", help="The planner's share.")
-@click.option("--reserve", metavar="USD", help="What is kept for synthesis.")
-@click.option("--workers", type=click.IntRange(1), metavar="N", help="How many equal shares the workers get.")
+@split_options
 @click.option("--rebalance/--no-rebalance", default=None, help="As for `earmark run`. On without --workers.")
 @click.option("--model", metavar="HOST:NAME", help="Like anthropic:claude-sonnet-5-6 or groq:openai/gpt-oss-120b.")
 @click.option("--price", metavar="IN/OUT", help="Dollars per million tokens, like 3/15.")

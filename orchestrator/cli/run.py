@@ -9,7 +9,7 @@ from earmark.agents import Attachment
 from earmark.agents.errors import SetupError
 from earmark.orchestrator import Envelope, Store
 from earmark.orchestrator.cli.alerting import alert_listeners, alert_options, with_alerts
-from earmark.orchestrator.cli.options import json_option
+from earmark.orchestrator.cli.options import json_option, split_options
 from earmark.orchestrator.cli.prices import warn
 from earmark.orchestrator.cli.receipt import as_json, print_result
 from earmark.orchestrator.cli.setup import make_runtime, make_work, setup_options
@@ -26,9 +26,7 @@ from earmark.orchestrator.runtime.blocking import run_blocking
 @setup_options
 @click.option("--attach", metavar="FILE", multiple=True, help="An image or a PDF. It may be repeated.")
 @json_option
-@click.option("--workers", type=click.IntRange(1), metavar="N", help="How many equal shares the workers get.")
-@click.option("--planner", metavar="USD", help="The planner's share.")
-@click.option("--reserve", metavar="USD", help="What is kept for synthesis.")
+@split_options
 @click.option(
     "--rebalance/--no-rebalance", default=None, help="Top up workers with what others return. On without --workers."
 )

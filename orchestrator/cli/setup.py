@@ -1,9 +1,9 @@
 """The options that say what is run and on which model, and the workflow and runtime that they make."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -13,22 +13,21 @@ from earmark.agents.folder import Folder
 from earmark.guards.limits import EFFORTS
 from earmark.orchestrator import Runtime, Store, Workflow
 from earmark.orchestrator.cli.loading import load_object, load_work
-from earmark.orchestrator.cli.options import own_prices, prices_option, store_option, written_price
+from earmark.orchestrator.cli.options import combined, own_prices, prices_option, store_option, written_price
 from earmark.orchestrator.providers.access import pointed_at
 from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.providers.registry import at_host, by_prefix, split_name
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _WITH_FILES = " Workers can search and read a folder of the user's files, which the task is about."
 provider_option = click.option(
     "--provider", "providers", metavar="MODULE:NAME", multiple=True, help="A Provider of your own."
 )
-_OPTIONS = (
+guard_option = click.option("--guard", "guards", metavar="MODULE:NAME", multiple=True, help="A guard of your own.")
+setup_options = combined(
     click.option("--model", metavar="HOST:NAME", help="Like anthropic:NAME, openai:NAME, bedrock:NAME or ollama:NAME."),
     click.option("--files", metavar="DIR", help="A folder that workers may search and read."),
     click.option("--workflow", metavar="MODULE:NAME", help="Your own workflow or agent, or a function that makes one."),
-    click.option("--guard", "guards", metavar="MODULE:NAME", multiple=True, help="A guard of your own."),
+    guard_option,
     click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="The output limit of each call."),
     click.option(
         "--effort", type=click.Choice(EFFORTS[:-1], case_sensitive=False), metavar="LEVEL", help="none to max."
@@ -42,12 +41,6 @@ _OPTIONS = (
     prices_option,
     store_option,
 )
-
-
-def setup_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
 
 
 def make_work(given: dict[str, Any]) -> Workflow[Any] | Agent[Any]:

@@ -8,7 +8,7 @@ from typing import Any, cast
 import click
 
 from earmark.agents.errors import SetupError
-from earmark.orchestrator.cli.options import F, choose_store, either_store_option, end_moment, json_option
+from earmark.orchestrator.cli.options import choose_store, combined, either_store_option, end_moment, json_option
 from earmark.orchestrator.cli.runs import print_rows
 from earmark.orchestrator.cli.stores import say_which
 from earmark.orchestrator.cli.terminal import explained, money, print_json, print_table, when
@@ -24,7 +24,7 @@ def command() -> None:
     """Budgets for each day, month or lifetime, shared by every process on a store."""
 
 
-_LIMIT_OPTIONS = (
+_limit_options = combined(
     click.option("--budget", metavar="USD", help="For each period."),
     click.option("--period", type=click.Choice(PERIODS, case_sensitive=False), help="In UTC. At first it is a month."),
     click.option("--parent", metavar="TENANT", help="Put it inside another tenant, whose limits then apply too."),
@@ -34,12 +34,6 @@ _LIMIT_OPTIONS = (
     click.option("--call-cap", metavar="USD", help="At a gateway: the largest hold of one call."),
 )
 _CAPS = ("run_cap", "agent_cap", "call_cap")
-
-
-def _limit_options(command: F) -> F:
-    for option in reversed(_LIMIT_OPTIONS):
-        command = option(command)
-    return command
 
 
 @command.command("set")
