@@ -168,7 +168,7 @@ def _print_budgets(report: Report) -> None:
         _say(formatting.BUDGETS, "dim")
     print_rows(
         [
-            {"tenant": tenant.name, "inside": tenant.parent, "period": formatting.PERIODS[tenant.period]}
+            {"tenant": tenant.name, "inside": tenant.parent, "period": formatting.current_period(tenant)}
             | {name: money(getattr(tenant, name)) for name in ("spent", "held", "budget")}
             | {"credit": money(tenant.credit or None), "used": percent(tenant.spent, tenant.limit)}
             | {"notes": formatting.standing(tenant)}

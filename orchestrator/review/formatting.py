@@ -17,6 +17,7 @@ from earmark.orchestrator.review.run_list import RunSummary
 from earmark.orchestrator.review.savings import MAX_AGENTS
 from earmark.orchestrator.review.splits import MIN_RUNS, PERCENTILE, Suggestion
 from earmark.orchestrator.review.waits import Waiting
+from earmark.orchestrator.store.periods import SPANS
 from earmark.orchestrator.store.tenants import Tenant
 
 SIMULATED = "SIMULATED: the sim_ runs come from `earmark demo --week`, and cost no money."
@@ -56,7 +57,6 @@ ADAPTATIONS = {
     "stopped": "A policy ended the agent.",
     "replies_not_replayed": "A resumed run did not ask again for replies that it had paid for.",
 }
-PERIODS = {"day": "today", "month": "this month", "lifetime": "in all"}
 _SAID_OTHERWISE = (*OUT_OF_MONEY, "hold_breached", "refused")
 _TONES = {
     "good": ("complete", "completed", "answered"),
@@ -118,6 +118,10 @@ def standing(tenant: Tenant) -> str:
     if tenant.remaining == 0:
         return "all held" if tenant.limited_by == tenant.name else f"nothing left in {tenant.limited_by}"
     return ""
+
+
+def current_period(tenant: Tenant) -> str:
+    return SPANS[tenant.period]
 
 
 def terms(tenant: Tenant) -> list[str]:

@@ -53,8 +53,7 @@ def inspect_shared(fields: Json, billing: BillingFacts) -> None:
     billing.allowance += 256  # reasoning models are given a hidden preamble
     billing.cache = WRITES  # recent models write to the cache unasked
     _lifetime(fields.get("prompt_cache_options"), billing)
-    tier = fields.get("service_tier")
-    billing.tier = None if tier in (None, "default", "auto") else str(tier)
+    billing.tier = _special_tier(fields.get("service_tier"))
     inspect_tools(fields.get("tools"), billing)
 
 
@@ -130,7 +129,7 @@ def read_usage(body: Json, prompt: str, output: str, searches: int = 0) -> Usage
         details.get("cache_write_tokens") or usage.get("cache_creation_input_tokens") or 0,
         (details.get("cache_write_tokens_details") or {}).get("ttl_12h_tokens") or 0,
         searches,
-        None if tier in (None, "default", "auto") else str(tier),
+        _special_tier(tier),
     )
 
 
@@ -143,3 +142,8 @@ def _image(model: str, detail: str | None) -> int:
     if "4o-mini" in model:
         return 48_200
     return 4_096 if detail in ("low", "high") else 36_001
+
+
+def _special_tier(tier: object) -> str | None:
+    """None for the standard tier, by any of its names."""
+    return None if tier in (None, "default", "auto") else str(tier)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal
 
+from earmark.orchestrator.testing.script import SIMULATED_THINKING
 from earmark.orchestrator.testing.simulator.api import Api, Json, Request
 from earmark.orchestrator.testing.simulator.billing import BilledUsage
 from earmark.orchestrator.testing.simulator.chat import Chat
@@ -17,7 +18,6 @@ from earmark.orchestrator.testing.simulator.seal import seal, unseal
 from earmark.orchestrator.testing.simulator.stored_responses import StoredResponses
 
 Host = Literal["anthropic", "openai", "gemini", "deepseek", "mistral", "openrouter", "groq", "vllm", "xai", "ollama"]
-_THOUGHT = "Simulated thinking."
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
@@ -143,7 +143,7 @@ class _DeepSeek(Chat):
         return super().read(body, counting=counting)
 
     def message(self, reply: Reply) -> Json:
-        return super().message(reply) | {"reasoning_content": _THOUGHT if reply.thinking_tokens else ""}
+        return super().message(reply) | {"reasoning_content": SIMULATED_THINKING if reply.thinking_tokens else ""}
 
     def deltas(self, message: Json) -> Iterator[Json]:
         yield from ({"reasoning_content": piece} for piece in deltas(message["reasoning_content"]))
@@ -168,13 +168,13 @@ class _Mistral(Chat):
         for call in message.get("tool_calls", ()):
             call["id"] = new_id("")[:9]
         if reply.thinking_tokens:
-            thinking = {"type": "thinking", "thinking": [{"type": "text", "text": _THOUGHT}]}
+            thinking = {"type": "thinking", "thinking": [{"type": "text", "text": SIMULATED_THINKING}]}
             message["content"] = [thinking, {"type": "text", "text": reply.text}]
         return message
 
     def deltas(self, message: Json) -> Iterator[Json]:
         if isinstance(message["content"], list):
-            for piece in deltas(_THOUGHT):
+            for piece in deltas(SIMULATED_THINKING):
                 yield {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": piece}]}]}
             message = message | {"content": message["content"][-1]["text"]}
         yield from super().deltas(message)
@@ -191,8 +191,12 @@ class _OpenRouter(Chat):
         return request
 
     def message(self, reply: Reply) -> Json:
-        detail = {"type": "reasoning.text", "text": _THOUGHT, "signature": seal(reply.thinking_tokens, _THOUGHT)}
-        thinking = {"reasoning": _THOUGHT, "reasoning_details": [detail | {"index": 0}]}
+        detail = {
+            "type": "reasoning.text",
+            "text": SIMULATED_THINKING,
+            "signature": seal(reply.thinking_tokens, SIMULATED_THINKING),
+        }
+        thinking = {"reasoning": SIMULATED_THINKING, "reasoning_details": [detail | {"index": 0}]}
         return super().message(reply) | (thinking if reply.thinking_tokens else {})
 
     def deltas(self, message: Json) -> Iterator[Json]:
@@ -232,7 +236,7 @@ class _Vllm(Chat):
         return replace(request, callable_tools=()) if request.transcript.schema else request
 
     def message(self, reply: Reply) -> Json:
-        thinking = f"<think>{_THOUGHT}</think>\n\n" if reply.thinking_tokens else ""
+        thinking = f"<think>{SIMULATED_THINKING}</think>\n\n" if reply.thinking_tokens else ""
         return super().message(replace(reply, text=thinking + reply.text))
 
     def error(self, status: int, message: str, code: str | None) -> Json:
