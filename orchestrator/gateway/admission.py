@@ -37,7 +37,7 @@ from earmark.orchestrator.wire.request import Request
 _MAX_IDS = 10_000
 
 
-class Admitted(NamedTuple):
+class AdmittedRequest(NamedTuple):
     route: Route
     parsed: ClientRequest
     known: Mapping[str, EarlierReply]
@@ -47,13 +47,13 @@ class Admitted(NamedTuple):
     """The part of that which is for tools whose cost the usage doesn't show."""
 
 
-class Admission:
+class RequestAdmitter:
     def __init__(self, store: Store, routes: Routes, config: Config) -> None:
         self._store, self._routes, self._config = store, routes, config
         self.usage_cache, self.passed_through = UsageCache(65_536), PassedThrough(store)
         self._upstream = lru_cache(1_024)(self._find_upstream)
 
-    async def admit(self, api: Api, body: Json, headers: dict[str, str], caller: Caller) -> Admitted:
+    async def admit(self, api: Api, body: Json, headers: dict[str, str], caller: Caller) -> AdmittedRequest:
         """What is sent on is encoded again from what was read here, so it is exactly what was priced."""
         route = self._route(api, body)
         known: Mapping[str, EarlierReply] = {}
@@ -68,7 +68,7 @@ class Admission:
         ceilings, unmetered = self._apply_config(parsed.request)
         if route.reasons_past_limit and (for_reasoning := self._config.ceilings.get(UNLIMITED_REASONING)):
             route, ceilings = replace(route, reasons_past_limit=False), ceilings + for_reasoning
-        return Admitted(route, parsed, known, ceilings, unmetered)
+        return AdmittedRequest(route, parsed, known, ceilings, unmetered)
 
     def _route(self, api: Api, body: Json) -> Route:
         prefix, body["model"], largest_output = self._upstream(api, model_of(body))
@@ -118,7 +118,7 @@ class Admission:
         return known
 
     def _apply_config(self, request: Request) -> tuple[Pico, Pico]:
-        """Admit the features that the operator has provided for, and return their ceilings, as in `Admitted`."""
+        """Admit the features that the operator has provided for, and return their ceilings, as in `AdmittedRequest`."""
         if not (features := request.billing.features):
             return 0, 0
         free = [each for each in features if self._config.is_free(each)]

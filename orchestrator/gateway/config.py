@@ -15,7 +15,7 @@ from earmark.orchestrator.budget.toml_file import TomlFile
 from earmark.orchestrator.gateway.config_upstreams import UPSTREAM_SETTINGS, upstream_providers
 from earmark.orchestrator.providers.provider import Provider
 from earmark.orchestrator.store.tenants import stored
-from earmark.orchestrator.wire.billing_facts import Feature
+from earmark.orchestrator.wire.billing_facts import UnboundedPart
 
 BUDGET_STATUSES = (429, 402)
 UNLIMITED_REASONING = "unlimited_reasoning"
@@ -47,10 +47,10 @@ class Config:
     largest_output: dict[str, int] = field(default_factory=dict)
     provider_ids: dict[str, list[str]] = field(default_factory=dict)
 
-    def is_free(self, feature: Feature) -> bool:
+    def is_free(self, feature: UnboundedPart) -> bool:
         return feature.is_unknown and feature.name in self.fields
 
-    def ceiling_for(self, feature: Feature) -> str | None:
+    def ceiling_for(self, feature: UnboundedPart) -> str | None:
         """`web_search` also covers `web_search_20250305` and `web_search_preview`. The longest name wins."""
         covering = [name for name in self.ceilings if f"{feature.name}_".startswith(f"{name}_")]
         return max(covering, key=len, default=None)
@@ -62,7 +62,7 @@ class Config:
 def load_config(path: str | Path, known: Mapping[str, Provider]) -> Config:
     """`known` is the providers that its upstreams may name."""
     try:
-        reader = _Reader(path, _ADVICE)
+        reader = _ConfigFile(path, _ADVICE)
     except OSError as error:
         raise SetupError(f"{path} can't be read: {error.strerror}.") from None
     given, config = reader.settings((), reader.tables, _SETTINGS), Config()
@@ -96,7 +96,7 @@ def load_config(path: str | Path, known: Mapping[str, Provider]) -> Config:
     return config
 
 
-class _Reader(TomlFile):
+class _ConfigFile(TomlFile):
     @contextmanager
     def at(self, *where: str) -> Iterator[None]:
         try:

@@ -10,7 +10,7 @@ from aiohttp import web
 from earmark.agents.errors import Stopped
 from earmark.guards import Chain
 from earmark.orchestrator.budget.money import optional_usd, to_usd
-from earmark.orchestrator.gateway.admission import Admission
+from earmark.orchestrator.gateway.admission import RequestAdmitter
 from earmark.orchestrator.gateway.callers import Caller
 from earmark.orchestrator.gateway.config import Config
 from earmark.orchestrator.gateway.gateway_call import GatewayCall
@@ -51,7 +51,7 @@ class Endpoints:
     ) -> None:
         self._store, self._routes, self._chain = store, routes, chain
         self._queues, self._listeners = queues, listeners
-        self._admission, self._free_headers = Admission(store, routes, config), FREE_HEADERS | config.headers
+        self._admission, self._free_headers = RequestAdmitter(store, routes, config), FREE_HEADERS | config.headers
         self._margins: Callable[[str, str], dict[str, Margin]] = lru_cache(4_096)(lambda tenant, run: {})
 
     async def call(self, api: Api, request: web.BaseRequest, caller: Caller) -> GatewayCall:

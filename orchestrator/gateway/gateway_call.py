@@ -11,7 +11,7 @@ from earmark.agents.messages import Reply
 from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import to_usd
 from earmark.orchestrator.gateway import shared_usage
-from earmark.orchestrator.gateway.admission import Admission, Admitted
+from earmark.orchestrator.gateway.admission import AdmittedRequest, RequestAdmitter
 from earmark.orchestrator.gateway.callers import Caller
 from earmark.orchestrator.gateway.config import UNLIMITED_REASONING
 from earmark.orchestrator.gateway.holds import GatewayHolds, NeedsCount
@@ -35,7 +35,12 @@ _HOLDS_A_WINDOW = (
 
 class GatewayCall(ClientCall):
     def __init__(
-        self, state: BranchState, admitted: Admitted, caller: Caller, holds: GatewayHolds, admission: Admission
+        self,
+        state: BranchState,
+        admitted: AdmittedRequest,
+        caller: Caller,
+        holds: GatewayHolds,
+        admission: RequestAdmitter,
     ) -> None:
         route, parsed, known, self._ceilings, self.unmetered_ceiling = admitted
         request = parsed.request

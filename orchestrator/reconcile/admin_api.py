@@ -16,10 +16,10 @@ from earmark.orchestrator.providers.provider import check_url, is_printable
 from earmark.orchestrator.reconcile.bill import Bill, Vendor
 from earmark.orchestrator.reconcile.pages import bill_of
 from earmark.orchestrator.reconcile.reconciliation import check_period
-from earmark.orchestrator.reconcile.rows import Report
+from earmark.orchestrator.reconcile.rows import ReportKind
 
 _URLS = {"anthropic": "https://api.anthropic.com", "openai": "https://api.openai.com"}
-_REPORTS: dict[Vendor, list[tuple[Report, str, str]]] = {
+_REPORTS: dict[Vendor, list[tuple[ReportKind, str, str]]] = {
     "anthropic": [
         ("usage", "organizations/usage_report/messages", "model api_key_id workspace_id service_tier context_window"),
         ("costs", "organizations/cost_report", "description workspace_id"),

@@ -13,7 +13,7 @@ from earmark.orchestrator.store.periods import DAY_S, seconds_of
 _WRONG_KIND = "is not a usage or cost report; give the pages that the vendor's admin API returns for those"
 
 
-def bill_of(pages: Iterable[Any], source: str, as_of: float, report: rows.Report | None = None) -> Bill:
+def bill_of(pages: Iterable[Any], source: str, as_of: float, report: rows.ReportKind | None = None) -> Bill:
     """Each of `pages` is a page, a bucket or a list of them. Without `report`, the results show which it is."""
     bill, idle, seen = Bill(), list[Bucket](), set()
     for number, given in enumerate(_buckets(list(pages), source), 1):

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 from earmark.guards.amounts import EXACT
 from earmark.orchestrator.reconcile.bill import WEB_SEARCH, Item, Vendor
 
-Report: TypeAlias = Literal["usage", "costs"]
+ReportKind: TypeAlias = Literal["usage", "costs"]
 Row: TypeAlias = Mapping[str, Any]
 """Nested names are joined with `_`, as in OpenAI's CSV files. A blank is left out."""
 ReadNumber: TypeAlias = Callable[[Any], Decimal]
@@ -34,7 +34,7 @@ _LARGEST = 10**15
 MONEY_COLUMNS = ("amount_value", "cost_usd", "amount")
 
 
-def report_of(names: Mapping[str, Any] | list[str]) -> tuple[Vendor, Report] | None:
+def report_of(names: Mapping[str, Any] | list[str]) -> tuple[Vendor, ReportKind] | None:
     """Which report has a row with these fields."""
     if "amount_value" in names:
         return "openai", "costs"
@@ -45,7 +45,7 @@ def report_of(names: Mapping[str, Any] | list[str]) -> tuple[Vendor, Report] | N
     return ("anthropic", "usage") if any(name in names for name in _ANTHROPIC_TOKENS["input"]) else None
 
 
-def item(row: Row, vendor: Vendor, report: Report, number: ReadNumber) -> Item | None:
+def item(row: Row, vendor: Vendor, report: ReportKind, number: ReadNumber) -> Item | None:
     """None for a row that stands for an idle day. Raises `ValueError` with the cause and the fix."""
     found = _usage(row, vendor, number) if report == "usage" else _cost(row, vendor, number)
     if found is None:

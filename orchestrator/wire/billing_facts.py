@@ -21,7 +21,7 @@ HISTORY = "history held by the server"
 """The name of the feature that is bounded once the replies that it refers to are known."""
 
 
-class Feature(NamedTuple):
+class UnboundedPart(NamedTuple):
     """A part of a request that has no provable cost."""
 
     description: str
@@ -34,7 +34,7 @@ class Feature(NamedTuple):
 
 
 _MAX_FEATURES = 64
-_TOO_MANY = Feature(f"more than {_MAX_FEATURES} unknown fields and hosted tools", None, False, False)
+_TOO_MANY = UnboundedPart(f"more than {_MAX_FEATURES} unknown fields and hosted tools", None, False, False)
 
 
 @dataclass(slots=True)
@@ -49,7 +49,7 @@ class BillingFacts:
     """Replayed reasoning, whose size is known only from the reply that it came in."""
     earlier_items: tuple[str, ...] = ()
     """The ids of items of earlier replies that the provider expands, such as a hosted tool's results."""
-    features: tuple[Feature, ...] = ()
+    features: tuple[UnboundedPart, ...] = ()
     unbounded: str | None = None
     """The first feature found that has no provable cost."""
     unmetered: bool = False
@@ -67,12 +67,12 @@ class BillingFacts:
     """The provider may show the model other parts of the prefix next time, so usage is no anchor."""
 
     def refuse(self, feature: str, name: str | None = None, *, metered: bool = False) -> None:
-        self._add(Feature(feature[:100], name, metered, is_unknown=False))
+        self._add(UnboundedPart(feature[:100], name, metered, is_unknown=False))
 
     def refuse_unknown(self, what: str, name: str) -> None:
-        self._add(Feature(f"{what} {name}"[:100], str(name), is_metered=False, is_unknown=True))
+        self._add(UnboundedPart(f"{what} {name}"[:100], str(name), is_metered=False, is_unknown=True))
 
-    def _add(self, feature: Feature) -> None:
+    def _add(self, feature: UnboundedPart) -> None:
         if feature in self.features:
             return
         if len(self.features) >= _MAX_FEATURES:
@@ -81,7 +81,7 @@ class BillingFacts:
         self.unbounded = self.unbounded or feature.description
         self.unmetered |= not feature.is_metered
 
-    def without(self, features: Collection[Feature]) -> Self:
+    def without(self, features: Collection[UnboundedPart]) -> Self:
         """These facts, once the cost of some features is provided for in another way."""
         rest = replace(self, features=(), unbounded=None, unmetered=False)
         for feature in self.features:
