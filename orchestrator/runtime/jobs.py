@@ -148,7 +148,12 @@ class Jobs:
     async def pick_up(self, work: Work[OutputT], feature: str | None, options: WorkOptions) -> list[RunHandle[OutputT]]:
         self._launcher.settings(0, cast(EnvelopeOptions, options))  # a wrong option shows now
         if feature is None:
-            self._by_runner[_runner(work)] = _Code(work, options)
+            if (other := self._by_runner.get(runner := _runner(work))) and _differ(other.work, work):
+                raise SetupError(
+                    f"Other work named {runner.removeprefix(_JOB)} is already picked up, so their jobs can't be told "
+                    "apart; give each its own agents' names, or pass feature= here and to submit."
+                )
+            self._by_runner[runner] = _Code(work, options)
         else:
             self._by_feature[check_name(feature, "feature")] = _Code(work, options)
         async with self._store:
@@ -322,6 +327,10 @@ def _has_ended_for_good(task: JobTask) -> bool:
 
 def _runner(work: Work[Any]) -> str:
     return _JOB + ",".join(agent.name for agent in agents_of(work))
+
+
+def _differ(one: Work[Any], other: Work[Any]) -> bool:
+    return fingerprint.of_run(agents_of(one), []) != fingerprint.of_run(agents_of(other), [])
 
 
 def _key(run_id: str, tenant: str | None) -> Key:

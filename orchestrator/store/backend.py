@@ -28,6 +28,8 @@ _STALLED_S = 1
 """A store that takes longer than this over one commit is in trouble, and is not waited for past a deadline."""
 _LAST_TRY_S = 2 * LONGEST_PAUSE_S
 """Time for the writer to try once more, in case a store that was given up on has just come back."""
+_MOST_READS = 8
+"""At once on one event loop. Each takes a connection, and a service may resume a thousand runs as it starts."""
 
 _backends: "WeakSet[Backend]" = WeakSet()
 
@@ -51,6 +53,7 @@ class Backend:
         self._lock, self._users, self._gave_up_at = threading.Lock(), 0, float("-inf")
         self._latest_writer: Writer | None = None
         self._queues: WeakValueDictionary[tuple[object, str], asyncio.Lock] = WeakValueDictionary()
+        self._reads: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
 
     async def __aenter__(self) -> None:
         with self._lock:
@@ -185,10 +188,11 @@ class Backend:
                 with db.reading():
                     return question(db, self._clock() + db.clock_offset)
 
-        try:
-            return await in_own_thread(ask)
-        except NoAnswer:  # it may be only that connection
-            return await in_own_thread(ask)
+        async with self._reads.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(_MOST_READS)):
+            try:
+                return await in_own_thread(ask)
+            except NoAnswer:  # it may be only that connection
+                return await in_own_thread(ask)
 
     async def serve(self, purpose: str, deadline: float | None = None) -> None:
         """Start to hold a lease here, as a `runtime` or a `gateway`. The store must be open."""

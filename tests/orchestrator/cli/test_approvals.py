@@ -49,7 +49,7 @@ def test_each_decision_goes_to_its_own_run(earmark, store):
     assert 'changed to {"usd":20}' in approved.stdout
     assert resumed(store, "acme").output.endswith("Refunded $20.")
     assert resumed(store, "globex").status == "waiting"
-    earmark("approvals", "deny", second, "--reason", "No photo.", "--store", store)
+    earmark("approvals", "--store", store, "deny", second, "--reason", "No photo.")
     assert resumed(store, "globex").output == "The call was denied. No photo."
     assert earmark("approvals", "--store", store).stdout == "No tool call is waiting.\n"
 

@@ -1,11 +1,13 @@
 import asyncio
 import gc
+import time
 import weakref
 
 import pytest
 
 from earmark.agents import Agent, Approve, Wait, tool
-from earmark.orchestrator import RunNotPermitted, Runtime, Store
+from earmark.orchestrator import RunNotPermitted, Runtime, SetupError, Store
+from earmark.orchestrator.store import journal
 from earmark.orchestrator.testing import ScriptedModel, use
 
 MODEL = "anthropic:claude-sonnet-4-6"
@@ -181,3 +183,27 @@ async def test_a_job_that_is_submitted_as_the_runtime_closes_is_left_for_the_nex
         await asyncio.sleep(0)
     await new.pick_up(Agent(MODEL))
     assert (await (await submitting).result()).output == "Done."
+
+
+async def test_two_works_whose_jobs_could_not_be_told_apart_are_not_both_picked_up(serve, clerk):
+    _, runtime = await serve(store=":memory:")
+    for _ in range(2):
+        await runtime.pick_up(Agent(MODEL, instructions="Write poems."))
+    with pytest.raises(SetupError, match="feature="):
+        await runtime.pick_up(clerk)
+
+
+async def test_many_results_at_once_do_not_use_up_the_databases_connections(tmp_path, monkeypatch):
+    def slowly(*where):
+        reading.append(where)
+        most.append(len(reading))
+        time.sleep(0.05)
+        reading.pop()
+        return load(*where)
+
+    reading, most, load = [], [], journal.load
+    async with Runtime(store=tmp_path / "store.db") as runtime:
+        handle = await runtime.attach((await runtime.run(Agent(ScriptedModel("Done.")), "Go.", "1")).run_id)
+        monkeypatch.setattr(journal, "load", slowly)
+        results = await asyncio.gather(*(handle.result() for _ in range(40)))
+    assert ({each.text for each in results}, max(most) <= 8) == ({"Done."}, True)

@@ -130,3 +130,25 @@ async def test_earmark_run_submits_to_workers_that_stop_cleanly(machines):
     assert run.returncode == 0, errors
     result = json.loads(printed)
     assert (result["output"], Decimal(result["spent"])) == ("Answer from FACT-t0 FACT-t1", sim.bill)
+
+
+async def test_the_first_ctrl_c_lets_the_calls_in_flight_finish(machines):
+    in_flight, gate = asyncio.Event(), asyncio.Event()
+
+    async def script(prompt):
+        if prompt.step == 1:
+            in_flight.set()
+            await gate.wait()
+        return reply(prompt, 1)
+
+    async with Simulator(script) as sim, asyncio.timeout(90):
+        await (await machines("worker", url=sim.url)).stderr.readline()
+        run = await machines("run", "Dig.", "--budget", "2.50", "--json")
+        await in_flight.wait()
+        run.send_signal(signal.SIGINT)
+        await run.stderr.readuntil(b"Letting the calls in flight finish")
+        await asyncio.sleep(1.5)  # a cancellation would have reached the worker by now
+        gate.set()
+        result = json.loads((await run.communicate())[0])
+
+    assert (run.returncode, result["output"], Decimal(result["spent"])) == (130, "Answer from FACT-t0", sim.bill)
