@@ -2,6 +2,7 @@
 
 import asyncio
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
@@ -61,7 +62,7 @@ async def test_events_and_state_come_from_every_agent(spread):
 
 
 async def test_a_process_with_only_the_store_can_decide_and_top_up(spread):
-    _, runtime, cluster = await spread(digging("a", 1), team(tool(approval=True)(dig)))
+    _, runtime, cluster = await spread(digging("a", 1), team(tool(approval=True)(partial(dig))))
     handle = await Runtime(store=runtime.store).attach((await cluster.submit("Dig.", "2.50")).run_id)
     waiting = await first(handle, events.Waiting)
 
@@ -88,7 +89,7 @@ async def test_stop_lets_calls_finish_and_answers(spread, until, has_client):
 
 
 async def test_stop_ends_the_wait_for_an_approval(spread):
-    _, _, cluster = await spread(digging("a", 1), team(tool(approval=True)(dig)))
+    _, _, cluster = await spread(digging("a", 1), team(tool(approval=True)(partial(dig))))
     handle = await cluster.submit("Dig.", "2.50")
     await first(handle, events.Waiting)
     await handle.stop()
