@@ -24,7 +24,7 @@ try:
     from mcp import ConnectionClosedError, StdioServerParameters, stdio_client, types
     from mcp.client import Transport
 
-    from earmark.agents.mcp_connection import Connection, over_http, was_never_run
+    from earmark.agents.mcp_connection import MCPConnection, over_http, was_never_run
 except ImportError as error:
     raise ImportError("MCP tools need the mcp package; install it with `pip install 'earmark[mcp]'`.") from error
 
@@ -68,7 +68,7 @@ class MCPServer:
         self._label, self._transport, self._options = label, transport, options
         self._secrets = sorted((each for each in secrets if len(each) >= _MIN_SECRET_CHARS), key=len, reverse=True)
         self._tools: tuple[Tool, ...] | None = None
-        self._connections: list[Connection] = []
+        self._connections: list[MCPConnection] = []
         """The one in use comes last, after any that are still shutting down."""
 
     @classmethod
@@ -134,8 +134,8 @@ class MCPServer:
             connection.close()
         await to_completion(asyncio.wait([connection.task for connection in connections]))
 
-    def _connect(self) -> Connection:
-        connection = Connection(self._transport, self._options.get("start_timeout_s", 30))
+    def _connect(self) -> MCPConnection:
+        connection = MCPConnection(self._transport, self._options.get("start_timeout_s", 30))
         self._connections = [*(each for each in self._connections if not each.task.done()), connection]
         return connection
 

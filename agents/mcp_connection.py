@@ -15,7 +15,7 @@ _MAX_EVENT_BYTES = 64 * 2**20
 """The library's default of 1 MB is less than many a screenshot."""
 
 
-class Connection:
+class MCPConnection:
     """It lives in a task of its own, because a transport that fails cancels the task that opened it."""
 
     def __init__(self, transport: Callable[[], Transport], start_timeout_s: float) -> None:

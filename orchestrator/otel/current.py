@@ -15,7 +15,7 @@ from earmark.orchestrator.events import Event
 _KEY = context.create_key("earmark-tool-call")
 
 
-class Place(NamedTuple):
+class SpanPosition(NamedTuple):
     """Where a tool call runs. A model's own call ids need not be unique."""
 
     run_id: str
@@ -25,15 +25,15 @@ class Place(NamedTuple):
 
 @dataclass(slots=True)
 class _Entered:
-    place: Place
+    place: SpanPosition
     token: Token[context.Context] | None = None
 
 
-def place_of(event: Event) -> Place:
-    return Place(event.run_id, event.agent, id(asyncio.current_task()))
+def place_of(event: Event) -> SpanPosition:
+    return SpanPosition(event.run_id, event.agent, id(asyncio.current_task()))
 
 
-def enclosing() -> Place | None:
+def enclosing() -> SpanPosition | None:
     """The innermost tool call that the running code is a part of."""
     entered = context.get_value(_KEY)
     return entered.place if isinstance(entered, _Entered) else None

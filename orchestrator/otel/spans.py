@@ -21,7 +21,7 @@ class RunSpans:
         self._started = started  # the listener files this run under its identity, which must not be reused
         self._branches: dict[str, Span] = {}
         self._attempts: dict[str, Span] = {}
-        self._tools: dict[current.Place, Span] = {}
+        self._tools: dict[current.SpanPosition, Span] = {}
         facts = of_event(started, content=content) | {OPERATION: "invoke_workflow"}
         if started.feature:
             facts["gen_ai.workflow.name"] = started.feature

@@ -145,17 +145,17 @@ def offline_routes(
 ) -> Routes:
     """A runtime's routes, which price and bound as usual, and lead nowhere."""
 
-    def connect(provider: Provider, _: Pools) -> _Unplugged:
+    def connect(provider: Provider, _: Pools) -> _OfflineTransport:
         # A host's second API is how other servers are reached. A listed model follows its host's rules in any case.
         url = named_url(provider)
         is_at_host = at_vendor and not provider.same_host_as
-        return _Unplugged(url if is_at_host or url != provider.default_url else "")
+        return _OfflineTransport(url if is_at_host or url != provider.default_url else "")
 
     return Routes(providers, prices=prices, connect=connect)
 
 
 @dataclass
-class _Unplugged:
+class _OfflineTransport:
     url: str
     """It decides whose billing rules apply."""
     is_gateway: bool = False

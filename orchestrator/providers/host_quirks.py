@@ -8,7 +8,7 @@ from earmark.agents.errors import Stopped
 from earmark.agents.host import Settings
 from earmark.guards.limits import EFFORTS
 from earmark.orchestrator.providers.failures import CallFailed
-from earmark.orchestrator.providers.model_rules import NINE_CHARACTERS, Rules, rules_of
+from earmark.orchestrator.providers.model_rules import NINE_CHARACTERS, ModelRules, rules_of
 from earmark.orchestrator.wire.encoding import encode
 from earmark.orchestrator.wire.request import Request
 
@@ -26,7 +26,7 @@ _QUIRKS: dict[str, dict[str, Any]] = {
 _HOSTS_OF_OPENAI = ("openai", "azure")
 
 
-def rules_at(host: str, model: str) -> Rules:
+def rules_at(host: str, model: str) -> ModelRules:
     """`host` is the prefix of a built-in provider, or any other word for a server that nothing is known of."""
     rules = rules_of(model)
     if not (rules.reasons_beside_chat_tools or host in _HOSTS_OF_OPENAI):  # the others call its Responses API
@@ -87,7 +87,7 @@ def stated_output_limit(failure: CallFailed) -> int | None:
     return int(found[1]) if found else None
 
 
-def lesson(failure: Stopped, rules: Rules, settings: Settings, request: Request) -> dict[str, Any]:
+def lesson(failure: Stopped, rules: ModelRules, settings: Settings, request: Request) -> dict[str, Any]:
     """The change to the rules that would avoid this rejection. Empty if there is none."""
     if not isinstance(failure, CallFailed) or failure.status not in (400, 422) or failure.reason != "provider_rejected":
         return {}

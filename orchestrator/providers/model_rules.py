@@ -15,7 +15,7 @@ NINE_CHARACTERS = re.compile(r"[A-Za-z0-9]{9}")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Rules:
+class ModelRules:
     """What one model accepts at one host. The defaults are for an open model that nothing is known of."""
 
     family: str = ""
@@ -60,7 +60,7 @@ def _efforts(lowest: str, highest: str, *, without: str = "minimal") -> tuple[st
     return tuple(level for level in levels if level not in without.split())
 
 
-_CLAUDE_3 = Rules(
+_CLAUDE_3 = ModelRules(
     family="claude",
     efforts=(),
     sampling="without_reasoning",
@@ -80,7 +80,7 @@ _CLAUDE_4_6 = replace(
 _CLAUDE_4_7 = replace(_CLAUDE_4_6, efforts=_efforts("none", "max"), sampling="never")
 _CLAUDE_5_5 = replace(_CLAUDE_4_7, efforts=_efforts("low", "max"), forced_tools="never", replay="unedited")
 
-_GPT_4 = Rules(family="gpt", efforts=(), schema="always", reads_schema=True, call_id=re.compile(r".{1,40}"))
+_GPT_4 = ModelRules(family="gpt", efforts=(), schema="always", reads_schema=True, call_id=re.compile(r".{1,40}"))
 _GPT_5 = replace(
     _GPT_4,
     largest_output=ANY_OUTPUT,
@@ -91,14 +91,14 @@ _GPT_5 = replace(
 )
 _GPT_5_6 = replace(_GPT_5, efforts=_efforts("none", "max"), reasons_beside_chat_tools=False)
 
-_GEMINI = Rules(family="gemini", largest_output=65_536, efforts=_efforts("low", "high"), reads_schema=True)
-_MISTRAL = Rules(
+_GEMINI = ModelRules(family="gemini", largest_output=65_536, efforts=_efforts("low", "high"), reads_schema=True)
+_MISTRAL = ModelRules(
     family="mistral", efforts=(), highest_temperature=1.5, call_id=NINE_CHARACTERS, alternates=True, hidden_prompt=1_024
 )
-_GROK = Rules(family="grok", stop_sequences=0, hidden_prompt=1_024)
+_GROK = ModelRules(family="grok", stop_sequences=0, hidden_prompt=1_024)
 
 _LATEST = (99, 0)
-_TABLE: list[tuple[str, tuple[int, int], Rules]] = [
+_TABLE: list[tuple[str, tuple[int, int], ModelRules]] = [
     # The start of a name, the last version that the row covers, and the rules. The first row that fits applies.
     ("claude-", (3, 0), replace(_CLAUDE_3, largest_output=4_096)),
     ("claude-", (3, 5), replace(_CLAUDE_3, largest_output=8_192)),
@@ -114,7 +114,7 @@ _TABLE: list[tuple[str, tuple[int, int], Rules]] = [
     ("claude-sonnet", (5, 5), replace(_CLAUDE_5_5, efforts=_efforts("none", "max"), thinking_off="between_tools")),
     ("claude-", (5, 5), _CLAUDE_5_5),
     ("claude-", _LATEST, replace(_CLAUDE_5_5, schema_limits=None)),
-    ("gpt-oss", _LATEST, Rules(family="gpt-oss", efforts=_efforts("low", "high"))),
+    ("gpt-oss", _LATEST, ModelRules(family="gpt-oss", efforts=_efforts("low", "high"))),
     (r"gpt-3|gpt-4($|-)|gpt-4o-2024-05", _LATEST, replace(_GPT_4, largest_output=4_096, schema="never")),
     (r"(chat)?gpt-(4o|4\.5|5-chat)", _LATEST, replace(_GPT_4, largest_output=16_384)),
     (r"gpt-4", _LATEST, replace(_GPT_4, largest_output=32_768)),
@@ -135,14 +135,14 @@ _TABLE: list[tuple[str, tuple[int, int], Rules]] = [
     (r"gemini-2\.5-flash", _LATEST, replace(_GEMINI, efforts=_efforts("none", "high"))),
     ("gemini-3-pro", _LATEST, replace(_GEMINI, efforts=("low", "high"))),
     ("gemini-", _LATEST, _GEMINI),
-    ("gemma", (3, 9), Rules(family="gemma", efforts=(), alternates=True)),
+    ("gemma", (3, 9), ModelRules(family="gemma", efforts=(), alternates=True)),
     ("grok-3-mini", _LATEST, replace(_GROK, efforts=("low", "high"))),
     ("grok-", (4, 1), replace(_GROK, efforts=())),
     ("grok-", _LATEST, _GROK),
-    ("deepseek", _LATEST, Rules(family="deepseek")),
+    ("deepseek", _LATEST, ModelRules(family="deepseek")),
     ("mistral-(small|medium)", _LATEST, replace(_MISTRAL, efforts=("none", "high"))),
     ("(open-)?(mi[sx]|minis|magis|codes|devs|pix)tral", _LATEST, _MISTRAL),
-    ("(meta-)?llama", _LATEST, Rules(family="llama", efforts=())),
+    ("(meta-)?llama", _LATEST, ModelRules(family="llama", efforts=())),
 ]
 _BEFORE_THE_NAME = re.compile(r".*/|^ft:|(?:[a-z-]+\.)+(?=[a-z])")
 _VERSION_FIRST = re.compile(r"claude-(\d(?:-\d)?)-([a-z]+)")
@@ -160,9 +160,9 @@ def _plain_name(model: str) -> str:
 
 
 @lru_cache(maxsize=1_024)
-def rules_of(model: str) -> Rules:
+def rules_of(model: str) -> ModelRules:
     """A model that is newer than the table, or whose name has no version, has its family's latest rules."""
     name = _plain_name(model)
     found = _VERSION.search(name)
     version = (int(found[1]), int(found[2] or 0)) if found else _LATEST
-    return next((rules for start, last, rules in _TABLE if version <= last and re.match(start, name)), Rules())
+    return next((rules for start, last, rules in _TABLE if version <= last and re.match(start, name)), ModelRules())

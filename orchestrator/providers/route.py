@@ -13,7 +13,7 @@ from earmark.guards import Refusal
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.budget.prices import Rates, Tariff, surcharged
 from earmark.orchestrator.providers.failures import CallFailed, reported
-from earmark.orchestrator.providers.model_rules import USUAL_OUTPUT, Rules
+from earmark.orchestrator.providers.model_rules import USUAL_OUTPUT, ModelRules
 from earmark.orchestrator.providers.throttle import Throttle
 from earmark.orchestrator.providers.translation import SAMPLING_FIELDS, for_other_host, for_other_model, translated
 from earmark.orchestrator.providers.transport import Transport
@@ -55,7 +55,7 @@ class Route:
     reported_cost: Callable[[Json], Pico | None] | None = None
     countable: bool = True
     via_gateway: bool = False
-    rules: Rules
+    rules: ModelRules
     server: str = ""
     """The same for the routes that reach one API at one host."""
     route_of: "Callable[[Model], Route]"

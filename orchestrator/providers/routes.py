@@ -15,7 +15,7 @@ from earmark.orchestrator.providers.access import is_own_url, is_regional_url, p
 from earmark.orchestrator.providers.built_in import OPENAI_CHAT
 from earmark.orchestrator.providers.hooks import hook, request_edit
 from earmark.orchestrator.providers.host_quirks import rules_at
-from earmark.orchestrator.providers.model_rules import ANY_OUTPUT, Rules
+from earmark.orchestrator.providers.model_rules import ANY_OUTPUT, ModelRules
 from earmark.orchestrator.providers.pools import Pools
 from earmark.orchestrator.providers.provider import Provider, SdkClient, origin
 from earmark.orchestrator.providers.recognition import other_host, with_facts_of, with_key_of_host
@@ -35,7 +35,7 @@ from earmark.orchestrator.wire.dialect import Dialect
 
 _MAX_ROUTES = 1_024
 _PLAIN_CHAT = Dialect(APIS[OPENAI_CHAT.wire_format])
-_IN_PROCESS = Rules(largest_output=ANY_OUTPUT, schema="always", reads_schema=True, streams=False)
+_IN_PROCESS = ModelRules(largest_output=ANY_OUTPUT, schema="always", reads_schema=True, streams=False)
 
 
 def _over_http(provider: Provider, pools: Pools) -> HostTransport:

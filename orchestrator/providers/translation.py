@@ -8,7 +8,7 @@ from earmark.agents.errors import SetupError
 from earmark.agents.host import Settings, hosted_tool_name
 from earmark.guards.limits import EFFORTS
 from earmark.orchestrator.budget.prices import Tariff
-from earmark.orchestrator.providers.model_rules import Rules
+from earmark.orchestrator.providers.model_rules import ModelRules
 from earmark.orchestrator.wire import APIS
 from earmark.orchestrator.wire.api import Api
 from earmark.orchestrator.wire.encoding import encode
@@ -33,7 +33,7 @@ def for_other_host(settings: Settings) -> Settings:
     )
 
 
-def for_other_model(settings: Settings, name: str, rules: Rules, tariff: Tariff) -> Settings:
+def for_other_model(settings: Settings, name: str, rules: ModelRules, tariff: Tariff) -> Settings:
     """For another model at the agent's own host: `extra_body`, less the fields that depend on the model."""
     extra, effort = dict(settings.extra_body), settings.effort
     temperature = extra.pop("temperature", settings.temperature)
@@ -61,7 +61,7 @@ def for_other_model(settings: Settings, name: str, rules: Rules, tariff: Tariff)
     return replace(settings, effort=effort, temperature=temperature, extra_body=extra)
 
 
-def translated(settings: Settings, name: str, api: Api, rules: Rules, *, is_fallback: bool) -> Settings:
+def translated(settings: Settings, name: str, api: Api, rules: ModelRules, *, is_fallback: bool) -> Settings:
     """`temperature` and `stop` move into `extra_body`, as far as the model takes them."""
     effort, extra = _effort(settings, name, api, rules, is_fallback=is_fallback), dict[str, Any]()
     reasons = _reasons(rules, effort, settings.extra_body)
@@ -87,7 +87,7 @@ def translated(settings: Settings, name: str, api: Api, rules: Rules, *, is_fall
     )
 
 
-def _effort(settings: Settings, name: str, api: Api, rules: Rules, *, is_fallback: bool) -> str | None:
+def _effort(settings: Settings, name: str, api: Api, rules: ModelRules, *, is_fallback: bool) -> str | None:
     if settings.effort == "ultra" and (not is_fallback or (api is _RESPONSES and "max" in (rules.efforts or ()))):
         return "ultra"
     effort = _nearest("max" if settings.effort == "ultra" else settings.effort, rules.efforts)
@@ -109,7 +109,7 @@ def _nearest(effort: str | None, accepted: tuple[str, ...] | None) -> str | None
     return lower[-1] if lower else levels[0] if levels else None
 
 
-def _reasons(rules: Rules, effort: str | None, extra: Mapping[str, Any]) -> bool:
+def _reasons(rules: ModelRules, effort: str | None, extra: Mapping[str, Any]) -> bool:
     if rules.family == "claude":  # its effort doesn't turn thinking on
         return isinstance(thinking := extra.get("thinking"), dict) and thinking.get("type") == "enabled"
     if isinstance(reasoning := extra.get("reasoning"), dict):
@@ -122,7 +122,7 @@ def _applies(when: str, reasons: bool) -> bool:
     return when == "always" or (when == "without_reasoning" and not reasons)
 
 
-def _can_enforce(rules: Rules, schema: Mapping[str, Any], settings: Settings) -> bool:
+def _can_enforce(rules: ModelRules, schema: Mapping[str, Any], settings: Settings) -> bool:
     if rules.schema == "never" or (rules.schema == "without_tools" and (settings.tools or settings.hosted_tools)):
         return False
     if rules.refused_schemas and encode(schema) in rules.refused_schemas:

@@ -69,7 +69,7 @@ class Line(Difference):
     """Why the line can't be explained or corrected in full."""
 
 
-class Surroundings(NamedTuple):
+class LineContext(NamedTuple):
     """What the lines around one bear on it."""
 
     obstacle: str | None = None
@@ -92,7 +92,7 @@ class Verdict(NamedTuple):
     notes: list[str]
 
 
-def compare(charged: Charged, billed: Billed, around: Surroundings) -> Verdict:
+def compare(charged: Charged, billed: Billed, around: LineContext) -> Verdict:
     obstacle = around.obstacle or _obstacle(charged, billed)
     rates, averages = ({}, {}) if obstacle else _other_rates(charged, billed)
     mispriced = sum(count * (rates.get(kind, rate) - rate) for (kind, rate), count in charged.tokens.items())
@@ -169,7 +169,7 @@ def _listed_rate(cost: Pico, tokens: int, margin: Pico) -> Pico | None:
 
 
 def _assumed_charges(
-    charged: Charged, beyond: Pico, rates: dict[str, Pico], around: Surroundings
+    charged: Charged, beyond: Pico, rates: dict[str, Pico], around: LineContext
 ) -> tuple[list[tuple[Row, Pico]], list[str]]:
     """Share `beyond` among the assumed calls, in proportion to what they were first charged."""
     kept, shared, notes = [], [], []

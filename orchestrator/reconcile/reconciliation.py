@@ -20,7 +20,7 @@ from earmark.orchestrator.reconcile.comparison import (
     NOISE,
     Difference,
     Line,
-    Surroundings,
+    LineContext,
     Verdict,
     WrongPrice,
     compare,
@@ -130,7 +130,7 @@ class _Reports:
             ours, theirs, earlier = charged.get(model, Charged()), billed.get(model, Billed()), before.get(model)
             late = earlier.late + sum(first for row, first in earlier.assumed if is_late(row)) if earlier else 0
             obstacle = self._obstacle((vendor, day, model), now, ours, theirs)
-            verdicts[model] = compare(ours, theirs, Surroundings(obstacle, late, has_other_fees, self._knows_keys))
+            verdicts[model] = compare(ours, theirs, LineContext(obstacle, late, has_other_fees, self._knows_keys))
             lines.append(_line((vendor, day, model), ours, theirs, verdicts[model]))
         lines = [line for line in lines if line.ledger or line.billed or line.notes]
         return charged, lines, list(_corrections(db, vendor, day, verdicts)) if correct else []

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from earmark.orchestrator.review import formatting, shortlists
-from earmark.orchestrator.review.figures import duration, precise, some
+from earmark.orchestrator.review.figures import duration, first_few, precise
 from earmark.orchestrator.review.period_report import Report
 
 
@@ -29,16 +29,16 @@ def concerns(report: Report) -> list[Concern]:
     longest = duration(report.waiting[0].age) if report.waiting else ""
     every = [
         ("waiting", "warn", waiting, "waiting", f"now, for up to {longest}"),
-        ("budgets", "bad", len(blocked), "out of budget", f"now: {some(blocked, 2)}"),
+        ("budgets", "bad", len(blocked), "out of budget", f"now: {first_few(blocked, 2)}"),
         (
             "refusals",
             "bad",
             report.refusals.times,
             "refused",
-            some(refused, 2),
+            first_few(refused, 2),
         ),
-        ("failed", "bad", report.total.failed, "failed", some(failing, 2)),
-        ("ran-out", "warn", report.ran_out.runs, "ran out", some(short, 2)),
+        ("failed", "bad", report.total.failed, "failed", first_few(failing, 2)),
+        ("ran-out", "warn", report.ran_out.runs, "ran out", first_few(short, 2)),
         ("breaches", "bad", report.breaches.calls, "breached", f"{precise(report.breaches.amount)} above holds"),
         ("stale", "bad", report.stale.calls, "stale", f"{precise(report.stale.amount)} held, of any age"),
         ("assumed", "warn", report.assumed.calls, "without usage", f"{precise(report.assumed.amount)} assumed"),

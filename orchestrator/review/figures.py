@@ -26,7 +26,7 @@ def precise(amount: Decimal) -> str:
     return f"{'-' * (amount < 0)}{whole}.{places[:4]}{places[4:].removesuffix('00')}"
 
 
-def added(amounts: Iterable[Decimal]) -> Decimal:
+def exact_sum(amounts: Iterable[Decimal]) -> Decimal:
     with localcontext(EXACT):
         return sum(amounts, Decimal(0))
 
@@ -37,8 +37,8 @@ def rounding(parts: Sequence[Decimal], show: Callable[[Decimal], str]) -> Decima
     def as_read(amount: Decimal) -> Decimal:
         return Decimal(show(amount).replace("$", "").replace(",", ""))
 
-    total = as_read(added(parts))
-    return EXACT.subtract(total, added(map(as_read, parts))).quantize(total, ROUND_HALF_UP, context=EXACT)
+    total = as_read(exact_sum(parts))
+    return EXACT.subtract(total, exact_sum(map(as_read, parts))).quantize(total, ROUND_HALF_UP, context=EXACT)
 
 
 def percent(part: Decimal | int, whole: Decimal | int | None) -> str:
@@ -59,5 +59,5 @@ def duration(span: timedelta) -> str:
     return f"{seconds:.1f} s" if seconds >= 1 or not seconds else f"{seconds * 1000:.0f} ms"
 
 
-def some(names: Sequence[str], most: int = 5) -> str:
+def first_few(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

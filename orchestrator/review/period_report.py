@@ -103,7 +103,7 @@ def _report(selection: Selection, limit: int) -> Report:
         models=models,
         **cost._asdict(),
         hosts=hosts,
-        savings=savings(selection, figures.added(host.cache_saved for host in hosts)),
+        savings=savings(selection, figures.exact_sum(host.cache_saved for host in hosts)),
         budgets=fullest,
         keys=keys,
         waiting=waiting,

@@ -16,7 +16,7 @@ from earmark.orchestrator.budget.money import shown, to_pico
 from earmark.orchestrator.ledger.rows import ROOT
 from earmark.orchestrator.review import refusals
 from earmark.orchestrator.review.branches import BranchSummary
-from earmark.orchestrator.review.figures import cents, some
+from earmark.orchestrator.review.figures import cents, first_few
 from earmark.orchestrator.review.reasons import meaning
 from earmark.orchestrator.review.run_list import RunSummary
 from earmark.orchestrator.review.selection import Selection
@@ -81,7 +81,7 @@ def _of_agents(run: RunSummary, branches: Sequence[BranchSummary]) -> Iterator[P
     # Without synthesis there is no answer at all.
     for reason, role in sorted(groups, key=lambda group: (group[1] != SYNTHESIZER, -len(groups[group]))):
         paths = [branch.path for branch in groups[reason, role]]
-        who = paths[0] if len(paths) == 1 else f"{many(len(paths), 'agent')} ({some(paths, 3)})"
+        who = paths[0] if len(paths) == 1 else f"{many(len(paths), 'agent')} ({first_few(paths, 3)})"
         problem = replace(_problem(reason, who), agents=tuple(paths))
         dearest = max(groups[reason, role], key=lambda branch: branch.spent)
         yield _with_figures(problem, run, dearest) if reason in OUT_OF_MONEY else problem

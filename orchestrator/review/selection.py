@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from earmark.agents.errors import SetupError
 from earmark.orchestrator.ledger.rows import check_name
-from earmark.orchestrator.review.figures import some
+from earmark.orchestrator.review.figures import first_few
 from earmark.orchestrator.store.database import Database
 from earmark.orchestrator.store.periods import seconds_of
 from earmark.orchestrator.store.store import Store
@@ -136,5 +136,5 @@ def _known(db: Database, column: str, names: list[str]) -> str:
     if close:
         hint = f"did you mean {close[0]!r}?"
     else:
-        hint = f"it has {some(known)}." if known else f"none of its runs names a {column}."
+        hint = f"it has {first_few(known)}." if known else f"none of its runs names a {column}."
     raise NameNotFound(f"There is no {column} {name!r} in this store; {hint}", column, close or known[:5])

@@ -26,9 +26,9 @@ class Shortlist(NamedTuple, Generic[SpendT]):
 def shortlist(lines: Sequence[SpendT], most: int, show: Callable[[Decimal], str]) -> Shortlist[SpendT]:
     """Lines where a quarter of the runs had trouble come first. The others keep their order."""
     ranked = sorted(lines, key=lambda line: -line.trouble if isinstance(line, Cost) and line.trouble >= _SERIOUS else 0)
-    rows, rest = ranked[:most], figures.added(line.spent for line in ranked[most:])
+    rows, rest = ranked[:most], figures.exact_sum(line.spent for line in ranked[most:])
     parts = [*(line.spent for line in rows), rest]
-    return Shortlist(rows, len(lines) - len(rows), rest, figures.rounding(parts, show), figures.added(parts))
+    return Shortlist(rows, len(lines) - len(rows), rest, figures.rounding(parts, show), figures.exact_sum(parts))
 
 
 def in_trouble(lines: Sequence[Cost]) -> list[Cost]:

@@ -210,7 +210,7 @@ class Jobs:
         return await self._backend.apply(lambda db, _: steering.standing(db, *key))
 
     async def _stored_spec(self, key: Key, code: _Code) -> RunSpec[Any]:
-        def read(db: Database, _: float) -> tuple[steering.Standing, Any, stored_spec.Terms] | None:
+        def read(db: Database, _: float) -> tuple[steering.Standing, Any, stored_spec.StoredOptions] | None:
             standing = steering.standing(db, *key)
             return standing and (standing, *stored_spec.read(db, *key, standing))
 

@@ -51,7 +51,7 @@ from weakref import WeakKeyDictionary
 from earmark.orchestrator.runtime.control import RunControl
 from earmark.orchestrator.runtime.inbox import Inbox
 from earmark.orchestrator.runtime.options import EnvelopeOptions, RunOptions
-from earmark.orchestrator.runtime.resume.spec import Terms
+from earmark.orchestrator.runtime.resume.spec import StoredOptions
 from earmark.orchestrator.runtime.workflow.question import Question
 
 T = TypeVar("T")
@@ -141,7 +141,7 @@ class Launcher:
         digest = fingerprint.of_run(agents, messages) if self.store else ""
         async with self.started(settings, envelope, digest, control, is_picked_up=is_picked_up) as root:
             if (run := root.run_state).journal:
-                lifecycle.record_start(run, messages, Terms.of(envelope, spec.options))
+                lifecycle.record_start(run, messages, StoredOptions.of(envelope, spec.options))
             if run.is_finished:
                 result: Result[OutputT] = lifecycle.recorded_result(run, agents[-1])
             elif isinstance(work, Agent):

@@ -56,7 +56,7 @@ async def admit_run(
     return run
 
 
-def record_start(run: RunState, messages: Sequence[Message], terms: spec.Terms) -> None:
+def record_start(run: RunState, messages: Sequence[Message], terms: spec.StoredOptions) -> None:
     """Store all that resuming it will need."""
     if (journal := run.journal) and not run.is_finished:
         journal.write(entries=[*spec.entries(journal, messages, terms), *run.tool_state.first(journal)])

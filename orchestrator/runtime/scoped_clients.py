@@ -47,12 +47,12 @@ def scoped_client(state: BranchState, provider: str, ceiling: Pico | None) -> An
     if provider not in known:
         raise SetupError(f"There are scoped clients for {', '.join(known)}, not for {provider!r}.")
     api = APIS[known[provider].wire_format]
-    http_client = httpx2.AsyncClient(transport=_Metered(state, at_host(provider, known), ceiling))
+    http_client = httpx2.AsyncClient(transport=_BranchTransport(state, at_host(provider, known), ceiling))
     make = getattr(importlib.import_module(api.sdk), api.sdk_client)
     return make(api_key=NO_KEY, base_url=_NOWHERE, http_client=http_client)
 
 
-class _Metered(httpx2.AsyncBaseTransport):
+class _BranchTransport(httpx2.AsyncBaseTransport):
     def __init__(self, state: BranchState, providers: list[Provider], ceiling: Pico | None) -> None:
         self._state, self._ceiling = state, ceiling
         self._prefixes = {APIS[each.wire_format]: each.prefix for each in providers}

@@ -26,7 +26,7 @@ from earmark.orchestrator.runtime.launcher import RunSpec
 from earmark.orchestrator.runtime.options import RunOptions
 from earmark.orchestrator.runtime.result import Result
 from earmark.orchestrator.runtime.resume import fingerprint
-from earmark.orchestrator.runtime.resume.spec import Terms
+from earmark.orchestrator.runtime.resume.spec import StoredOptions
 from earmark.orchestrator.runtime.runtime import Runtime
 from earmark.orchestrator.runtime.workflow import Workflow
 from earmark.orchestrator.store import leases
@@ -145,7 +145,7 @@ class Cluster(Generic[OutputT]):
         run = await lifecycle.admit_run(self._store, settings, request, holder_of(request))
         assert run.journal and run.recovery
         if not run.is_finished:
-            terms = Terms.of(spec.envelope, spec.options)
+            terms = StoredOptions.of(spec.envelope, spec.options)
             submitted = SubmittedRun(request, self.queue, terms, self._heartbeat_s, run.account.cap, run.recovery.extra)
             try:
                 lifecycle.record_start(run, spec.messages, terms)

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from earmark.orchestrator.budget.money import Pico
 from earmark.orchestrator.funding import Estimates
 from earmark.orchestrator.runtime.resume.recovery import EarlierBranch
-from earmark.orchestrator.runtime.resume.spec import Terms
+from earmark.orchestrator.runtime.resume.spec import StoredOptions
 from earmark.orchestrator.runtime.workflow.tasks import RoleOutcome, TaskList
 from earmark.orchestrator.store.runs import RunRequest
 
@@ -25,7 +25,7 @@ class SubmittedRun:
 
     request: RunRequest
     queue: str
-    terms: Terms
+    terms: StoredOptions
     heartbeat_s: float
     cap: Pico | None
     extra: Pico

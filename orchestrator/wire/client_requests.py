@@ -12,7 +12,7 @@ from earmark.agents.messages import Usage
 from earmark.orchestrator.wire.api import SHAPE_ERRORS, Api
 from earmark.orchestrator.wire.billing_facts import BillingFacts
 from earmark.orchestrator.wire.dialect import Dialect
-from earmark.orchestrator.wire.earlier_replies import EarlierReply, Unsized, facts_of_reply, unsized_parts
+from earmark.orchestrator.wire.earlier_replies import EarlierReply, UnsizedParts, facts_of_reply, unsized_parts
 from earmark.orchestrator.wire.embeddings import EmbeddingRequest
 from earmark.orchestrator.wire.encoding import Json, encode, strings
 from earmark.orchestrator.wire.prompt_text import is_from_model
@@ -24,7 +24,7 @@ _MARKER = re.compile(rb',?"cache_control":\{(?:"(?:type|ttl)":"\w{1,9}",?){1,2}\
 """Clients move their cache markers along at each turn, which changes no token."""
 _TOOLS_OFF = ("none", {"type": "none"})
 _SEALED = frozenset({"signature", "encrypted_content", "data"})
-_ALL_SIZED = Unsized()
+_ALL_SIZED = UnsizedParts()
 _TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
     name: (wanted, types)
     for wanted, types, names in (
@@ -51,7 +51,7 @@ class ClientRequest(NamedTuple):
     """Whether its stream is to end with usage, which on Chat has to be asked for."""
     key: bytes
     """Stands for the prefix and all the messages."""
-    unsized: Unsized = _ALL_SIZED
+    unsized: UnsizedParts = _ALL_SIZED
     notable: tuple[int, ...] = ()
     """The indexes of the messages that may be more than plain text: they bear on the bill, or name an id."""
 
@@ -145,7 +145,7 @@ class UsageCache:
 
     def _build(
         self, prefix: RequestPrefix, items: list[Json], owner: str
-    ) -> tuple[Request, bytes, Unsized, tuple[int, ...]]:
+    ) -> tuple[Request, bytes, UnsizedParts, tuple[int, ...]]:
         encoded = list(map(encode, items))
         unmarked = list(map(_without_markers, encoded))
         key, known, seen = self._longest_seen(prefix, unmarked, owner)

@@ -26,7 +26,7 @@ class EarlierReply(NamedTuple):
     """For a response's id, the reasoning so far, which a later call may be shown although this one was not."""
 
 
-class Unsized(NamedTuple):
+class UnsizedParts(NamedTuple):
     """The parts of a request that neither its bytes nor an anchor bound."""
 
     names: tuple[str, ...] = ()
@@ -35,7 +35,7 @@ class Unsized(NamedTuple):
     has_files: bool = False
 
 
-def unsized_parts(request: Request, items: list[Json], paid_for: Collection[str]) -> Unsized:
+def unsized_parts(request: Request, items: list[Json], paid_for: Collection[str]) -> UnsizedParts:
     """`items` are those after the request's anchor, which has counted each string of `paid_for` once."""
     previous = request.fields.get("previous_response_id")
     facts = [_inspected(request, [item]) for item in items]
@@ -47,10 +47,10 @@ def unsized_parts(request: Request, items: list[Json], paid_for: Collection[str]
         has_files |= request.prefix.billing.opaque and not previous
     if not all(isinstance(name, str) for name in names):
         raise TypeError("An id is not text.")
-    return Unsized(tuple(names), sum(map(len, sealed)), has_files)
+    return UnsizedParts(tuple(names), sum(map(len, sealed)), has_files)
 
 
-def bound_by(request: Request, unsized: Unsized, known: Mapping[str, EarlierReply]) -> bool:
+def bound_by(request: Request, unsized: UnsizedParts, known: Mapping[str, EarlierReply]) -> bool:
     """Bound the request by what is known of earlier replies. Returns whether each of its names was known."""
     total, seen, counted = 0, set(), set()
     for name in unsized.names:

@@ -28,7 +28,7 @@ _MANY_RESULTS = 8
 """A cache marker looks back 20 blocks, and each call with its result is two."""
 
 
-class Shown(NamedTuple):
+class ShownMessage(NamedTuple):
     message: Message
     source: int | None
     """Its place among the real messages. None for what only the runtime said."""
@@ -53,11 +53,11 @@ class Transcript:
         self.route, self.settings, self.messages, self.variant = route, settings, messages, variant
         self.pace, self.has_results = Pace(), False
         self.last: Reply | None = None
-        self.shown: list[Shown] = []
+        self.shown: list[ShownMessage] = []
         self.cache_key = b""
         self._usual, self._task = variant, len(messages) - 1 if task is None else task
         self._shared_chars = shared_chars
-        self._show(Shown(message, source) for source, message in enumerate(messages))
+        self._show(ShownMessage(message, source) for source, message in enumerate(messages))
 
     # Growing
 
@@ -92,7 +92,7 @@ class Transcript:
         if anchored:
             request.anchor(used + FRAMING, likely)  # for notes, which leave this reply out
         items = self._writer.items(reply, len(self.shown), self.shown[-1].message, is_fresh=True)
-        self.shown.append(Shown(reply, len(self.messages), len(request.items)))
+        self.shown.append(ShownMessage(reply, len(self.messages), len(request.items)))
         self.messages.append(reply)
         for item in items:
             (request.add if anchored else request.add_inspected)(item)
@@ -104,7 +104,7 @@ class Transcript:
 
     def _append(self, message: Message, source: int | None) -> None:
         shown = self.shown
-        shown.append(Shown(message, source, len(self.request.items)))
+        shown.append(ShownMessage(message, source, len(self.request.items)))
         self.has_results |= isinstance(message, ToolResults)
         self._writer.add(self.request, message, len(shown) - 1, shown[-2].message if len(shown) > 1 else None)
 
@@ -212,7 +212,7 @@ class Transcript:
         kept = next((index for index, each in enumerate(self.shown) if (each.source or 0) >= upto), len(self.shown))
         task = [each for each in self.shown[:kept] if each.source == self._task]
         self.settings = earlier_text.offering_it(self.settings)
-        self._show([*task, Shown(User(notes), None), *self.shown[kept:]])
+        self._show([*task, ShownMessage(User(notes), None), *self.shown[kept:]])
 
     def before(self, index: int) -> "Transcript":
         """A copy with only the first messages shown, for a call whose reply is no part of the conversation."""
@@ -246,7 +246,7 @@ class Transcript:
     def _start_of_task(self) -> int:
         return next((each.start for each in self.shown if each.source == self._task), len(self.request.items))
 
-    def _show(self, shown: Iterable[Shown]) -> None:
+    def _show(self, shown: Iterable[ShownMessage]) -> None:
         self.request = Request(self.route.request_prefix(self.settings, self.variant))
         self.shown, self._writer = [], HistoryWriter(self.route)
         for message, source, _ in shown:

@@ -24,7 +24,7 @@ _GOAL, _TERMS = "goal", "terms"
 _PARAGRAPHS_AFTER_TASK = 8
 
 
-class Terms(NamedTuple):
+class StoredOptions(NamedTuple):
     """The options of a run that are data, as JSON. The others are code, which whoever resumes it brings."""
 
     envelope: dict[str, Any]
@@ -33,7 +33,7 @@ class Terms(NamedTuple):
     patient: bool = False
 
     @classmethod
-    def of(cls, envelope: Envelope, options: Any) -> "Terms":
+    def of(cls, envelope: Envelope, options: Any) -> "StoredOptions":
         parts = {name: str(part) if isinstance(part, Decimal) else part for name, part in asdict(envelope).items()}
         limits = limits.model_dump(mode="json", exclude_unset=True) if (limits := options.get("limits")) else {}
         return cls(parts, limits, options.get("deadline_s"), bool(options.get("patient")))
@@ -47,7 +47,7 @@ class Terms(NamedTuple):
         return {"limits": Limits(**self.limits), "deadline_s": self.deadline_s, "patient": self.patient}
 
 
-def entries(journal: Journal, messages: Sequence[Message], terms: Terms) -> list[Entry]:
+def entries(journal: Journal, messages: Sequence[Message], terms: StoredOptions) -> list[Entry]:
     goal = [] if journal.has(ROOT, _GOAL) else [journal.entry(ROOT, _GOAL, list(map(to_saved, messages)))]
     return [*goal, journal.entry(ROOT, _TERMS, list(terms))]
 
@@ -58,12 +58,12 @@ def read_messages(db: Database, run: str, tenant: str) -> list[Message] | None:
     return saved and list(map(from_saved, saved))
 
 
-def read(db: Database, run: str, tenant: str, standing: Standing) -> tuple[list[Message] | None, Terms]:
+def read(db: Database, run: str, tenant: str, standing: Standing) -> tuple[list[Message] | None, StoredOptions]:
     if terms := stored.read_one(db, run, tenant, _TERMS):
-        return read_messages(db, run, tenant), Terms(*terms)
+        return read_messages(db, run, tenant), StoredOptions(*terms)
     total = None if standing.asked is None else str(to_usd(standing.asked))
     messages = read_messages(db, run, tenant) or _found_in_transcripts(db, run, tenant, standing.fingerprint or "")
-    return messages, Terms({"total": total}, {})
+    return messages, StoredOptions({"total": total}, {})
 
 
 def _found_in_transcripts(db: Database, run: str, tenant: str, known: str) -> list[Message] | None:
