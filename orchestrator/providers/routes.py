@@ -94,8 +94,8 @@ class Routes:
     def has_own_price(self, prefix: str, model: str) -> bool:
         return self._own_price(self.providers[prefix], None, model) is not None
 
-    def transport(self, prefix: str, name: str = "") -> HostTransport:
-        return self._reach(prefix, name)[1]
+    def transport(self, prefix: str) -> HostTransport:
+        return self._reach(prefix, "")[1]
 
     def _reach(self, prefix: str, name: str) -> tuple[Provider, HostTransport]:
         """By the most specific entry in `clients`: the model's full name, its prefix, or that of its host."""
