@@ -11,16 +11,17 @@ from earmark.agents.events import Event
 from earmark.agents.result import Adaptation
 from earmark.agents.text import as_text, decode, encode
 from earmark.guards import AnyGuard, Chain, History, Limits, Refusal
-from earmark.guards.limits import ceilings_of, narrow
+from earmark.guards.limits import narrow
 from earmark.guards.spending import OUT_OF_MONEY, out_of_money
 from earmark.orchestrator import events
 from earmark.orchestrator.budget.money import Pico, optional_usd, shown, to_usd
 from earmark.orchestrator.ledger import Account
-from earmark.orchestrator.ledger.rows import ROOT, Identity, check_name
+from earmark.orchestrator.ledger.rows import ROOT, Identity
 from earmark.orchestrator.policy import Shortfall
 from earmark.orchestrator.runtime.resume.fingerprint import digest
 from earmark.orchestrator.runtime.resume.recovery import WAITING, EarlierBranch
 from earmark.orchestrator.runtime.state.call_lock import CallLock
+from earmark.orchestrator.runtime.state.child_limits import chain_for_child, child_refusal
 from earmark.orchestrator.runtime.state.lifetime import STOPPED, Interruptible, Lifetime, grace_after, now
 from earmark.orchestrator.runtime.state.run import RunState
 from earmark.orchestrator.runtime.state.siblings import ALONE, Siblings
@@ -279,8 +280,12 @@ class BranchState(Lifetime):
             self.run_state.note_change(name)
         if recovery and earlier and share is not None:
             share = recovery.share(earlier, share, self.account.available)
-        if refusal := self.stop_reason or self._child_refusal(name, None if earlier else share):
+        if refusal := self.stop_reason or child_refusal(
+            self.path, name, self._depth, len(self._children), self.chain.limits
+        ):
             raise self.refuse(refusal)
+        if not earlier and share is not None and (left := self.account.available) is not None and share > left:
+            raise self.refuse(self.short_of(share, f"the share of {name}"))
         path = earlier.path if earlier else self.run_state.new_path(f"{self.path}/{name}" if self.parent else name)
         return self.attach(path, share, key, earlier, limits=limits, **options)
 
@@ -303,7 +308,8 @@ class BranchState(Lifetime):
         self.run_state.set_result(path, None)
         carried = (earlier.spent, earlier.assumed) if earlier else (0, 0)
         account = Account(share, self.account, *carried, is_reserve=is_reserve)
-        child = BranchState(self.run_state, account, self._chain_for_child(limits, guards), self, path, role)
+        chain = chain_for_child(self.settings, self.inherited, self.chain if self.role else None, limits, guards)
+        child = BranchState(self.run_state, account, chain, self, path, role)
         child.key, child.earlier, child._opened = key, earlier, earlier.opened if earlier else opened
         child.top_up_source, child.adaptations = (
             top_up_source,
@@ -318,29 +324,6 @@ class BranchState(Lifetime):
     def remembers(self, name: str, key: str = "") -> bool:
         """Whether such a child was opened before the run was resumed, and has not been opened again."""
         return bool(self.run_state.recovery and self.run_state.recovery.knows(self.path, f"{name} {key}"))
-
-    def _chain_for_child(self, own: Limits | None, guards: Sequence[AnyGuard]) -> Chain:
-        """Of an agent's own limits, its helpers inherit only those on money and effort."""
-        limits = self.inherited.limits
-        if self.role and self.chain is not self.inherited:
-            limits = narrow(limits, ceilings_of(self.chain.limits))
-        limits = narrow(limits, own)
-        if limits is self.inherited.limits and not guards:
-            return self.inherited
-        return self.settings.chain(limits, (*self.inherited.guards, *guards))
-
-    def _child_refusal(self, name: str, share: Pico | None) -> Refusal | None:
-        limits, available = self.chain.limits, self.account.available
-        if "/" in check_name(name, "A branch's name"):
-            raise SetupError(f"A branch's name can't hold a slash, which separates the parts of a path: {name!r}.")
-        if self._depth >= limits.max_depth:
-            return Refusal("max_depth_exceeded", f"{self.path} is {self._depth} levels deep; raise max_depth.")
-        if len(self._children) >= limits.max_children:
-            message = f"{self.path} has {limits.max_children} children open; close some, or raise max_children."
-            return Refusal("max_children_exceeded", message)
-        if share is not None and available is not None and share > available:
-            return self.short_of(share, f"the share of {name}")
-        return None
 
     def _release(self, reason: str) -> None:
         if not self.account.is_open:
