@@ -5,6 +5,7 @@ import secrets
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from earmark.agents.errors import RunNotPermitted, SetupError
@@ -14,25 +15,23 @@ from earmark.guards.amounts import Amount
 from earmark.orchestrator import events
 from earmark.orchestrator.budget.envelope import Envelope
 from earmark.orchestrator.ledger.rows import check_name
-from earmark.orchestrator.runtime.control import INTERRUPTED, RunControl, wait_until_ended
+from earmark.orchestrator.runtime.control import RunControl, wait_until_ended
 from earmark.orchestrator.runtime.handle import RunHandle, no_such_run
 from earmark.orchestrator.runtime.inbox import POLL_S
 from earmark.orchestrator.runtime.launcher import Launcher, RunSpec, Work, agents_of
+from earmark.orchestrator.runtime.local_execution import JobTask, LocalExecution, was_ended_from_outside
 from earmark.orchestrator.runtime.log import logger
 from earmark.orchestrator.runtime.options import EnvelopeOptions, WorkOptions
-from earmark.orchestrator.runtime.result import Result
 from earmark.orchestrator.runtime.resume import fingerprint
 from earmark.orchestrator.runtime.resume import spec as stored_spec
-from earmark.orchestrator.runtime.state.lifetime import CANCELLED, now
+from earmark.orchestrator.runtime.state.lifetime import now
 from earmark.orchestrator.store import runs, steering
 from earmark.orchestrator.store.database import Database, StoreError, StoreUnavailable
-from earmark.orchestrator.store.requests import Request
 from earmark.orchestrator.store.store import Store
 
 Key: TypeAlias = tuple[str, str]
 """A run's id and its tenant."""
 
-JobTask: TypeAlias = asyncio.Task[Result[Any]]
 
 _JOB = "job "
 _RETRY_S = 60
@@ -105,7 +104,7 @@ class Jobs:
             raise RunNotPermitted(Refusal(runs.IN_USE, f"The run {key[0]} is under way; use another run id."))
         await asyncio.wait(list[asyncio.Future[Any]]([job.task, job.begun]), return_when=asyncio.FIRST_COMPLETED)
         if job.task.done():
-            if not _was_ended_from_outside(job.task):
+            if not was_ended_from_outside(job.task):
                 job.task.result()
         else:  # writes land in order, so the task is now stored, and a crash can no longer lose the job
             with suppress(StoreUnavailable):
@@ -163,13 +162,13 @@ class Jobs:
         self._watch()
         return [self._handle(key, work, task) for key, task in started.items()]
 
-    async def task_of(self, key: Key) -> JobTask | None:
+    async def _task_of(self, key: Key) -> JobTask | None:
         """The task that works on a job here. One that was set aside here is started again, if it can go on."""
         if key in self._set_aside:
             await self._start_if_ready(key)
         return job.task if (job := self._running.get(key)) else None
 
-    async def notify(self, key: Key) -> None:
+    async def _notify(self, key: Key) -> None:
         """Act now on what the store has been asked of a run."""
         self._retry_at.pop(key, None)
         with suppress(StoreUnavailable):  # the request is stored, and will be found
@@ -193,7 +192,7 @@ class Jobs:
             if task.cancelled():
                 return
             if error := task.exception():  # the code that it had before still stands
-                if is_picked_up and not _was_ended_from_outside(task):
+                if is_picked_up and not was_ended_from_outside(task):
                     self._failed(key, error)
             elif status == "waiting" or (status == "interrupted" and not self._is_closing):
                 self._set_aside[key] = code
@@ -289,40 +288,8 @@ class Jobs:
 
     def _handle(self, key: Key, work: Work[OutputT] | None, task: JobTask | None = None) -> RunHandle[OutputT]:
         answerer = None if work is None else agents_of(work)[-1]
-        return RunHandle(self._store, key[0], key[1] or None, answerer, _LocalExecution(self, key, task))
-
-
-class _LocalExecution:
-    """On another event loop it knows nothing, and the handle goes by the store alone."""
-
-    def __init__(self, jobs: Jobs, key: Key, task: JobTask | None) -> None:
-        self._jobs, self._key, self._task = jobs, key, task
-        self._loop = asyncio.get_running_loop()
-
-    async def result(self) -> Result[Any] | None:
-        if self._loop is not asyncio.get_running_loop():
-            return None
-        if task := await self._jobs.task_of(self._key):
-            self._task = task
-            await asyncio.wait([task])
-        elif not ((task := self._task) and task.done() and _has_ended_for_good(task)):
-            return None
-        if _was_ended_from_outside(task) or getattr(task.exception(), "reason", None) == runs.IN_USE:
-            return None
-        return task.result()
-
-    async def notify(self, request: Request) -> None:
-        if self._loop is asyncio.get_running_loop():
-            await self._jobs.notify(self._key)
-
-
-def _was_ended_from_outside(task: JobTask) -> bool:
-    """Before it had a result of its own, so that the store has all there is to know."""
-    return task.cancelled() or getattr(task.exception(), "reason", None) in (CANCELLED.code, INTERRUPTED.code)
-
-
-def _has_ended_for_good(task: JobTask) -> bool:
-    return not task.cancelled() and (task.exception() is not None or task.result().status == "complete")
+        execution = LocalExecution(task, partial(self._task_of, key), partial(self._notify, key))
+        return RunHandle(self._store, key[0], key[1] or None, answerer, execution)
 
 
 def _runner(work: Work[Any]) -> str:
