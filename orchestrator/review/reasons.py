@@ -48,7 +48,7 @@ _MEANINGS = {
     ),
     ("effort_not_allowed",): Meaning("asked for too high an effort", "Lower `effort`, or raise `max_effort`."),
     ("unknown_model_pricing",): Meaning(
-        "named a model that has no price", "Run `earmark prices update`, or give the runtime a `Price` for it."
+        "named a model that has no price", "Run `earmark prices --update`, or give the runtime a `Price` for it."
     ),
     ("unbounded_cost",): Meaning("used a feature whose cost has no bound", "Declare a `ceiling`, or leave it out."),
     ("context_window_exceeded",): Meaning(
@@ -74,9 +74,10 @@ _MEANINGS = {
     ("provider_error", "retry_storm"): Meaning("kept getting errors from the provider", _PROVIDER),
     ("provider_unreachable",): Meaning("could not reach the provider", f"Check its URL and the network. {_PROVIDER}"),
     ("provider_timeout",): Meaning("timed out at the provider", f"Raise `call_timeout_s`. {_PROVIDER}"),
-    ("rate_limited", "rate_limited_by_holds"): Meaning(
-        "met the provider's rate limit", f"Give the provider a `rate_limit`. {_PROVIDER}"
+    ("rate_limited_by_holds",): Meaning(
+        "waited too long for money that calls in flight held", "Send fewer calls at once, or raise the budget."
     ),
+    ("rate_limited",): Meaning("met the provider's rate limit", f"Give the provider a `rate_limit`. {_PROVIDER}"),
     ("provider_rejected",): Meaning(
         "had a request rejected by the provider",
         "Check the key, the model's name and its settings. `earmark show RUN --prompts` has the provider's message.",
