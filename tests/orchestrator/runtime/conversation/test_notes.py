@@ -4,6 +4,7 @@ import pytest
 
 from earmark.agents import tool
 from earmark.agents.messages import Reply, User
+from earmark.guards import ReplyGuard
 from earmark.orchestrator import Price, Store
 from earmark.orchestrator.testing import Fault, Rates, use
 
@@ -81,6 +82,15 @@ async def test_an_agent_that_ends_without_a_write_up_hands_over_its_notes_first(
         result = await runtime.run(job.agent(model), "Report", "1.10", run_id="r")
     assert result.output is None and result.text.startswith("Found: FACT-0-0. FACT-0-1.")
     assert len(job.facts_in(result.text)) == 20 and result.spent == sim.bill
+
+
+async def test_notes_that_no_reply_guard_has_seen_are_not_handed_over(serve, claude, library, kinds):
+    job = library([30], 4_000)
+    _, runtime = await serve(
+        lambda prompt: Fault(400) if len(job.pages_read) == 20 else job(prompt), sim={"caching": True}
+    )
+    result = await runtime.run(job.agent(claude), "Report", "1.10", guards=[ReplyGuard(lambda _: None)])
+    assert "compacted" in kinds(result) and job.facts_in(result.text) and "Found:" not in result.text
 
 
 async def test_notes_are_taken_before_a_long_prompt_reaches_a_higher_rate(serve, library):
