@@ -87,18 +87,19 @@ class Account:
 
     def charge(self, amount: Pico, released: Pico = 0, assumed: Pico = 0) -> None:
         """Record spend. With nothing `released`, it was held and settled in another process."""
+        top = self
         account: Account | None = self
         while account:
             account.held -= released
             account.spent += amount
             account.assumed += assumed
-            root, account = account, account.parent
+            top, account = top if account.cap is None else account, account.parent
         if self.purse:
             self.purse.committed += amount - released
             if amount > released:
                 self.purse._cover_breach()
-            elif root.in_debt:
-                root._repay_reserve()
+            elif top.in_debt or top.committed > (top.cap or 0):
+                top._collect_debt()
 
     def top_up(self, amount: Pico) -> None:
         """Move money into this purse from the one above."""
@@ -154,11 +155,13 @@ class Account:
             if purse._source:
                 purse._resize(purse._overdraft)
 
-    def _repay_reserve(self) -> None:
-        if reserve := next((share for share in self.shares if share.is_reserve), None):
+    def _collect_debt(self) -> None:
+        """What a breach could not take at the time, because it was held, is taken as those holds come back."""
+        if self.in_debt and (reserve := next((share for share in self.shares if share.is_reserve), None)):
             self._claw_back(self.in_debt + self._overdraft, spares_reserve=True)
             reserve._resize(repaid := min(self.in_debt, self.available or 0))
             self.in_debt -= repaid
+        self._claw_back(self._overdraft)
 
     def _claw_back(self, wanted: Pico, *, spares_reserve: bool = False) -> None:
         """Shrink the open shares by `wanted` in all: equally where they can bear it, and the reserve last."""

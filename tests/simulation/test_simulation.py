@@ -52,7 +52,7 @@ def test_seed_plays_out_the_same_way_each_time(simulate):
 
 
 def void_every_failure(fail):
-    return lambda self, error, is_unsent=False: fail(self, error, is_unsent=True)
+    return lambda self, error, **_: fail(self, error, is_unsent=True)
 
 
 def skip_cancelled(observe):

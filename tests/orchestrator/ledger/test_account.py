@@ -79,6 +79,14 @@ def test_what_a_breach_could_not_cover_is_taken_from_holds_as_they_come_back():
 amounts, picks = st.integers(0, 400), st.integers(0, 50)
 
 
+def test_a_breach_that_found_all_money_held_is_collected_when_the_hold_comes_back():
+    root = Account(100)
+    row = hold(share := Account(60, root), 60)
+    spend(root, 40, 50)
+    share.settle(row, 0, "void")
+    assert share.available == root.remaining == 50
+
+
 class Tree(RuleBasedStateMachine):
     """Random holds, shares and closings, with every charge inside its hold."""
 

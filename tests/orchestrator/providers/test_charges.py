@@ -34,7 +34,9 @@ async def test_any_other_trouble_is_charged_its_hold(serve, model, kind, streame
     sim, runtime = await serve([Fault(kind)])
     result, call = await attempt(runtime, model, streamed=streamed)
     assert (call.basis, call.usage_known, result.measured) == ("assumed", False, 0)
-    assert 0 < sim.bill <= result.assumed == call.worst_case
+    assert 0 < sim.bill <= result.assumed <= call.worst_case
+    has_reported_input = streamed and "anthropic" in model and kind in ("drop", "truncate", "stream_error")
+    assert (result.assumed < call.worst_case) == has_reported_input
     assert result.status == ("complete" if kind == "no_usage" else "failed")
 
 

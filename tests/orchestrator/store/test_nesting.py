@@ -102,6 +102,7 @@ async def test_tenants_that_were_never_set_follow_the_defaults_parent(here, spen
     assert [(each.name, each.uses_default) for each in (await report(here.store)).budgets] == [
         ("ann", True),
         ("team", False),
+        ("bob", True),  # for its refusal
     ]
     assert [each.name for each in (await report(here.store, tenant="ann")).budgets] == ["ann", "team"]
     async with Runtime(store=here.store).envelope("0.20", tenant="late"):

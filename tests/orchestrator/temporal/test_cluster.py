@@ -255,7 +255,7 @@ async def test_a_policy_can_top_up_and_skip_optional_tasks(spread):
     answers = iter([TopUp("0.10"), SkipOptional()])
     inner = digging(["a", {"task": "b", "optional": True}], steps=6)
     sim, _, cluster = await spread(
-        lambda prompt: Fault("hang") if prompt.task.endswith(" b") else inner(prompt),
+        lambda prompt: Fault("hang") if prompt.task.endswith(" b") and prompt.step else inner(prompt),
         team(prompt_tokens=20_000),
         policy=lambda _: next(answers, SkipOptional()),
     )
