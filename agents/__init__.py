@@ -1,15 +1,15 @@
 """Agents, their roles and their tools."""
 
-from earmark.agents.agent import Agent, AgentOptions
-from earmark.agents.approval import Approval, Approve, Approver, Deny, Wait
-from earmark.agents.context import Context, StandsForAgent
-from earmark.agents.host import ModelObject
-from earmark.agents.messages import Attachment, Message, Opaque, Reply, ToolCall, ToolResult, ToolResults, Usage, User
-from earmark.agents.plan import Plan, Task
-from earmark.agents.result import Adaptation, AgentResult
-from earmark.agents.roles import Planner, Synthesizer, Worker
-from earmark.agents.saving import dump_messages, load_messages
-from earmark.agents.tools import Tool, ToolOptions, tool
+from earmark.agents._agent import Agent, AgentOptions
+from earmark.agents._approval import Approval, Approve, Approver, Deny, Wait
+from earmark.agents._context import Context, StandsForAgent
+from earmark.agents._host import ModelObject
+from earmark.agents._messages import Attachment, Message, Opaque, Reply, ToolCall, ToolResult, ToolResults, Usage, User
+from earmark.agents._plan import Plan, Task
+from earmark.agents._result import Adaptation, AgentResult
+from earmark.agents._roles import Planner, Synthesizer, Worker
+from earmark.agents._saving import dump_messages, load_messages
+from earmark.agents._tools import Tool, ToolOptions, tool
 
 __all__ = [
     "Adaptation",

@@ -9,10 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from earmark.agents.credentials import hide_tokens, holds_key, is_credential_name
-from earmark.agents.errors import SetupError
-from earmark.agents.file_text import UnreadableFile, is_document, read_text
-from earmark.agents.gitignore import IgnoreRules
+from earmark.agents._credentials import hide_tokens, holds_key, is_credential_name
+from earmark.agents._errors import SetupError
+from earmark.agents._file_text import UnreadableFile, is_document, read_text
+from earmark.agents._gitignore import IgnoreRules
 
 __all__ = ["Folder"]
 

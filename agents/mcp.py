@@ -12,19 +12,19 @@ from urllib.parse import urlsplit
 
 from typing_extensions import TypedDict
 
-from earmark.agents.context import Context
-from earmark.agents.errors import SetupError
-from earmark.agents.messages import Attachment
-from earmark.agents.shield import to_completion
-from earmark.agents.text import as_text, clip
-from earmark.agents.tools import Tool, ToolOptions
+from earmark.agents._context import Context
+from earmark.agents._errors import SetupError
+from earmark.agents._messages import Attachment
+from earmark.agents._shield import to_completion
+from earmark.agents._text import as_text, clip
+from earmark.agents._tools import Tool, ToolOptions
 from earmark.guards import Progress
 
 try:
     from mcp import ConnectionClosedError, StdioServerParameters, stdio_client, types
     from mcp.client import Transport
 
-    from earmark.agents.mcp_connection import MCPConnection, over_http, was_never_run
+    from earmark.agents._mcp_connection import MCPConnection, over_http, was_never_run
 except ImportError as error:
     raise ImportError("MCP tools need the mcp package; install it with `pip install 'earmark[mcp]'`.") from error
 

@@ -42,8 +42,8 @@ from gateway_load import (
     short_requests,
 )
 
+from earmark.orchestrator._store.store import Store
 from earmark.orchestrator.gateway import create_key
-from earmark.orchestrator.store.store import Store
 
 TRAFFIC = {"short": (short_requests, 64), "coding": (coding_conversations, 8)}
 """With the number of connections."""

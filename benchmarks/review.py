@@ -23,10 +23,10 @@ from pathlib import Path
 import aiohttp
 from databases import new_postgres
 
-from earmark.orchestrator.dashboard.server import Dashboard
-from earmark.orchestrator.store import calls, schema
-from earmark.orchestrator.store.database import Database
-from earmark.orchestrator.store.periods import DAY_S
+from earmark.orchestrator._dashboard.server import Dashboard
+from earmark.orchestrator._store import calls, schema
+from earmark.orchestrator._store.database import Database
+from earmark.orchestrator._store.periods import DAY_S
 
 LIMIT_S, HELP_LIMIT_S = 1.0, 0.2
 TENANTS = [f"acct_{number}" for number in range(500)]

@@ -21,7 +21,7 @@ from databases import new_postgres, new_sqlite
 from earmark.agents import Agent, Attachment
 from earmark.guards import Limits
 from earmark.orchestrator import Runtime, Store
-from earmark.orchestrator.store import schema
+from earmark.orchestrator._store import schema
 from earmark.orchestrator.testing import ScriptedModel, use
 
 BRANCHES, CALLS_A_RUN, TENANT = 64, 20, "measured"

@@ -1,16 +1,16 @@
-"""Runs, envelopes and workflows. `public` lists the names, which load on first use so that the CLI starts quickly."""
+"""Runs, envelopes and workflows. `_public` lists the names, which load on first use so that the CLI starts quickly."""
 
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from earmark.orchestrator.public import *  # noqa: F403
+    from earmark.orchestrator._public import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
         if name != "__all__" and not name[0].isupper():  # a submodule, which the import system looks for next
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.public"), name)
+        return getattr(importlib.import_module(f"{__name__}._public"), name)
 
     def __dir__() -> list[str]:
         return __getattr__("__all__")

@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from earmark.agents.events import CONTENT, Event, ProgressReported, ToolFinished, ToolStarted
-from earmark.agents.text import decode, to_json
-from earmark.orchestrator.ledger import CallReservation, CallSettlement
+from earmark.agents._events import CONTENT, Event, ProgressReported, ToolFinished, ToolStarted
+from earmark.agents._text import decode, to_json
+from earmark.orchestrator._ledger import CallReservation, CallSettlement
 
 __all__ = [
     "Adapted",

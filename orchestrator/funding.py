@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
 
-from earmark.agents.agent import DEFAULT_TOKENS
-from earmark.orchestrator.budget.envelope import Envelope
+from earmark.agents._agent import DEFAULT_TOKENS
+from earmark.orchestrator._budget.envelope import Envelope
 
 __all__ = ["Estimates", "FundingPolicy", "Funds", "PlannedTask", "TopUpRequest", "WorkerEstimate"]
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal, TypeAlias
 
-from earmark.agents.approval import Wait
-from earmark.agents.host import Model
-from earmark.guards.amounts import Amount
+from earmark.agents._approval import Wait
+from earmark.agents._host import Model
+from earmark.guards._amounts import Amount
 
 __all__ = ["Decision", "Policy", "Shortfall", "SkipOptional", "Stop", "Summarize", "SwitchModel", "TopUp", "Wait"]
 

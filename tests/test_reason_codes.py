@@ -4,7 +4,7 @@ import ast
 import re
 from pathlib import Path
 
-from earmark.orchestrator.review import reasons
+from earmark.orchestrator.review import _reasons as reasons
 
 ROOT = Path(__file__).parent.parent
 DOCUMENTED = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/reason-codes.md").read_text(encoding="utf-8"), re.M)

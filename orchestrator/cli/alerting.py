@@ -9,13 +9,13 @@ from typing import TypeVar
 
 import click
 
-from earmark.agents.errors import SetupError
-from earmark.orchestrator.alerts.delivery import logger
-from earmark.orchestrator.alerts.listener import DEFAULT_FRACTIONS, Alerts
-from earmark.orchestrator.budget.figures import parse_percent
+from earmark.agents._errors import SetupError
+from earmark.orchestrator._budget.figures import parse_percent
+from earmark.orchestrator._store.store import Store
+from earmark.orchestrator.alerts._delivery import logger
+from earmark.orchestrator.alerts._listener import DEFAULT_FRACTIONS, Alerts
 from earmark.orchestrator.cli.options import F
 from earmark.orchestrator.cli.terminal import one_line
-from earmark.orchestrator.store.store import Store
 
 T = TypeVar("T")
 

@@ -5,14 +5,14 @@ import asyncio
 import click
 
 from earmark.agents import Approve, Deny
-from earmark.agents.errors import SetupError
-from earmark.agents.text import as_text, decode
+from earmark.agents._errors import SetupError
+from earmark.agents._text import as_text, decode
 from earmark.orchestrator import Runtime, Store
+from earmark.orchestrator._store import waiting
+from earmark.orchestrator._store.waiting import Need
 from earmark.orchestrator.cli.options import json_option, store_option
 from earmark.orchestrator.cli.stores import say_which
 from earmark.orchestrator.cli.terminal import explained, one_line, print_json, when
-from earmark.orchestrator.store import waiting
-from earmark.orchestrator.store.waiting import Need
 
 
 class _ListsByDefault(click.Group):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import click
 
+from earmark.orchestrator._dashboard.server import Dashboard
 from earmark.orchestrator.cli.options import store_option
 from earmark.orchestrator.cli.terminal import explained, on_interrupt
-from earmark.orchestrator.dashboard.server import Dashboard
 
 
 @click.command()

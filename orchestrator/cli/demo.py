@@ -15,15 +15,16 @@ import click
 from rich.progress import track
 
 from earmark.guards import Limits
-from earmark.guards.amounts import dollars
+from earmark.guards._amounts import dollars
 from earmark.orchestrator import RunNotPermitted, Runtime, SetupError, Store
+from earmark.orchestrator._store.periods import DAY_S, Period
 from earmark.orchestrator.cli import demo_week, demo_workflow
 from earmark.orchestrator.cli.options import default_store
 from earmark.orchestrator.cli.receipt import INTERRUPTED, as_json, print_result
 from earmark.orchestrator.cli.terminal import console, explained, plain, print_json
 from earmark.orchestrator.cli.watch import watch
-from earmark.orchestrator.review import report, runs, simulated
-from earmark.orchestrator.store.periods import DAY_S, Period
+from earmark.orchestrator.review import _simulated as simulated
+from earmark.orchestrator.review import report, runs
 from earmark.orchestrator.testing import Simulator
 
 BANNER = "SIMULATED: the real SDK talks to a scripted provider on this machine. No key is used and no money is spent."

@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from earmark.agents.errors import SetupError
+from earmark.agents._errors import SetupError
 
 _OWNER_ONLY = 0o600
 _SIDE_FILES = ("-wal", "-shm", "-journal")
@@ -43,7 +43,7 @@ def make_redirected_output_private() -> None:
 
 
 def _check_replaceable(path: Path, target: Path) -> None:
-    from earmark.orchestrator.dashboard.pages import is_standalone
+    from earmark.orchestrator._dashboard.pages import is_standalone
 
     for ending in _SIDE_FILES:
         if target.name.lower().endswith(ending) and Path(str(target)[: -len(ending)]).is_file():

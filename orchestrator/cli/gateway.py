@@ -12,7 +12,9 @@ from typing import Any
 import click
 
 from earmark.guards import Limits
-from earmark.guards.limits import EFFORTS
+from earmark.guards._limits import EFFORTS
+from earmark.orchestrator._store import keys
+from earmark.orchestrator._store.store import Store
 from earmark.orchestrator.cli.alerting import alert_listeners, alert_options, with_alerts
 from earmark.orchestrator.cli.loading import load_object
 from earmark.orchestrator.cli.options import gateway_store_option, own_prices, prices_option
@@ -21,11 +23,9 @@ from earmark.orchestrator.cli.setup import guard_option, key_in, load_providers,
 from earmark.orchestrator.cli.stores import say_which
 from earmark.orchestrator.cli.terminal import explained
 from earmark.orchestrator.gateway import Gateway
-from earmark.orchestrator.gateway.config import BUDGET_STATUSES
-from earmark.orchestrator.gateway.request_log import JsonLines
-from earmark.orchestrator.planning.pricing import list_status
-from earmark.orchestrator.store import keys
-from earmark.orchestrator.store.store import Store
+from earmark.orchestrator.gateway._config import BUDGET_STATUSES
+from earmark.orchestrator.gateway._request_log import JsonLines
+from earmark.orchestrator.planning._pricing import list_status
 
 _STANDARD_OUTPUT = 1
 

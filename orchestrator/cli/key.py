@@ -8,15 +8,15 @@ from typing import Any
 
 import click
 
-from earmark.agents.errors import SetupError
+from earmark.agents._errors import SetupError
+from earmark.orchestrator._providers.gateway_headers import KEY_PREFIX
+from earmark.orchestrator._store import keys, tenants
+from earmark.orchestrator._store.store import Store
 from earmark.orchestrator.cli.options import end_moment, gateway_store_option, json_option
 from earmark.orchestrator.cli.runs import print_rows
 from earmark.orchestrator.cli.stores import say_which
 from earmark.orchestrator.cli.terminal import explained, plain, print_json, when
 from earmark.orchestrator.gateway import create_key
-from earmark.orchestrator.providers.gateway_headers import KEY_PREFIX
-from earmark.orchestrator.store import keys, tenants
-from earmark.orchestrator.store.store import Store
 
 
 @click.group()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from earmark.agents import Agent
-from earmark.agents.errors import SetupError
+from earmark.agents._errors import SetupError
 from earmark.orchestrator import Workflow
 
 

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import click
 import platformdirs
 
-from earmark.agents.errors import SetupError
-from earmark.orchestrator.budget.overrides import load_prices
-from earmark.orchestrator.budget.prices import Price
+from earmark.agents._errors import SetupError
+from earmark.orchestrator._budget.overrides import load_prices
+from earmark.orchestrator._budget.prices import Price
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -9,17 +9,17 @@ from typing import Any
 
 import click
 
-from earmark.agents.errors import SetupError
-from earmark.guards.amounts import parse_usd
-from earmark.orchestrator.budget.envelope import Envelope
-from earmark.orchestrator.budget.figures import parse_percent, parse_tokens, percentage
-from earmark.orchestrator.budget.prices import Price
+from earmark.agents._errors import SetupError
+from earmark.guards._amounts import parse_usd
+from earmark.orchestrator._budget.envelope import Envelope
+from earmark.orchestrator._budget.figures import parse_percent, parse_tokens, percentage
+from earmark.orchestrator._budget.prices import Price
+from earmark.orchestrator._providers.registry import split_name
 from earmark.orchestrator.cli.options import json_option, own_prices, prices_option, split_options, written_price
 from earmark.orchestrator.cli.prices import warn
 from earmark.orchestrator.cli.terminal import console, explained, many, money, print_json, print_table
-from earmark.orchestrator.planning.forecasts import Forecast, Share, forecast
-from earmark.orchestrator.planning.pricing import list_status
-from earmark.orchestrator.providers.registry import split_name
+from earmark.orchestrator.planning._forecasts import Forecast, Share, forecast
+from earmark.orchestrator.planning._pricing import list_status
 
 _SUBSCRIPTION = ("plan_price", "margin", "runs")
 

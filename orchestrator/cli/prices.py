@@ -8,12 +8,13 @@ from decimal import Decimal
 
 import click
 
-from earmark.agents.errors import SetupError
-from earmark.orchestrator.budget.prices import Tariff
-from earmark.orchestrator.budget.update import Change, UpdateFailed, reset_prices, update_prices
+from earmark.agents._errors import SetupError
+from earmark.orchestrator._budget.prices import Tariff
+from earmark.orchestrator._budget.update import Change, UpdateFailed, reset_prices, update_prices
+from earmark.orchestrator._providers.tariffs import AZURE_REGION, FREE
 from earmark.orchestrator.cli.options import default_prices, json_option, own_prices, prices_option
 from earmark.orchestrator.cli.terminal import console, explained, many, one_line, print_json, print_table
-from earmark.orchestrator.planning.pricing import (
+from earmark.orchestrator.planning._pricing import (
     Band,
     ListStatus,
     ModelPrice,
@@ -22,7 +23,6 @@ from earmark.orchestrator.planning.pricing import (
     model_price,
     price_of,
 )
-from earmark.orchestrator.providers.tariffs import AZURE_REGION, FREE
 
 _RATES = ("input", "output", "cache_read", "cache_write", "long_cache_write")
 _HEADINGS = ("input", "output", "cache read", "cache write", "long write")

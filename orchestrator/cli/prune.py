@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 
 import click
 
+from earmark.orchestrator._store.store import Store
 from earmark.orchestrator.cli.options import moment, store_option
 from earmark.orchestrator.cli.stores import say_which
 from earmark.orchestrator.cli.terminal import explained, many
-from earmark.orchestrator.store.store import Store
 
 
 @click.command()

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from earmark.guards.amounts import dollars
+from earmark.guards._amounts import dollars
+from earmark.orchestrator._runtime.result import Result
 from earmark.orchestrator.cli.terminal import console, many, plain, print_table
 from earmark.orchestrator.cli.tree import Tree
-from earmark.orchestrator.runtime.result import Result
 
 EXIT_CODES = {"complete": 0, "failed": 1, "partial": 3, "findings_only": 3, "waiting": 3}
 INTERRUPTED = 130

@@ -10,15 +10,15 @@ from typing import Any
 
 import click
 
-from earmark.agents.errors import SetupError
+from earmark.agents._errors import SetupError
+from earmark.orchestrator._store.store import Store
 from earmark.orchestrator.cli.options import choose_store, either_store_option, json_option, moment
 from earmark.orchestrator.cli.runs import print_heading, print_rows
 from earmark.orchestrator.cli.stores import say_which
 from earmark.orchestrator.cli.terminal import console, explained, many, money, one_line, print_json, print_table
 from earmark.orchestrator.reconcile import Bill, Line, Reconciliation, fetch_bill, read_bill, reconcile
-from earmark.orchestrator.reconcile.bill import PROVIDERS
-from earmark.orchestrator.review.export import as_json
-from earmark.orchestrator.store.store import Store
+from earmark.orchestrator.reconcile._bill import PROVIDERS
+from earmark.orchestrator.review._export import as_json
 
 _NEGLIGIBLE = Decimal("0.000001")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from earmark.agents.errors import SetupError
+from earmark.agents._errors import SetupError
 from earmark.orchestrator import review
 from earmark.orchestrator.cli.options import json_option, store_option
 from earmark.orchestrator.cli.runs import (
@@ -25,14 +25,15 @@ from earmark.orchestrator.cli.runs import (
     until_option,
 )
 from earmark.orchestrator.cli.terminal import console, explained, many, money, plain, print_json, print_table, when
-from earmark.orchestrator.review import Cost, HostSpend, ModelSpend, Report, RunSummary, formatting
-from earmark.orchestrator.review.budgets import nested
-from earmark.orchestrator.review.concerns import all_clear, concerns
-from earmark.orchestrator.review.export import as_csv, as_json
-from earmark.orchestrator.review.figures import cents, percent, precise
-from earmark.orchestrator.review.flagged_charges import FlaggedCharges
-from earmark.orchestrator.review.refusals import Refusals
-from earmark.orchestrator.review.shortlists import SpendT, shortlist
+from earmark.orchestrator.review import Cost, HostSpend, ModelSpend, Report, RunSummary
+from earmark.orchestrator.review import _formatting as formatting
+from earmark.orchestrator.review._budgets import nested
+from earmark.orchestrator.review._concerns import all_clear, concerns
+from earmark.orchestrator.review._export import as_csv, as_json
+from earmark.orchestrator.review._figures import cents, percent, precise
+from earmark.orchestrator.review._flagged_charges import FlaggedCharges
+from earmark.orchestrator.review._refusals import Refusals
+from earmark.orchestrator.review._shortlists import SpendT, shortlist
 
 _LINES_PER_LISTED_RUN = 4
 _SPARE = ("per run", "succeeded", "under 1/4", "share")

@@ -6,8 +6,9 @@ from typing import Any
 import click
 
 from earmark.agents import Attachment
-from earmark.agents.errors import SetupError
+from earmark.agents._errors import SetupError
 from earmark.orchestrator import Envelope, Store
+from earmark.orchestrator._runtime.blocking import run_blocking
 from earmark.orchestrator.cli.alerting import alert_listeners, alert_options, with_alerts
 from earmark.orchestrator.cli.options import json_option, split_options
 from earmark.orchestrator.cli.prices import warn
@@ -15,8 +16,7 @@ from earmark.orchestrator.cli.receipt import as_json, print_result
 from earmark.orchestrator.cli.setup import make_runtime, make_work, setup_options
 from earmark.orchestrator.cli.terminal import explained, print_json
 from earmark.orchestrator.cli.watch import Watched, watch
-from earmark.orchestrator.planning.pricing import list_status
-from earmark.orchestrator.runtime.blocking import run_blocking
+from earmark.orchestrator.planning._pricing import list_status
 
 
 @click.command(epilog="Exit codes: 0 complete, 3 partial, 1 failed, 2 bad input (nothing spent), 130 interrupted.")

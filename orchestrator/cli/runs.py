@@ -10,12 +10,14 @@ from click.core import ParameterSource
 from rich.text import Text
 
 from earmark.orchestrator import review
+from earmark.orchestrator._store import schema
 from earmark.orchestrator.cli.options import F, end_moment, json_option, moment, store_option
 from earmark.orchestrator.cli.terminal import console, explained, many, money, one_line, print_json, print_table, when
-from earmark.orchestrator.review import RunSummary, Savings, Waiting, figures, formatting
-from earmark.orchestrator.review.export import as_json
-from earmark.orchestrator.review.run_list import KINDS
-from earmark.orchestrator.store import schema
+from earmark.orchestrator.review import RunSummary, Savings, Waiting
+from earmark.orchestrator.review import _figures as figures
+from earmark.orchestrator.review import _formatting as formatting
+from earmark.orchestrator.review._export import as_json
+from earmark.orchestrator.review._run_list import KINDS
 
 _WRAPPED_AT = {"notes": 16, "outcome": 16, "trouble": 12}
 """Columns of words, which can go on in a second line."""

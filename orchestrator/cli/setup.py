@@ -8,15 +8,15 @@ from typing import Any
 import click
 
 from earmark.agents import Agent, Planner, Synthesizer, Worker
-from earmark.agents.errors import SetupError
+from earmark.agents._errors import SetupError
 from earmark.agents.folder import Folder
-from earmark.guards.limits import EFFORTS
+from earmark.guards._limits import EFFORTS
 from earmark.orchestrator import Runtime, Store, Workflow
+from earmark.orchestrator._providers.access import pointed_at
+from earmark.orchestrator._providers.provider import Provider
+from earmark.orchestrator._providers.registry import at_host, by_prefix, split_name
 from earmark.orchestrator.cli.loading import load_object, load_work
 from earmark.orchestrator.cli.options import combined, own_prices, prices_option, store_option, written_price
-from earmark.orchestrator.providers.access import pointed_at
-from earmark.orchestrator.providers.provider import Provider
-from earmark.orchestrator.providers.registry import at_host, by_prefix, split_name
 
 _WITH_FILES = " Workers can search and read a folder of the user's files, which the task is about."
 provider_option = click.option(

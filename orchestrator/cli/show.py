@@ -9,7 +9,7 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from earmark.agents.errors import SetupError
+from earmark.agents._errors import SetupError
 from earmark.orchestrator import review
 from earmark.orchestrator.cli import export_file
 from earmark.orchestrator.cli.options import json_option, store_option
@@ -25,10 +25,11 @@ from earmark.orchestrator.cli.terminal import (
     print_table,
     when,
 )
-from earmark.orchestrator.review import BranchSummary, RunDetail, formatting
-from earmark.orchestrator.review.export import as_json
-from earmark.orchestrator.review.figures import duration
-from earmark.orchestrator.review.transcripts import RunContent
+from earmark.orchestrator.review import BranchSummary, RunDetail
+from earmark.orchestrator.review import _formatting as formatting
+from earmark.orchestrator.review._export import as_json
+from earmark.orchestrator.review._figures import duration
+from earmark.orchestrator.review._transcripts import RunContent
 
 _WIDTH_FOR_BARS = 100
 _COLOURS = {"good": "green", "bad": "red", "warn": "yellow"}
@@ -64,7 +65,7 @@ def command(run_id: str, tenant: str | None, prompts: bool, store: str, json_out
 
 
 def _write_page(detail: RunDetail, path: str) -> None:
-    from earmark.orchestrator.dashboard.pages import standalone
+    from earmark.orchestrator._dashboard.pages import standalone
 
     page = standalone(detail).encode()
     if path == "-" or not (path or sys.stdout.isatty()):

@@ -2,8 +2,8 @@
 
 import click
 
+from earmark.orchestrator._store.store import Store
 from earmark.orchestrator.cli.terminal import one_line
-from earmark.orchestrator.store.store import Store
 
 
 def say_which(store: Store, what: str = "Changed the store") -> None:

@@ -7,16 +7,16 @@ from typing import Any, cast
 
 import click
 
-from earmark.agents.errors import SetupError
+from earmark.agents._errors import SetupError
+from earmark.orchestrator._store.credits import Credit
+from earmark.orchestrator._store.periods import PERIODS
+from earmark.orchestrator._store.store import Store, TenantSettings
+from earmark.orchestrator._store.tenants import Tenant, TenantLimits
 from earmark.orchestrator.cli.options import choose_store, combined, either_store_option, end_moment, json_option
 from earmark.orchestrator.cli.runs import print_rows
 from earmark.orchestrator.cli.stores import say_which
 from earmark.orchestrator.cli.terminal import explained, money, print_json, print_table, when
-from earmark.orchestrator.review.export import as_json
-from earmark.orchestrator.store.credits import Credit
-from earmark.orchestrator.store.periods import PERIODS
-from earmark.orchestrator.store.store import Store, TenantSettings
-from earmark.orchestrator.store.tenants import Tenant, TenantLimits
+from earmark.orchestrator.review._export import as_json
 
 
 @click.group()

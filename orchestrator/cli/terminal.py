@@ -15,10 +15,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from earmark.agents.errors import RunNotPermitted
-from earmark.agents.text import explain
-from earmark.agents.text import many as many
-from earmark.guards.amounts import dollars
+from earmark.agents._errors import RunNotPermitted
+from earmark.agents._text import explain
+from earmark.agents._text import many as many
+from earmark.guards._amounts import dollars
 
 BAR_CELLS = 14
 _PIPED_WIDTH = 120

@@ -9,13 +9,13 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from earmark.agents.result import COMPLETED
-from earmark.guards.amounts import dollars
+from earmark.agents._result import COMPLETED
+from earmark.guards._amounts import dollars
 from earmark.orchestrator import events
-from earmark.orchestrator.budget.money import optional_usd, to_usd
+from earmark.orchestrator._budget.money import optional_usd, to_usd
+from earmark.orchestrator._ledger.rows import ROOT, parent_of
+from earmark.orchestrator._runtime.result import Result
 from earmark.orchestrator.cli.terminal import BAR_CELLS, bar, one_line
-from earmark.orchestrator.ledger.rows import ROOT, parent_of
-from earmark.orchestrator.runtime.result import Result
 
 _MAX_ROWS = 60
 _COLUMNS = {"agent": 0, "": 80, "spent": 0, "share": 0, "calls": 60, "state": 46, "task": 100}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rich.live import Live
 
 from earmark.agents import Approval, Approve, Deny
-from earmark.agents.text import as_text
+from earmark.agents._text import as_text
 from earmark.orchestrator import Envelope, Result, Runtime
 from earmark.orchestrator.cli.receipt import EXIT_CODES, INTERRUPTED
 from earmark.orchestrator.cli.terminal import console, on_interrupt, plain

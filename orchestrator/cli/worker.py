@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from earmark.agents.errors import SetupError
+from earmark.agents._errors import SetupError
 from earmark.orchestrator import Runtime, Store
 from earmark.orchestrator.alerts import Alerts
 from earmark.orchestrator.cli.alerting import alert_listeners, alert_options, with_alerts
@@ -14,7 +14,7 @@ from earmark.orchestrator.cli.prices import warn
 from earmark.orchestrator.cli.setup import make_runtime, make_work, setup_options
 from earmark.orchestrator.cli.stores import say_which
 from earmark.orchestrator.cli.terminal import explained, on_interrupt
-from earmark.orchestrator.planning.pricing import list_status
+from earmark.orchestrator.planning._pricing import list_status
 
 
 @click.command()

@@ -1,7 +1,7 @@
 """A reverse proxy that holds the provider keys, and enforces envelopes on clients that can't be trusted to."""
 
-from earmark.orchestrator.gateway.callers import create_key
-from earmark.orchestrator.gateway.request_log import GatewayRequest
-from earmark.orchestrator.gateway.server import Gateway
+from earmark.orchestrator.gateway._callers import create_key
+from earmark.orchestrator.gateway._request_log import GatewayRequest
+from earmark.orchestrator.gateway._server import Gateway
 
 __all__ = ["Gateway", "GatewayRequest", "create_key"]

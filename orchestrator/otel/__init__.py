@@ -5,6 +5,6 @@ try:
 except ImportError as error:
     raise ImportError("Tracing needs opentelemetry-api; install it with `pip install 'earmark[otel]'`.") from error
 
-from earmark.orchestrator.otel.listener import OpenTelemetry
+from earmark.orchestrator.otel._listener import OpenTelemetry
 
 __all__ = ["OpenTelemetry"]

@@ -1,8 +1,8 @@
 """Before a run: what models cost, and what an envelope would buy. Nothing here calls a provider."""
 
-from earmark.orchestrator.budget.overrides import load_prices
-from earmark.orchestrator.planning.forecasts import Forecast, Share, forecast
-from earmark.orchestrator.planning.pricing import Band, ListStatus, ModelPrice, list_status, price_of
+from earmark.orchestrator._budget.overrides import load_prices
+from earmark.orchestrator.planning._forecasts import Forecast, Share, forecast
+from earmark.orchestrator.planning._pricing import Band, ListStatus, ModelPrice, list_status, price_of
 
 __all__ = [
     "Band",

@@ -1,21 +1,21 @@
 """After a run: where the money went. Reading a store changes nothing in it."""
 
-from earmark.orchestrator.review.attempts import Attempt
-from earmark.orchestrator.review.branches import BranchSummary
-from earmark.orchestrator.review.budgets import KeyLimits
-from earmark.orchestrator.review.costs import Cost
-from earmark.orchestrator.review.envelopes import RanOut, Shortage, Underused
-from earmark.orchestrator.review.flagged_charges import ChargeTotal, FlaggedCharges
-from earmark.orchestrator.review.period_report import Report, report
-from earmark.orchestrator.review.problems import Problem
-from earmark.orchestrator.review.refusals import RefusalGroup, Refusals
-from earmark.orchestrator.review.run_detail import RunDetail, show
-from earmark.orchestrator.review.run_list import RunSummary, runs
-from earmark.orchestrator.review.savings import Savings
-from earmark.orchestrator.review.spending import HostSpend, ModelSpend, Spend
-from earmark.orchestrator.review.splits import Suggestion
-from earmark.orchestrator.review.transcripts import RunContent, Transcript, TranscriptLine
-from earmark.orchestrator.review.waits import Waiting
+from earmark.orchestrator.review._attempts import Attempt
+from earmark.orchestrator.review._branches import BranchSummary
+from earmark.orchestrator.review._budgets import KeyLimits
+from earmark.orchestrator.review._costs import Cost
+from earmark.orchestrator.review._envelopes import RanOut, Shortage, Underused
+from earmark.orchestrator.review._flagged_charges import ChargeTotal, FlaggedCharges
+from earmark.orchestrator.review._period_report import Report, report
+from earmark.orchestrator.review._problems import Problem
+from earmark.orchestrator.review._refusals import RefusalGroup, Refusals
+from earmark.orchestrator.review._run_detail import RunDetail, show
+from earmark.orchestrator.review._run_list import RunSummary, runs
+from earmark.orchestrator.review._savings import Savings
+from earmark.orchestrator.review._spending import HostSpend, ModelSpend, Spend
+from earmark.orchestrator.review._splits import Suggestion
+from earmark.orchestrator.review._transcripts import RunContent, Transcript, TranscriptLine
+from earmark.orchestrator.review._waits import Waiting
 
 __all__ = [
     "Attempt",

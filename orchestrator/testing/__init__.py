@@ -3,18 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from earmark.orchestrator.testing.script import Fault, Line, Move, Prompt, Say, Script, use
-from earmark.orchestrator.testing.scripted import ScriptedModel
+from earmark.orchestrator.testing._script import Fault, Line, Move, Prompt, Say, Script, use
+from earmark.orchestrator.testing._scripted import ScriptedModel
 
 if TYPE_CHECKING:
-    from earmark.orchestrator.testing.simulator import BilledUsage, BillingReports, Exchange, Rates, Simulator
+    from earmark.orchestrator.testing._simulator import BilledUsage, BillingReports, Exchange, Rates, Simulator
 else:
 
     def __getattr__(name: str) -> object:
         """The simulator brings a web server with it, which a test of the in-process model need not load."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.simulator"), name)
+        return getattr(importlib.import_module(f"{__name__}._simulator"), name)
 
 
 __all__ = [

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from earmark.agents.file_text import MAX_FILE_BYTES
+from earmark.agents._file_text import MAX_FILE_BYTES
 from earmark.agents.folder import Folder
 from earmark.orchestrator import SetupError
 

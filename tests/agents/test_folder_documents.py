@@ -9,7 +9,7 @@ from docx.oxml.ns import nsdecls
 from pypdf import PdfWriter
 from pypdf.generic import DictionaryObject, NameObject, StreamObject
 
-from earmark.agents.file_text import MAX_FILE_BYTES
+from earmark.agents._file_text import MAX_FILE_BYTES
 from earmark.agents.folder import Folder
 
 

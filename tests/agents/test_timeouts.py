@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from earmark.agents.timeouts import Timeout
+from earmark.agents._timeouts import Timeout
 
 
 async def sleep_within(limit_s, sleep_s):

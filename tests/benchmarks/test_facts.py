@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from earmark.orchestrator.testing.script import Line, Prompt
+from earmark.orchestrator.testing._script import Line, Prompt
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 from earmark.agents import Agent
-from earmark.guards.amounts import dollars, parse_usd
+from earmark.guards._amounts import dollars, parse_usd
 from earmark.orchestrator import Price, Runtime
 from earmark.orchestrator.testing import Say, ScriptedModel
 

@@ -11,7 +11,7 @@ import pytest
 
 from earmark.agents import Agent, Approve, Attachment, Context, Planner, Reply, Synthesizer, User, Worker, tool
 from earmark.orchestrator import RateLimit, Workflow
-from earmark.orchestrator.runtime.branch import branch_of
+from earmark.orchestrator._runtime.branch import branch_of
 from earmark.orchestrator.testing import Fault, Say
 
 CAP = Decimal("1.00")

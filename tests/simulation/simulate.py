@@ -65,9 +65,9 @@ class Simulation:
         loop.set_exception_handler(lambda _, context: self.world.problems.append(f"unhandled: {context}"))
         with (
             patch.object(asyncio.Timeout, "__hash__", in_order),
-            patch("earmark.orchestrator.store.backend.Writer", SteppedWriter),
+            patch("earmark.orchestrator._store.backend.Writer", SteppedWriter),
             # Without longer pauses, most of the time goes on polls.
-            patch("earmark.orchestrator.runtime.resume.admission._LONGEST_PAUSE_S", 10),
+            patch("earmark.orchestrator._runtime.resume.admission._LONGEST_PAUSE_S", 10),
         ):
             try:
                 loop.run_until_complete(self._play())

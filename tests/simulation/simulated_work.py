@@ -9,7 +9,7 @@ from decimal import Decimal
 from simulated_world import marked
 
 from earmark.agents import Agent, Approve, Context, Deny, Planner, Synthesizer, Wait, Worker, tool
-from earmark.agents.tools import as_tool
+from earmark.agents._tools import as_tool
 from earmark.orchestrator import Envelope, RunNotPermitted, Stopped, Workflow
 from earmark.orchestrator.testing import Say
 

@@ -10,9 +10,9 @@ from collections import Counter
 from contextlib import contextmanager
 
 from earmark.orchestrator import Store
-from earmark.orchestrator.store import schema
-from earmark.orchestrator.store.database import StoreUnavailable
-from earmark.orchestrator.store.writer import Writer
+from earmark.orchestrator._store import schema
+from earmark.orchestrator._store.database import StoreUnavailable
+from earmark.orchestrator._store.writer import Writer
 from earmark.orchestrator.testing import Fault, Say
 
 EPOCH = 1_900_000_000

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from earmark.orchestrator.ledger import Account
-from earmark.orchestrator.runtime.attempt import hold
-from earmark.orchestrator.runtime.resume import journal
-from earmark.orchestrator.runtime.state.branch import BranchState
-from earmark.orchestrator.runtime.state.run import RunState
-from earmark.orchestrator.store import calls, runs
+from earmark.orchestrator._ledger import Account
+from earmark.orchestrator._runtime.attempt import hold
+from earmark.orchestrator._runtime.resume import journal
+from earmark.orchestrator._runtime.state.branch import BranchState
+from earmark.orchestrator._runtime.state.run import RunState
+from earmark.orchestrator._store import calls, runs
 
 
 @pytest.fixture

@@ -13,10 +13,10 @@ from aiohttp.test_utils import RawTestServer
 
 from earmark.guards import Refusal
 from earmark.orchestrator import RunNotPermitted, Runtime, SetupError, Store, events
+from earmark.orchestrator._store.database import StoreUnavailable
 from earmark.orchestrator.alerts import Alerts
-from earmark.orchestrator.alerts import listener as module
+from earmark.orchestrator.alerts import _listener as module
 from earmark.orchestrator.gateway import Gateway, create_key
-from earmark.orchestrator.store.database import StoreUnavailable
 from earmark.orchestrator.testing import Say, ScriptedModel, Simulator
 
 SECRET = "T000/B000/hunter2"

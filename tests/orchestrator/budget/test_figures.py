@@ -3,7 +3,7 @@ from decimal import Decimal
 import pytest
 
 from earmark.orchestrator import SetupError
-from earmark.orchestrator.budget.figures import parse_percent, parse_tokens
+from earmark.orchestrator._budget.figures import parse_percent, parse_tokens
 
 
 @pytest.mark.parametrize(

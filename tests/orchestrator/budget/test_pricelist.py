@@ -1,4 +1,4 @@
-from earmark.orchestrator.budget.pricelist import parse_models
+from earmark.orchestrator._budget.pricelist import parse_models
 
 
 def test_the_private_parser_of_genai_prices_still_reads_a_model():

@@ -5,8 +5,8 @@ import pytest
 
 from earmark.agents import Agent, Usage
 from earmark.orchestrator import Price, RunNotPermitted, SetupError
-from earmark.orchestrator.budget import catalog
-from earmark.orchestrator.budget.money import to_usd
+from earmark.orchestrator._budget import catalog
+from earmark.orchestrator._budget.money import to_usd
 from earmark.orchestrator.testing import Fault, Rates, Say
 
 DAY = date(2027, 1, 1)

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from earmark.orchestrator.budget import pricelist
+from earmark.orchestrator._budget import pricelist
 from earmark.orchestrator.cli.options import default_prices
 
 

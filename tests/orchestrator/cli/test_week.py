@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from earmark.orchestrator._store import schema
 from earmark.orchestrator.cli.options import default_store
-from earmark.orchestrator.store import schema
 
 
 def test_report_totals_equal_the_ledger_and_the_bill_to_the_last_digit(earmark, shared_location):

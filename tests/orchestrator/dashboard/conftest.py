@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from earmark.orchestrator.dashboard.server import Dashboard
+from earmark.orchestrator._dashboard.server import Dashboard
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,10 @@ import pytest
 
 from earmark.agents import Agent
 from earmark.orchestrator import Store
-from earmark.orchestrator.dashboard.pages import standalone
-from earmark.orchestrator.dashboard.server import Dashboard
-from earmark.orchestrator.review import figures, report, runs, show
+from earmark.orchestrator._dashboard.pages import standalone
+from earmark.orchestrator._dashboard.server import Dashboard
+from earmark.orchestrator.review import _figures as figures
+from earmark.orchestrator.review import report, runs, show
 from earmark.orchestrator.testing import Say
 
 expect = pytest.importorskip("playwright.async_api", reason="Install playwright to test in a browser.").expect

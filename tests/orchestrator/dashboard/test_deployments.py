@@ -12,10 +12,11 @@ from click.testing import CliRunner
 
 from earmark.agents import Agent, Planner, Synthesizer, Wait, Worker, tool
 from earmark.orchestrator import Store, Workflow
+from earmark.orchestrator._dashboard.pages import standalone
 from earmark.orchestrator.cli import main
-from earmark.orchestrator.dashboard.pages import standalone
 from earmark.orchestrator.gateway import Gateway, create_key
-from earmark.orchestrator.review import figures, show
+from earmark.orchestrator.review import _figures as figures
+from earmark.orchestrator.review import show
 from earmark.orchestrator.testing import Simulator, use
 
 expect = pytest.importorskip("playwright.async_api", reason="Install playwright to test in a browser.").expect

@@ -6,7 +6,7 @@ import pytest
 
 from earmark.agents import Agent
 from earmark.orchestrator import Envelope, Store
-from earmark.orchestrator.dashboard import charts
+from earmark.orchestrator._dashboard import charts
 from earmark.orchestrator.review import report
 
 PAGES = ["/", "/review", "/tenants", "/models", "/runs"]

@@ -8,7 +8,7 @@ import pytest
 
 from earmark.agents import Agent, Planner, Synthesizer, Worker
 from earmark.orchestrator import Envelope, Store, Workflow
-from earmark.orchestrator.dashboard.pages import standalone
+from earmark.orchestrator._dashboard.pages import standalone
 from earmark.orchestrator.review import show
 from earmark.orchestrator.testing import Say, ScriptedModel
 

@@ -16,10 +16,10 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from earmark.orchestrator import Price
+from earmark.orchestrator._store.store import Store
 from earmark.orchestrator.gateway import Gateway, create_key
-from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.testing import Say, Simulator
-from earmark.orchestrator.testing.simulator.billing import Rates
+from earmark.orchestrator.testing._simulator.billing import Rates
 
 PROVIDER_KEYS = {"anthropic": "sk-ant-provider-secret-1234", "openai": "sk-proj-provider-secret-5678"}
 SHAPES = {

@@ -10,9 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 from earmark.orchestrator import SetupError
+from earmark.orchestrator._store.store import Store
 from earmark.orchestrator.cli import main
 from earmark.orchestrator.gateway import Gateway
-from earmark.orchestrator.store.store import Store
 
 HOLD = Decimal("0.03")
 

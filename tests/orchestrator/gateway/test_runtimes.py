@@ -11,9 +11,9 @@ from aiohttp import web
 from earmark.agents import Agent, Planner, Synthesizer, Worker, tool
 from earmark.guards import Limits
 from earmark.orchestrator import Envelope, Runtime, SetupError, Workflow
+from earmark.orchestrator._store.store import Store
 from earmark.orchestrator.gateway import Gateway, create_key
 from earmark.orchestrator.policy import TopUp
-from earmark.orchestrator.store.store import Store
 from earmark.orchestrator.testing import Fault, Say, use
 
 CAP = Decimal("2.50")

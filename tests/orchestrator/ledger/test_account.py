@@ -4,8 +4,8 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from earmark.orchestrator.ledger import Account, Overdrawn, Row
-from earmark.orchestrator.ledger.rows import Identity
+from earmark.orchestrator._ledger import Account, Overdrawn, Row
+from earmark.orchestrator._ledger.rows import Identity
 
 
 def hold(account, amount):

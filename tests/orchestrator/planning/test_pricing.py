@@ -16,11 +16,11 @@ from genai_prices.data import providers
 from genai_prices.data_units import unit_data
 
 from earmark.orchestrator import Price, RunNotPermitted, SetupError
-from earmark.orchestrator.budget import pricelist, update
-from earmark.orchestrator.budget.pricelist import STALE_DAYS
-from earmark.orchestrator.budget.update import UpdateFailed, reset_prices, update_prices
+from earmark.orchestrator._budget import pricelist, update
+from earmark.orchestrator._budget.pricelist import STALE_DAYS
+from earmark.orchestrator._budget.update import UpdateFailed, reset_prices, update_prices
 from earmark.orchestrator.cli import main
-from earmark.orchestrator.planning.pricing import find_prices, list_status, price_of
+from earmark.orchestrator.planning._pricing import find_prices, list_status, price_of
 from earmark.orchestrator.testing import Rates
 
 CLAUDE = "anthropic:claude-sonnet-4-6"
@@ -148,7 +148,7 @@ def test_a_later_process_uses_the_download_without_loading_the_bundled_list(site
     update_prices(site(payload()))
     script = f"""
 import sys
-from earmark.orchestrator.planning.pricing import price_of
+from earmark.orchestrator.planning._pricing import price_of
 assert "genai_prices" not in sys.modules
 print(price_of({CLAUDE!r}).bands[0].input, "genai_prices.data" in sys.modules)
 """

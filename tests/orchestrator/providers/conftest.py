@@ -12,7 +12,7 @@ from aiohttp import web
 from earmark.guards import Limits
 from earmark.orchestrator import Price, Runtime
 from earmark.orchestrator.testing import Simulator
-from earmark.orchestrator.testing.simulator.listener import listen
+from earmark.orchestrator.testing._simulator.listener import listen
 
 PATHS = ("/v1/messages", "/v1/responses", "/v1/chat/completions")
 

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from earmark.agents import Agent, Reply, ToolCall, ToolResult, ToolResults, User, dump_messages, load_messages
-from earmark.agents.tools import as_tool
+from earmark.agents._tools import as_tool
 from earmark.orchestrator import Price, Provider, Runtime, Store
 from earmark.orchestrator.gateway import Gateway, create_key
 from earmark.orchestrator.testing import Fault, Say, Simulator, use

@@ -7,9 +7,9 @@ from click.testing import CliRunner
 
 from earmark.agents import Agent
 from earmark.orchestrator import Provider, Runtime, SetupError
+from earmark.orchestrator._providers.access import key_for
 from earmark.orchestrator.cli import main
 from earmark.orchestrator.gateway import Gateway, create_key
-from earmark.orchestrator.providers.access import key_for
 from earmark.orchestrator.testing import Fault
 
 OWN = "the-servers-own-key"

@@ -14,7 +14,7 @@ from earmark.agents import Agent
 from earmark.guards import Limits
 from earmark.orchestrator import Price, Provider, Runtime
 from earmark.orchestrator.testing import Fault, Say, Simulator, use
-from earmark.orchestrator.testing.simulator.listener import listen
+from earmark.orchestrator.testing._simulator.listener import listen
 
 CLAUDE = "anthropic:claude-sonnet-4-6"
 SEARCHING = {"hosted_tools": [{"type": "web_search_20250305", "name": "web_search"}], "ceiling": "0.40"}

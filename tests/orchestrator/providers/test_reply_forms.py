@@ -11,7 +11,7 @@ from earmark.agents import Agent
 from earmark.guards import Limits
 from earmark.orchestrator import Price, Runtime, Stopped
 from earmark.orchestrator.testing import Fault, Say
-from earmark.orchestrator.testing.simulator.listener import listen
+from earmark.orchestrator.testing._simulator.listener import listen
 
 CHAT, RESPONSES = "openai-chat:local", "openai:local"
 USAGE = {"prompt_tokens": 100, "completion_tokens": 20, "total_tokens": 120}

@@ -8,7 +8,8 @@ from aiohttp.test_utils import RawTestServer
 from openai.types.admin.organization import UsageCompletionsResponse, UsageCostsResponse
 
 from earmark.orchestrator import SetupError
-from earmark.orchestrator.reconcile import admin_api, fetch_bill, read_bill
+from earmark.orchestrator.reconcile import _admin_api as admin_api
+from earmark.orchestrator.reconcile import fetch_bill, read_bill
 from earmark.orchestrator.testing import BillingReports
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from earmark.orchestrator import SetupError
 from earmark.orchestrator.reconcile import read_bill
-from earmark.orchestrator.reconcile.bill import model_key
+from earmark.orchestrator.reconcile._bill import model_key
 
 HEADER = "usage_date_utc,model,token_type,cost_usd,cost_type\n"
 CLEAN = (

@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 from click.testing import CliRunner
 
-from earmark.guards.amounts import dollars
+from earmark.guards._amounts import dollars
 from earmark.orchestrator.cli import main
 from earmark.orchestrator.reconcile import read_bill
 from earmark.orchestrator.review import report, show

@@ -7,7 +7,7 @@ from earmark.agents import Agent
 from earmark.guards import Refusal
 from earmark.orchestrator import Envelope, RunNotPermitted, Store
 from earmark.orchestrator.review import report, runs, show
-from earmark.orchestrator.review.export import as_json
+from earmark.orchestrator.review._export import as_json
 from earmark.orchestrator.testing import Fault
 
 

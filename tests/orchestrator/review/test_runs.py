@@ -9,7 +9,7 @@ from earmark.agents import Agent
 from earmark.orchestrator import Envelope, SetupError
 from earmark.orchestrator.gateway import Gateway, create_key
 from earmark.orchestrator.review import report, runs, show
-from earmark.orchestrator.review.export import as_json
+from earmark.orchestrator.review._export import as_json
 from earmark.orchestrator.testing import Fault, Simulator, use
 
 

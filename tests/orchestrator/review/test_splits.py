@@ -2,7 +2,8 @@ from decimal import Decimal
 
 from earmark.agents import Planner, Synthesizer, Worker
 from earmark.orchestrator import Envelope, Workflow
-from earmark.orchestrator.review import formatting, report
+from earmark.orchestrator.review import _formatting as formatting
+from earmark.orchestrator.review import report
 
 
 async def test_runs_that_a_suggestion_claims_to_cover_do_complete_under_it(serve, store, team, reading):

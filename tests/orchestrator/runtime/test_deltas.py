@@ -5,8 +5,8 @@ from pydantic import BaseModel, field_validator
 
 from earmark.agents import Agent
 from earmark.orchestrator import Runtime, events
+from earmark.orchestrator._wire.chat_streams import ChatStream
 from earmark.orchestrator.testing import Fault, Say, ScriptedModel
-from earmark.orchestrator.wire.chat_streams import ChatStream
 
 
 class Report(BaseModel):

@@ -1,7 +1,7 @@
 import pytest
 
 from earmark.orchestrator import RunNotPermitted, SetupError
-from earmark.orchestrator.testing.simulator.billing import Rates
+from earmark.orchestrator.testing._simulator.billing import Rates
 
 MODEL = "openai:text-embedding-3-small"
 LISTED = {"rates": Rates("0.02", "0")}

@@ -7,8 +7,8 @@ import pytest
 
 from earmark.agents import Agent
 from earmark.orchestrator import Price, Runtime, Store
-from earmark.orchestrator.store import schema
-from earmark.orchestrator.store.database import StoreUnavailable
+from earmark.orchestrator._store import schema
+from earmark.orchestrator._store.database import StoreUnavailable
 from earmark.orchestrator.testing import Say, ScriptedModel
 
 

@@ -5,12 +5,12 @@ import pytest
 
 from earmark.agents import Agent
 from earmark.orchestrator import Runtime
-from earmark.orchestrator.budget.money import to_pico, to_usd
-from earmark.orchestrator.ledger import Row
-from earmark.orchestrator.ledger.rows import Identity
+from earmark.orchestrator._budget.money import to_pico, to_usd
+from earmark.orchestrator._ledger import Row
+from earmark.orchestrator._ledger.rows import Identity
+from earmark.orchestrator._store import calls, journal
+from earmark.orchestrator._store.batch import Write
 from earmark.orchestrator.policy import TopUp
-from earmark.orchestrator.store import calls, journal
-from earmark.orchestrator.store.batch import Write
 from earmark.orchestrator.testing import Fault, Say, use
 
 CENT = to_pico("0.01")

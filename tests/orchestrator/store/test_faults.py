@@ -9,7 +9,7 @@ import pytest
 
 from earmark.agents import Agent
 from earmark.orchestrator import RunNotPermitted, Runtime, Store
-from earmark.orchestrator.store.schema import is_url
+from earmark.orchestrator._store.schema import is_url
 from earmark.orchestrator.testing import Say, ScriptedModel, use
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from earmark.agents import Agent, Planner, Synthesizer, Worker
 from earmark.orchestrator import Runtime, SetupError, Store, Workflow
-from earmark.orchestrator.store import schema
+from earmark.orchestrator._store import schema
 from earmark.orchestrator.testing import ScriptedModel, use
 
 DUMP = Path(__file__).with_name("format-1.sql")

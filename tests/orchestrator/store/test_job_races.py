@@ -7,7 +7,7 @@ import pytest
 
 from earmark.agents import Agent, Approve, Wait, tool
 from earmark.orchestrator import RunNotPermitted, Runtime, SetupError, Store
-from earmark.orchestrator.store import journal
+from earmark.orchestrator._store import journal
 from earmark.orchestrator.testing import ScriptedModel, use
 
 MODEL = "anthropic:claude-sonnet-4-6"

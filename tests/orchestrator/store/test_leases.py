@@ -6,7 +6,7 @@ import pytest
 
 from earmark.agents import Agent
 from earmark.orchestrator import RunNotPermitted, Runtime
-from earmark.orchestrator.budget.money import to_pico
+from earmark.orchestrator._budget.money import to_pico
 
 CENT = to_pico("0.01")
 CALLS = "SELECT charge, basis, error FROM calls WHERE charge > 0 ORDER BY at"

@@ -9,7 +9,7 @@ import pytest
 
 from earmark.agents import Agent, Planner, Synthesizer, Worker
 from earmark.orchestrator import RunNotPermitted, Runtime, Store, StoreError, Workflow
-from earmark.orchestrator.store.schema import is_url
+from earmark.orchestrator._store.schema import is_url
 from earmark.orchestrator.testing import ScriptedModel
 
 RUN = {"tenant": "acme", "run_id": "run_1"}

@@ -4,7 +4,7 @@ import pytest
 
 from earmark.agents import Agent, Wait, tool
 from earmark.orchestrator import RunNotPermitted, Runtime
-from earmark.orchestrator.store import store
+from earmark.orchestrator._store import store
 from earmark.orchestrator.testing import ScriptedModel, use
 
 WEEK = timedelta(days=7)

@@ -14,8 +14,8 @@ import pytest
 
 from earmark.agents import Agent, Approve, Planner, Synthesizer, Wait, Worker, tool
 from earmark.orchestrator import Price, Runtime, Store, Workflow
+from earmark.orchestrator._store import schema
 from earmark.orchestrator.review import report, runs, show
-from earmark.orchestrator.store import schema
 from earmark.orchestrator.testing import Say, ScriptedModel
 
 REPLY, HOLD = Decimal("0.01"), Decimal("0.02")

@@ -10,11 +10,12 @@ from temporalio.client import Client
 from temporalio.worker import Replayer
 
 from earmark.agents import Approve, Context, Deny, Planner, Synthesizer, Wait, Worker, tool
-from earmark.agents.prepared import PreparedAgent
+from earmark.agents._prepared import PreparedAgent
 from earmark.guards import Limits, Refusal
 from earmark.orchestrator import Envelope, RunNotPermitted, Runtime, SetupError, Workflow
 from earmark.orchestrator.policy import Shortfall, SkipOptional, SwitchModel, TopUp
-from earmark.orchestrator.temporal import Cluster, coordinator
+from earmark.orchestrator.temporal import Cluster
+from earmark.orchestrator.temporal import _coordinator as coordinator
 from earmark.orchestrator.testing import Fault, Rates, Say, use
 
 MODEL = "anthropic:claude-sonnet-4-6"

@@ -8,8 +8,8 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from earmark.orchestrator.testing.script import Line, Say, use
-from earmark.orchestrator.testing.simulator import Rates, Simulator
+from earmark.orchestrator.testing._script import Line, Say, use
+from earmark.orchestrator.testing._simulator import Rates, Simulator
 
 ASK = [{"role": "user", "content": "x" * 40}]  # 10 tokens, and 4 of framing
 SCHEMA = {"type": "object", "properties": {"q": {"type": "string"}}, "required": ["q"], "additionalProperties": False}

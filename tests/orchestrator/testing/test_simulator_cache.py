@@ -7,8 +7,8 @@ import anthropic
 import openai
 import pytest
 
-from earmark.orchestrator.testing.script import Fault, Say
-from earmark.orchestrator.testing.simulator import Rates, Simulator
+from earmark.orchestrator.testing._script import Fault, Say
+from earmark.orchestrator.testing._simulator import Rates, Simulator
 
 BRIEF = "x" * 7984  # 2,000 tokens as a message
 ASK = {"role": "user", "content": "y" * 384}  # 100 tokens

@@ -11,8 +11,8 @@ import httpx2
 import openai
 import pytest
 
-from earmark.orchestrator.testing.script import Fault, Say
-from earmark.orchestrator.testing.simulator import Simulator
+from earmark.orchestrator.testing._script import Fault, Say
+from earmark.orchestrator.testing._simulator import Simulator
 
 ASK = [{"role": "user", "content": "x" * 24}]
 TEXT = "a" * 400
@@ -210,7 +210,7 @@ async def test_a_64_mb_body_is_accepted():
 def test_an_sdk_is_imported_only_when_its_client_is_looked_up():
     program = """
 import asyncio, sys
-from earmark.orchestrator.testing.simulator import Simulator
+from earmark.orchestrator.testing._simulator import Simulator
 
 async def main():
     async with Simulator() as sim:

@@ -5,8 +5,8 @@ import anthropic
 import openai
 import pytest
 
-from earmark.orchestrator.testing.script import Say
-from earmark.orchestrator.testing.simulator import Simulator
+from earmark.orchestrator.testing._script import Say
+from earmark.orchestrator.testing._simulator import Simulator
 
 APIS = ["anthropic", "openai", "openai-chat"]
 ASK = {"role": "user", "content": "Question"}

@@ -2,9 +2,9 @@ import pytest
 
 from earmark.agents import Agent
 from earmark.orchestrator import Provider, RunNotPermitted, SetupError
-from earmark.orchestrator.wire import APIS
-from earmark.orchestrator.wire.client_requests import MalformedRequest, UsageCache
-from earmark.orchestrator.wire.dialect import Dialect
+from earmark.orchestrator._wire import APIS
+from earmark.orchestrator._wire.client_requests import MalformedRequest, UsageCache
+from earmark.orchestrator._wire.dialect import Dialect
 
 CLAUDE, RESPONSES, CHAT = "anthropic:claude-sonnet-4-6", "openai:simulated", "openai-chat:simulated"
 

@@ -1,8 +1,8 @@
 import pytest
 
 from earmark.agents import ToolCall, Usage
-from earmark.orchestrator.wire import APIS
-from earmark.orchestrator.wire.api import ErrorInReply
+from earmark.orchestrator._wire import APIS
+from earmark.orchestrator._wire.api import ErrorInReply
 
 START = {"type": "message_start", "message": {"usage": {"input_tokens": 25, "output_tokens": 1}}}
 STOP = {"type": "message_stop"}

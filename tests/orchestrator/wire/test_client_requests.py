@@ -1,10 +1,10 @@
 import pytest
 
 from earmark.agents import Usage
-from earmark.orchestrator.wire import APIS
-from earmark.orchestrator.wire.client_requests import UsageCache
-from earmark.orchestrator.wire.dialect import Dialect
-from earmark.orchestrator.wire.provider_ids import ids_in_request
+from earmark.orchestrator._wire import APIS
+from earmark.orchestrator._wire.client_requests import UsageCache
+from earmark.orchestrator._wire.dialect import Dialect
+from earmark.orchestrator._wire.provider_ids import ids_in_request
 
 TEXT = {"type": "text", "text": "Read this."}
 MARKED = TEXT | {"cache_control": {"type": "ephemeral", "ttl": "1h"}}

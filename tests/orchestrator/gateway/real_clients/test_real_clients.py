@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from earmark.orchestrator.testing import Say, Simulator, use
-from earmark.orchestrator.testing.simulator.billing import Rates
+from earmark.orchestrator.testing._simulator.billing import Rates
 
 HERE = Path(__file__).parent
 INSTALLED = Path(os.environ.get("EARMARK_TEST_REAL_CLIENTS", ""))

@@ -19,10 +19,10 @@ from botocore.credentials import Credentials
 from google.oauth2.credentials import Credentials as GoogleCredentials
 
 from earmark.agents import Agent
-from earmark.agents.errors import SetupError
+from earmark.agents._errors import SetupError
 from earmark.guards import Limits
 from earmark.orchestrator import Price, Provider, Runtime
-from earmark.orchestrator.planning.pricing import price_of
+from earmark.orchestrator.planning._pricing import price_of
 
 AWS = {"aws_access_key": "AKIAFAKE", "aws_secret_key": "fake-secret", "aws_region": "eu-west-1"}
 SONNET, REGIONAL_SONNET = ("2", "10", "0.10"), ("2.2", "11", "0.11")
@@ -340,7 +340,7 @@ def test_a_program_that_uses_no_cloud_loads_none_of_their_packages():
     script = """
 import sys
 from earmark.orchestrator import Runtime
-from earmark.orchestrator.providers import sending
+from earmark.orchestrator._providers import sending
 Runtime()
 print(sorted({"boto3", "botocore", "google.auth", "anthropic", "openai", "genai_prices"} & sys.modules.keys()))
 """

@@ -12,13 +12,13 @@ import pytest
 from aiohttp import web
 
 from earmark.agents import Agent
-from earmark.agents.errors import RunNotPermitted, SetupError
+from earmark.agents._errors import RunNotPermitted, SetupError
 from earmark.guards import Limits
 from earmark.orchestrator import Price, Provider, RateLimit, Runtime
-from earmark.orchestrator.planning.pricing import find_prices, price_of
-from earmark.orchestrator.providers.access import key_for, pointed_at
-from earmark.orchestrator.providers.recognition import with_key_of_host
-from earmark.orchestrator.providers.registry import by_prefix
+from earmark.orchestrator._providers.access import key_for, pointed_at
+from earmark.orchestrator._providers.recognition import with_key_of_host
+from earmark.orchestrator._providers.registry import by_prefix
+from earmark.orchestrator.planning._pricing import find_prices, price_of
 from earmark.orchestrator.testing import Fault, Say
 
 PUBLISHED = {

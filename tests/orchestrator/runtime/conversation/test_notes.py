@@ -3,7 +3,7 @@ from decimal import Decimal
 import pytest
 
 from earmark.agents import tool
-from earmark.agents.messages import Reply, User
+from earmark.agents._messages import Reply, User
 from earmark.guards import ReplyGuard
 from earmark.orchestrator import Price, Store
 from earmark.orchestrator.testing import Fault, Rates, use

@@ -1,0 +1,55 @@
+"""The tools through which one agent reaches another."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pydantic import TypeAdapter
+from typing_extensions import TypedDict
+
+from earmark.agents._context import Context
+from earmark.agents._schema import schema_of
+from earmark.agents._tools import Tool
+from earmark.guards._amounts import Amount, parse_usd
+
+if TYPE_CHECKING:
+    from earmark.agents._agent import Agent
+
+
+class _Assignment(TypedDict):
+    task: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Delegate:
+    agent: "Agent[Any]"
+    usd: Amount | None
+
+    async def __call__(self, arguments: dict[str, Any], context: Context[Any]) -> str:
+        return (await context.spawn(self.agent, arguments["task"], usd=self.usd)).report
+
+
+def delegate(agent: "Agent[Any]", description: str, usd: Amount | None) -> Tool:
+    """The caller gives `agent` a task and reads its answer."""
+    adapter = TypeAdapter(_Assignment)
+    return Tool(
+        name=agent.name,
+        description=f"Give a self-contained task to {agent.name} and get its answer. {description}".strip(),
+        parameters=schema_of(adapter),
+        parse=lambda arguments: dict(adapter.validate_json(arguments)),
+        run=_Delegate(agent, None if usd is None else parse_usd(usd, "share")),
+        timeout_s=None,  # its calls and tools have their own
+    )
+
+
+def handover(agent: "Agent[Any]") -> Tool:
+    """The caller steps aside, and `agent` carries on with the transcript."""
+
+    async def run(arguments: dict[str, Any], context: Context[Any]) -> str:
+        return f"Handed over. {agent.name} continues from here."
+
+    return Tool(
+        name=f"hand_over_to_{agent.name}",
+        description=f"Hand the conversation over to {agent.name}. {agent.description}".strip(),
+        parameters={"type": "object", "properties": {}},
+        run=run,
+    )

@@ -1,0 +1,49 @@
+"""Misuse is a `SetupError`. Whatever ends an agent's work is a `Stopped`, with a reason code."""
+
+from decimal import Decimal
+
+from earmark.agents._messages import Reply
+from earmark.guards import Refusal
+
+
+class SetupError(ValueError):
+    """The program asked for something that can't work, such as a model without a key."""
+
+
+class Stopped(Exception):
+    """A call did not give a usable reply."""
+
+    def __init__(self, reason: str, message: str, *, reply: Reply | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.reply = reply
+        """The last reply that was paid for, if there is one."""
+        self.spent = Decimal(0)
+        """What the failed work cost, over all its attempts."""
+
+    @property
+    def refusal(self) -> Refusal:
+        """Its reason code and its message. An application's own `Stopped` may have any text for a reason."""
+        try:
+            return Refusal(self.reason, str(self))
+        except ValueError:
+            return Refusal("agent_error", str(self))
+
+
+class RunNotPermitted(Stopped):
+    """A guard, the ledger or the observer refused. Nothing was sent, unless it is a `ReplyRefused`."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.code, str(refusal))
+
+
+class GuardRefused(RunNotPermitted):
+    """It was one of the application's own guards, which may have refused the prompt for its text."""
+
+
+class ReplyRefused(RunNotPermitted):
+    """A guard refused a reply. It was paid for, and is not kept."""
+
+
+class InvalidOutput(Stopped):
+    """The model's answers were invalid, empty or cut off, and its repair attempts are used up."""

@@ -1,0 +1,193 @@
+"""An agent's configuration, checked and compiled once into what its loop and the runtime need."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from inspect import isawaitable, iscoroutine
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Generic
+
+from pydantic import TypeAdapter
+
+from earmark.agents._callbacks import functions, resolved
+from earmark.agents._context import Context
+from earmark.agents._continuation import CONTINUE, last_reply
+from earmark.agents._delegation import handover
+from earmark.agents._errors import SetupError
+from earmark.agents._host import OFFERED, Conversation, Settings, hosted_tool_name
+from earmark.agents._messages import Message, Reply, ToolResults
+from earmark.agents._output import Output
+from earmark.agents._result import OutputT
+from earmark.agents._text import as_text
+from earmark.agents._toolbox import Toolbox
+from earmark.agents._tools import Tool
+from earmark.guards import Limits
+from earmark.guards._amounts import parse_usd
+from earmark.guards._limits import EFFORTS, named
+
+if TYPE_CHECKING:
+    from earmark.agents._agent import Agent
+
+
+class PreparedAgent(Generic[OutputT]):
+    def __init__(self, agent: "Agent[OutputT]", output: Output[OutputT]) -> None:
+        if callable(agent.tools) or isinstance(agent.tools, Tool):
+            raise SetupError(f"The tools of {agent.name} must be a sequence; a tuple of one needs its comma: (tool,).")
+        if other := next((other for other in agent.handoffs if other.output_type != agent.output_type), None):
+            raise SetupError(f"{other.name} would answer in place of {agent.name}, so it needs the same output_type.")
+        handovers = [handover(other) for other in agent.handoffs]
+        self.output, self.toolbox = output, Toolbox([*agent.tools, *handovers])
+        self._successors = {tool.name: other for tool, other in zip(handovers, agent.handoffs, strict=True)}
+        self._agent, self._settings = agent, _settings(agent, self.toolbox, output)
+        self.chooses_tools = agent._chooses_tools
+
+    def check_deps(self, deps: object) -> None:
+        kind: object = self._agent.deps_type
+        if deps is None and isinstance(kind, type) and kind not in (object, type(None), Any):
+            raise SetupError(f"{self._agent.name} needs a {kind.__name__}; give the run one as deps=.")
+
+    async def settings(self, context: Context[Any]) -> Settings:
+        return self._with_instructions(await resolved(self._agent.system_prompt(context)))
+
+    def settings_at_once(self, context: Context[Any]) -> Settings:
+        """For a caller that can't wait: `instructions` stand in for an async `system_prompt`."""
+        if iscoroutine(instructions := self._agent.system_prompt(context)):
+            instructions.close()
+        if isawaitable(instructions):  # not kept, or each run would displace the settings that it goes on to use
+            return replace(self._settings, instructions=self._agent.instructions)
+        return self._with_instructions(instructions)
+
+    def _with_instructions(self, instructions: object) -> Settings:
+        if not isinstance(instructions := instructions or "", str):
+            raise SetupError(f"The system_prompt of {self._agent.name} must return text, not {instructions!r:.60}.")
+        if self.output.request and not self.output.schema:
+            instructions = f"{instructions}\n\n{self.output.request}".lstrip()
+        settings = self._settings  # read once: another thread may replace it, with another tenant's instructions
+        if instructions != settings.instructions:
+            # Kept, because the runtime encodes a request's fixed part once for each Settings object.
+            settings = self._settings = replace(settings, instructions=instructions)
+        return settings
+
+    async def offer_tools(self, context: Context[Any], conversation: Conversation) -> Toolbox:
+        """The tools of the next step, in a fixed order. A step that is replayed has those that it had before."""
+        own, records = self.toolbox.tools, conversation.records
+        chosen = await resolved(self._agent.choose_tools(tuple(own.values()), context))
+        chosen = list(chosen) if isinstance(chosen, Iterable) else [chosen]
+        if not all(isinstance(tool, Tool) for tool in chosen):
+            raise SetupError(f"The choose_tools of {self._agent.name} must return a list of Tool objects.")
+        tools = Toolbox(chosen).tools
+        if records is not None and (names := records.recall(OFFERED)) is not None:
+            tools = {name: tool for name, tool in (own | tools).items() if name in names}
+        toolbox = Toolbox(tools[name] for name in dict.fromkeys([*own, *sorted(tools)]) if name in tools)
+        conversation.offer(tuple(toolbox.tools.values()))
+        return toolbox
+
+    def successor(self, reply: Reply, answers: Message) -> "Agent[Any] | None":
+        """The agent that a reply hands over to, if the call was allowed to run."""
+        results = answers.results if isinstance(answers, ToolResults) else ()
+        ran = (call.name for call, result in zip(reply.tool_calls, results, strict=False) if not result.failed)
+        return next((self._successors[name] for name in ran if name in self._successors), None)
+
+    def successors(self) -> "dict[str, Agent[OutputT]]":
+        """This agent and all that it can come to hand over to. Of two with one name, the nearer."""
+        agents = [self._agent]
+        for agent in agents:
+            agents.extend(other for other in agent.handoffs if other not in agents)
+        return {agent.name: agent for agent in reversed(agents)}
+
+    def last_agent(self, messages: Sequence[Message]) -> "Agent[OutputT]":
+        """Who has the conversation after these messages, if this agent had it before them."""
+        agent = self._agent
+        for reply, answers in pairwise(messages if agent.handoffs else ()):
+            if isinstance(reply, Reply):
+                agent = agent._prepared.successor(reply, answers) or agent
+        return agent
+
+    def team(self) -> Iterator["PreparedAgent[Any]"]:
+        """This agent and all that it can hand over or delegate to."""
+        team: list[Agent[Any]] = [self._agent]
+        for agent in team:
+            yield agent._prepared
+            helpers = (getattr(tool.run, "agent", None) for tool in agent._prepared.toolbox.tools.values())
+            team.extend(other for other in (*agent.handoffs, *agent._helpers, *helpers) if other and other not in team)
+
+    @property
+    def fingerprint_parts(self) -> object:
+        """What must stay the same for its recorded replies to be replayed."""
+        agent, tools = self._agent, [(tool.name, tool.parameters) for tool in self.toolbox.tools.values()]
+        return getattr(agent.model, "name", agent.model), agent.instructions, tools, self.output.request
+
+    def parse_answer(self, reply: Reply, messages: Sequence[Message]) -> OutputT:
+        """Read the last reply, with the cut-off ones that it continues. Raises ValueError if it is not an answer."""
+        if len(messages) > 2 and messages[-2] == CONTINUE and (whole := last_reply(messages)):
+            with suppress(ValueError):  # otherwise the model may have begun again
+                return self.output.parse(whole.text)
+        return self.output.parse(reply.text)
+
+    def stored_answer(self, messages: Sequence[Message], accepted: str | None) -> OutputT | None:
+        """The answer that a stored transcript ends with. `accepted` is that answer as `check` left it, in JSON."""
+        last = next((message for message in reversed(messages) if isinstance(message, Reply)), Reply(""))
+        output = None
+        with suppress(ValueError):
+            output = self.parse_answer(last, messages)
+            if accepted is not None and as_text(output) != accepted:
+                output = TypeAdapter(self._agent.output_type).validate_json(accepted)
+        return output
+
+
+def _settings(agent: "Agent[Any]", toolbox: Toolbox, output: Output[Any]) -> Settings:
+    given = [tokens for tokens in (agent.min_tokens, agent.max_tokens) if tokens is not None]
+    if not all(type(tokens) is int and tokens > 0 for tokens in given) or given != sorted(given) or agent.repairs < 0:
+        raise SetupError(f"{agent.name} needs whole numbers with 0 < min_tokens <= max_tokens and repairs >= 0.")
+    if agent.effort is not None and agent.effort not in EFFORTS:
+        raise SetupError(f"{agent.effort!r} is not an effort; use one of {', '.join(EFFORTS)}.")
+    limits = agent.limits
+    if agent.max_steps is not None:
+        limits = Limits.model_validate(dict(named(limits or Limits()), max_steps=agent.max_steps))
+    return Settings(
+        model=agent.model,
+        tools=tuple(toolbox.tools.values()),
+        schema=output.schema,
+        schema_in_words=output.request,
+        read_partial=output.partial if output.request else None,
+        schema_needs_showing=output.needs_showing,
+        max_tokens=agent.max_tokens,
+        min_tokens=agent.min_tokens,
+        effort=agent.effort,
+        temperature=_temperature(agent),
+        tool_choice=_tool_choice(agent, toolbox),
+        stop=_stop_sequences(agent),
+        cache=agent.cache,
+        compact=agent.compact,
+        clip=agent.clip,
+        fallbacks=(agent.fallbacks,) if isinstance(agent.fallbacks, str) else tuple(agent.fallbacks),
+        hosted_tools=agent.hosted_tools,
+        extra_body=agent.extra_body or {},
+        ceiling=None if agent.ceiling is None else parse_usd(agent.ceiling, "ceiling"),
+        limits=limits,
+        guards=functions(agent.guards, f"The guards of {agent.name}"),
+    )
+
+
+def _temperature(agent: "Agent[Any]") -> float | None:
+    if (given := agent.temperature) is not None and not (isinstance(given, int | float) and 0 <= given <= 2):
+        raise SetupError(f"The temperature of {agent.name} must be a number from 0 to 2, not {given!r:.40}.")
+    return given
+
+
+def _tool_choice(agent: "Agent[Any]", toolbox: Toolbox) -> str | None:
+    if agent.tool_choice in ("auto", None):
+        return None
+    names = [*toolbox.tools, *map(hosted_tool_name, agent.hosted_tools)]
+    if agent.tool_choice not in (choices := ["auto", "required", *names] if names else ["auto"]):
+        raise SetupError(
+            f"{agent.name} can't have the tool_choice {agent.tool_choice!r:.80}; use {', '.join(choices)}."
+        )
+    return agent.tool_choice
+
+
+def _stop_sequences(agent: "Agent[Any]") -> tuple[str, ...]:
+    stops = (agent.stop,) if isinstance(agent.stop, str) else agent.stop or ()
+    if stops != () and not (isinstance(stops, Sequence) and all(isinstance(stop, str) and stop for stop in stops)):
+        raise SetupError(f"The stop sequences of {agent.name} must be text, and none of them empty.")
+    return tuple(stops)

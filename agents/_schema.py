@@ -1,0 +1,147 @@
+"""JSON schemas as providers want them."""
+
+import sys
+from collections.abc import Mapping
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+
+from earmark.agents._annotations import local_types
+from earmark.agents._text import encode
+from earmark.agents._typed_dicts import accept_typed_dicts
+
+_STRICT_KEYWORDS = frozenset({"type", "enum", "const"})
+_UNSAID_KEYWORDS = _STRICT_KEYWORDS | {
+    *("description", "$ref", "$defs", "properties", "anyOf", "oneOf", "items"),
+    *("title", "default", "required", "additionalProperties", "discriminator"),
+}
+
+
+class _Untitled(GenerateJsonSchema):
+    """A title only repeats its field's name, and is paid for on every call."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def adapter_for(kind: Any, local_names: Mapping[str, Any] | None = None) -> TypeAdapter[Any]:
+    """A validator for an application's type, whose annotations may use names from the function that defines it."""
+    local_names = local_types(kind) if local_names is None else local_names
+    if sys.version_info < (3, 12):
+        accept_typed_dicts(kind, local_names)
+    adapter: TypeAdapter[Any] = TypeAdapter(kind)
+    adapter.rebuild(_types_namespace=local_names)  # does nothing unless a name was missing
+    return adapter
+
+
+def schema_of(adapter: TypeAdapter[Any]) -> dict[str, Any]:
+    schema = adapter.json_schema(schema_generator=_Untitled)
+    if reference := schema.pop("$ref", None):  # a recursive type; providers want an object at the top
+        schema |= schema["$defs"][reference.rpartition("/")[2]]
+    schema.pop("title", None)
+    return schema
+
+
+class NotStrict(Exception):
+    """The type allows values that constrained decoding can't describe, such as a dict with any keys."""
+
+
+def strict(schema: dict[str, Any], *, all_required: bool = False) -> dict[str, Any]:
+    """The subset that hosts enforce: closed objects, with defaults and other constraints in words."""
+    definitions, used = schema.get("$defs", {}), dict[str, Any]()
+
+    def reference(part: dict[str, Any]) -> dict[str, Any]:
+        """OpenAI allows nothing beside a `$ref`, so a described one is written out, or else wrapped."""
+        name = part["$ref"].rpartition("/")[2]
+        target, about = definitions[name], _description(part)
+        if about and "$ref" not in repr(target):
+            return convert(target) | {"description": f"{about} {_description(target)}".rstrip()}
+        if name not in used:
+            used[name] = convert(target)
+        bare = {"$ref": part["$ref"]}
+        return {"anyOf": [bare], "description": about} if about else bare
+
+    def convert(part: dict[str, Any]) -> dict[str, Any]:
+        if "$ref" in part:
+            return reference(part)
+        if "prefixItems" in part or not part.keys() & {"type", "anyOf", "oneOf", "enum", "const"}:
+            raise NotStrict
+        if part.get("type") == "object" and "properties" not in part:
+            raise NotStrict
+        result = {keyword: value for keyword, value in part.items() if keyword in _STRICT_KEYWORDS}
+        if forms := part.get("anyOf") or part.get("oneOf"):
+            result["anyOf"] = list(map(convert, forms))
+        if "items" in part:
+            result["items"] = convert(part["items"])
+        if about := _description(part):
+            result["description"] = about
+        if "properties" in part:
+            properties = {name: convert(each) for name, each in part["properties"].items()}
+            # A constant tells the members of a union apart, so it is needed even if it has a default.
+            needed = [
+                n for n in properties if all_required or n in part.get("required", ()) or "const" in properties[n]
+            ]
+            result |= {"properties": properties, "required": needed, "additionalProperties": False}
+        return result
+
+    result = convert(schema)
+    return {"$defs": used} | result if used else result
+
+
+def _description(part: dict[str, Any]) -> str:
+    """With the keywords that hosts don't enforce."""
+    in_words = [f"{keyword}: {value}" for keyword, value in part.items() if keyword not in _UNSAID_KEYWORDS]
+    if part.get("default") is not None and "const" not in part:
+        in_words.append(f"default: {encode(part['default']).decode()}")
+    about: str = part.get("description", "")
+    return f"{about} ({', '.join(in_words)})".lstrip() if in_words else about
+
+
+def mended(value: Any, forms: list[Any], definitions: dict[str, Any]) -> Any:
+    """A value that is meant to fit one of `forms`, without two faults that hosts' enforcement brings.
+
+    OpenAI has a model write null for a field that it leaves out, and Claude may change the case of an enum's value.
+    """
+    forms = _alternatives(forms, definitions)
+    if isinstance(value, list):
+        return [mended(each, [form.get("items") for form in forms], definitions) for each in value]
+    if isinstance(value, str):
+        choices = [each for form in forms for each in form.get("enum") or [form.get("const")] if isinstance(each, str)]
+        alike = {choice for choice in choices if choice.casefold() == value.casefold()}
+        return alike.pop() if len(alike) == 1 else value
+    if not isinstance(value, dict):
+        return value
+    result = {}
+    for name, each in value.items():
+        owners = [form for form in forms if name in form.get("properties", ())]
+        inner = _alternatives([form["properties"][name] for form in owners], definitions)
+        is_optional = any(name not in form.get("required", ()) for form in owners)
+        if each is not None or not is_optional or any(form.get("type") == "null" for form in inner):
+            result[name] = mended(each, inner, definitions)
+    return result
+
+
+def _alternatives(forms: list[Any], definitions: dict[str, Any]) -> list[dict[str, Any]]:
+    found: list[dict[str, Any]] = []
+    for form in forms:
+        if isinstance(form, dict):
+            target = definitions.get(form["$ref"].rpartition("/")[2]) if "$ref" in form else None
+            inner = [target] if target else form.get("anyOf") or form.get("oneOf")
+            found += _alternatives(inner, definitions) if inner else [form]
+    return found
+
+
+def is_recursive(schema: dict[str, Any]) -> bool:
+    """Anthropic's constrained decoding refuses a type that contains itself."""
+    definitions = schema.get("$defs", {})
+    uses = {
+        name: {other for other in definitions if f"'#/$defs/{other}'" in repr(part)}
+        for name, part in definitions.items()
+    }
+    try:
+        TopologicalSorter(uses).prepare()
+    except CycleError:
+        return True
+    return False

@@ -1,0 +1,152 @@
+"""Tools: typed functions, described to the model by their signatures and docstrings."""
+
+import inspect
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, NotRequired, TypeVar, Unpack, overload
+
+import docstring_parser
+from pydantic import ConfigDict, Field, PydanticUserError, with_config
+from pydantic.fields import FieldInfo
+from typing_extensions import TypedDict
+
+from earmark.agents._annotations import AnnotationScope, local_types, signature_of
+from earmark.agents._callbacks import is_async
+from earmark.agents._context import Context
+from earmark.agents._errors import SetupError
+from earmark.agents._schema import adapter_for, schema_of
+from earmark.agents._text import decode
+from earmark.agents._tool_results import call_in_thread
+from earmark.guards._amounts import Amount, parse_usd
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+def _any_object(arguments: str) -> dict[str, Any]:
+    parsed = decode(arguments)
+    if not isinstance(parsed, dict):
+        raise ValueError("The arguments must be a JSON object.")
+    return parsed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tool:
+    """Plain functions become this by themselves. Build one directly when the schema comes from elsewhere."""
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    """The JSON schema of its arguments."""
+    run: Callable[[dict[str, Any], Context[Any]], Awaitable[object]]
+    parse: Callable[[str], dict[str, Any]] = _any_object
+    """Reads the model's JSON, or raises ValueError."""
+    timeout_s: float | None = 120
+    max_chars: int | None = None
+    """A longer result is clipped in the middle. By default only the money and the context window limit it."""
+    polling: bool = False
+    """It waits for something, so the loop guards ignore its repeats."""
+    usd: Amount | None = None
+    """The price of one call, held and settled like a model call."""
+    approval: bool | Callable[[Mapping[str, Any]], bool] = False
+    """Whether a person must agree first; a function decides from the arguments."""
+    sequential: bool = False
+    """It runs alone and in order among the calls of its reply, and never beside another such tool of the run."""
+
+    def __post_init__(self) -> None:
+        if not _NAME.fullmatch(self.name):
+            raise SetupError(f"{self.name!r} can't name a tool; use tool(name=...) with letters, digits, _ and -.")
+        if (self.max_chars is not None and self.max_chars < 1) or (
+            self.timeout_s is not None and not self.timeout_s > 0
+        ):
+            raise SetupError(f"The tool {self.name} needs max_chars and timeout_s above zero.")
+        if self.usd is not None:
+            parse_usd(self.usd, f"price of {self.name}")
+
+
+class ToolOptions(TypedDict, total=False):
+    """The fields of `Tool` that its author may choose."""
+
+    name: str
+    description: str
+    timeout_s: float | None
+    max_chars: int | None
+    polling: bool
+    usd: Amount | None
+    approval: bool | Callable[[Mapping[str, Any]], bool]
+    sequential: bool
+
+
+@overload
+def tool(function: F, /) -> F: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
+def tool(function: F | None = None, /, **options: Unpack[ToolOptions]) -> F | Callable[[F], F]:
+    """Give a tool options. The function stays a plain function."""
+
+    def mark(function: F) -> F:
+        function.__dict__["tool_options"] = {**getattr(function, "tool_options", {}), **options}
+        function.__dict__.setdefault("tool_local_types", local_types(function))
+        return function
+
+    return mark if function is None else mark(function)
+
+
+def as_tool(function: Callable[..., Any]) -> Tool:
+    source = function.func if isinstance(function, partial) else function
+    if not callable(source):
+        raise SetupError(f"A tool must be a function, not {source!r}; for an agent or a workflow, use its as_tool().")
+    name = getattr(source, "__name__", type(source).__name__)
+    doc = docstring_parser.parse(inspect.getdoc(source) or "")
+    scope = AnnotationScope(source)
+    try:
+        fields, context_name = _fields(function, scope, {each.arg_name: each.description for each in doc.params})
+        arguments_type = with_config(ConfigDict(extra="forbid"))(TypedDict(name, fields))  # type: ignore[operator]
+        adapter = adapter_for(arguments_type, scope.names)
+        parameters = schema_of(adapter)
+    except NameError as error:
+        raise SetupError(
+            f"The parameters of the tool {name} need the type {error.name}, which is not defined while the program "
+            "runs; import it outside TYPE_CHECKING or, if it is local to a function, put @tool on the tool there."
+        ) from error
+    except PydanticUserError as error:
+        problem = str(error).partition("\n")[0].partition(". ")[0]
+        raise SetupError(f"The parameters of the tool {name} need types with a JSON schema: {problem}.") from error
+
+    direct = is_async(function)
+
+    def run(arguments: dict[str, Any], context: Context[Any]) -> Awaitable[object]:
+        if context_name:
+            arguments = {**arguments, context_name: context}
+        return function(**arguments) if direct else call_in_thread(partial(function, **arguments))
+
+    described: dict[str, Any] = {"name": name, "description": (doc.description or "").strip()}
+    described |= getattr(source, "tool_options", {}) | getattr(function, "tool_options", {})
+    return Tool(parameters=parameters, run=run, parse=adapter.validate_json, **described)
+
+
+def _fields(
+    function: Callable[..., Any], scope: AnnotationScope, descriptions: Mapping[str, str | None]
+) -> tuple[dict[str, Any], str | None]:
+    """The arguments that the model supplies, and the name of the one that takes the context."""
+    bound = function.keywords if isinstance(function, partial) else {}
+    fields: dict[str, Any] = {}
+    context_name = None
+    for name, parameter in signature_of(function).parameters.items():
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise SetupError(f"A model passes arguments by name, so a tool can't take {parameter}; name each one.")
+        if scope.refers_to(parameter.annotation, Context):
+            context_name = name
+        elif name not in bound:  # what a partial has fixed, such as a key, is not the model's to see or change
+            hint = scope.evaluate(parameter.annotation)
+            if description := descriptions.get(name):
+                hint = Annotated[hint, Field(description=description)]
+            if isinstance(parameter.default, FieldInfo):
+                hint = Annotated[hint, parameter.default]
+            elif parameter.default is not parameter.empty:
+                hint = NotRequired[Annotated[hint, Field(default=parameter.default)]]
+            fields[name] = hint
+    return fields, context_name

@@ -1,0 +1,31 @@
+"""Money is whole picodollars inside and Decimal dollars outside. A price per million tokens is whole per token."""
+
+from decimal import ROUND_CEILING, Decimal
+from typing import TypeAlias
+
+from earmark.guards._amounts import EXACT, Amount, dollars, parse_usd
+
+Pico: TypeAlias = int
+
+_PER_DOLLAR = Decimal(10**12)
+
+
+def to_pico(amount: Amount, name: str = "amount") -> Pico:
+    return int(EXACT.multiply(parse_usd(amount, name), _PER_DOLLAR).to_integral_value(ROUND_CEILING))
+
+
+def to_usd(amount: Pico) -> Decimal:
+    return EXACT.divide(amount, _PER_DOLLAR)
+
+
+def optional_usd(amount: Pico | None) -> Decimal | None:
+    return None if amount is None else to_usd(amount)
+
+
+def shown(amount: Pico) -> str:
+    return dollars(to_usd(amount))
+
+
+def scaled(amount: int, numerator: int, denominator: int) -> int:
+    """`amount` times a fraction, rounded up."""
+    return -(-amount * numerator // denominator)

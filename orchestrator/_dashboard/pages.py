@@ -1,0 +1,111 @@
+"""Figures as HTML. Templates escape everything that they are given."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Sequence
+from datetime import UTC, date, datetime
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from earmark.agents._roles import SYNTHESIZER
+from earmark.agents._text import many
+from earmark.orchestrator._dashboard import charts
+from earmark.orchestrator._dashboard.query import NONE, PERIODS, Query
+from earmark.orchestrator._ledger.rows import parent_of
+from earmark.orchestrator.review import (
+    BranchSummary,
+    RunDetail,
+)
+from earmark.orchestrator.review import _budgets as budgets
+from earmark.orchestrator.review import _concerns as concerns
+from earmark.orchestrator.review import _figures as figures
+from earmark.orchestrator.review import _formatting as formatting
+from earmark.orchestrator.review import _shortlists as shortlists
+from earmark.orchestrator.review._problems import NOT_A_PROBLEM
+
+_HERE = Path(__file__).parent
+_MOST_BRANCHES = 300
+_STANDALONE_HEAD = re.compile(
+    r'<!doctype html>.*? · Earmark( \(simulated\))?</title>\s*<meta http-equiv="Content-Security-Policy"'.encode(), re.S
+)
+
+
+def render(template: str, **values: Any) -> str:
+    return _templates().get_template(f"{template}.html").render(values)
+
+
+def standalone(detail: RunDetail) -> str:
+    """One run as a file that runs no script and loads nothing."""
+    styles = stylesheet()
+    digest = base64.b64encode(hashlib.sha256(styles.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+    file = {"styles": Markup(styles), "policy": policy}
+    return render(
+        "run", detail=detail, branches=detail.branches, simulated=detail.run.simulated, file=file, query=Query()
+    )
+
+
+def is_standalone(path: Path) -> bool:
+    """Whether a file is a page that `standalone` made."""
+    with path.open("rb") as file:
+        return bool(_STANDALONE_HEAD.match(file.read(16_384)))
+
+
+def branches_to_show(branches: Sequence[BranchSummary]) -> list[BranchSummary]:
+    """As much of a large tree as a live page can bear: what went wrong, what is at work, and then its top."""
+
+    def rank(branch: BranchSummary) -> tuple[int, ...]:
+        is_in_order = branch.stop_reason in NOT_A_PROBLEM and branch.stop_reason != "waiting"
+        return branch.role != SYNTHESIZER, is_in_order, not branch.held, branch.depth
+
+    kept = {branches[0].path}
+    for branch in sorted(branches, key=rank):
+        path = branch.path
+        while path not in kept:
+            kept.add(path)
+            path = parent_of(path)
+        if len(kept) >= _MOST_BRANCHES:
+            break
+    return [branch for branch in branches if branch.path in kept]
+
+
+def asset(name: str) -> str:
+    return (_HERE / "static" / name).read_text(encoding="utf-8")
+
+
+def stylesheet() -> str:
+    return asset("frame.css") + asset("figures.css")
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader([_HERE / "templates", _HERE / "static"]),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.globals.update(formatting=formatting, figures=figures, shortlists=shortlists, charts=charts)
+    templates.globals.update(many=many, nested=budgets.nested, periods=PERIODS, NONE=NONE, file=None, store=None)
+    templates.globals.update(concerns=concerns.concerns, all_clear=concerns.all_clear)
+    templates.filters.update(
+        cents=lambda amount, **how: "" if amount is None else figures.cents(amount, **how),
+        dollars=lambda amount: "" if amount is None else figures.precise(amount),
+        tick=lambda amount: figures.cents(amount).removesuffix(".00"),
+        n="{:,}".format,
+        spaced=lambda code: code.replace("_", " "),
+        day=_day,
+        minute=lambda moment: f"{_day(moment)}, {moment:%H:%M}",
+    )
+    return templates
+
+
+def _day(day: date) -> str:
+    return f"{day:%b} {day.day}" + f", {day.year}" * (day.year != datetime.now(UTC).year)

@@ -1,0 +1,60 @@
+"""What a page's address asks for, and addresses that ask for nearly the same."""
+
+from collections.abc import Collection, Mapping
+from datetime import timedelta
+from typing import Any, NamedTuple, Self
+from urllib.parse import urlencode
+
+from earmark.agents._errors import SetupError
+from earmark.orchestrator.review._run_list import KINDS, ORDERS
+
+PERIODS = {"24h": timedelta(days=1), "7d": timedelta(7), "30d": timedelta(30), "90d": timedelta(90), "all": None}
+NONE = "(none)"
+"""What a filter calls the work that has no tenant, or no feature."""
+
+
+class Query(NamedTuple):
+    since: str = "7d"
+    tenant: str = ""
+    feature: str = ""
+    only: str = ""
+    order: str = "newest"
+    page: int = 1
+
+    @classmethod
+    def parse(cls, given: Mapping[str, str]) -> Self:
+        choices: dict[str, Collection[str]] = {"since": PERIODS, "only": KINDS, "order": ORDERS}
+        named: dict[str, Any] = {name: given[name] for name in cls._fields if given.get(name)}
+        for name, allowed in choices.items():
+            if name in named and named[name] not in allowed:
+                raise SetupError(f"In the address, {name} is one of {', '.join(allowed)}, not {named[name][:40]!r}.")
+        page = named.pop("page", "1")
+        if not (page.isdecimal() and len(page) < 10 and int(page)):
+            raise SetupError(f"In the address, page is a number from 1, not {page[:40]!r}.")
+        return cls(**named, page=int(page))
+
+    @property
+    def selection(self) -> dict[str, Any]:
+        names = {"tenant": self.tenant, "feature": self.feature}
+        chosen = {field: "" if name == NONE else name for field, name in names.items() if name.strip()}
+        return {"since": PERIODS[self.since], **chosen}
+
+    def stated(self, **changes: Any) -> dict[str, Any]:
+        """What differs from the defaults. Any change of filter goes back to the first page."""
+        asked = self._replace(**{"page": 1, **changes})._asdict()
+        return {name: value for name, value in asked.items() if value and value != self._field_defaults[name]}
+
+    def narrowed(self, line: object, fields: Collection[str]) -> Self:
+        """To the tenant or the feature of one line of a report, or to both."""
+        names: dict[str, Any] = {field: getattr(line, field) or NONE for field in fields}
+        return self._replace(**names)
+
+    def link(self, path: str, **changes: Any) -> str:
+        """Relative, because the pages are served under a random path."""
+        of_the_list = {} if path == "/runs" else {"only": "", "order": ""}
+        stated = self.stated(**of_the_list | changes)
+        return f".{path}?{urlencode(stated)}" if stated else f".{path}"
+
+    def run_link(self, run_id: str, owner: str | None) -> str:
+        """The id is not in the path, where `..` would lead elsewhere. The filter goes along, for the way back."""
+        return f"./run?{urlencode({'id': run_id, 'owner': owner or '', **self.stated(only='', order='')})}"

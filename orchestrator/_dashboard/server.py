@@ -1,0 +1,152 @@
+"""Serving the pages."""
+
+from functools import partial
+from typing import Any, Self
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from earmark.agents._errors import SetupError
+from earmark.orchestrator import review
+from earmark.orchestrator._dashboard import pages
+from earmark.orchestrator._dashboard.access import Access
+from earmark.orchestrator._dashboard.query import Query
+from earmark.orchestrator._store.database import StoreError, StoreUnavailable
+from earmark.orchestrator._store.store import Store
+from earmark.orchestrator.review import _known_names as known_names
+from earmark.orchestrator.review._run_search import RunNotFound
+from earmark.orchestrator.review._selection import NameNotFound, Source
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+_SCRIPTS = ("live.js", "filters.js", "update.js")
+_RUNS_PER_PAGE = 50
+_MOST_ATTEMPTS = 500
+
+
+class Dashboard:
+    """It serves at `url` for as long as it is entered with `async with`. The URL holds a token, so keep it private.
+
+    Args:
+        prompts: Whether a run's page has its answer and transcripts.
+    """
+
+    def __init__(self, store: Source, *, port: int = 0, prompts: bool = False) -> None:
+        self._store = store if isinstance(store, Store) else Store(store)
+        self._port, self._prompts, self._name = port, prompts, self._store._backend.name
+
+    async def __aenter__(self) -> Self:
+        await known_names.look_up(self._store)  # a mistyped path is told now, and not on the page
+        access = Access()
+        app = web.Application(middlewares=[_with_headers, access.check, _explained, self._with_near_matches])
+        app.add_routes(web.get(access.prefix + path, handler) for path, handler in self._routes().items())
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)  # an access log would hold the token
+        await self._runner.setup()
+        try:
+            await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
+        except OSError:
+            await self._runner.cleanup()
+            raise SetupError(f"The dashboard can't listen on port {self._port}; choose another, or 0.") from None
+        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/?token={access.token}"
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._runner.cleanup()
+
+    def _routes(self) -> dict[str, Handler]:
+        return {
+            "/": partial(self._report, "overview", 6),
+            "/review": partial(self._report, "review", 9),
+            "/tenants": partial(self._report, "tenants", 50),
+            "/models": partial(self._report, "models", 0),
+            "/runs": self._runs,
+            "/run": self._run,
+            "/style.css": partial(_fixed, pages.stylesheet(), "text/css"),
+            **{f"/{name}": partial(_fixed, pages.asset(name), "text/javascript") for name in _SCRIPTS},
+            "/mark.svg": partial(_fixed, pages.asset("mark.svg"), "image/svg+xml"),
+        }
+
+    async def _report(self, template: str, limit: int, request: web.Request) -> web.Response:
+        query = Query.parse(request.query)
+        report = await review.report(self._store, limit=limit, **query.selection)
+        return await self._filtered(template, request, query, report=report)
+
+    async def _runs(self, request: web.Request) -> web.Response:
+        query = Query.parse(request.query)
+        options: dict[str, Any] = {"only": query.only or None, "order": query.order, **query.selection}
+        skipped = (query.page - 1) * _RUNS_PER_PAGE
+        runs = await review.runs(self._store, limit=_RUNS_PER_PAGE + 1, offset=skipped, **options)
+        more = len(runs) > _RUNS_PER_PAGE
+        return await self._filtered("runs", request, query, runs=runs[:_RUNS_PER_PAGE], has_more=more)
+
+    async def _filtered(self, template: str, request: web.Request, query: Query, **values: Any) -> web.Response:
+        known = await known_names.look_up(self._store)
+        path = "/runs" if request.url.name == "run" else f"/{request.url.name}"
+        return _page(
+            template, path=path, query=query, known=known, store=self._name, simulated=known.simulated, **values
+        )
+
+    async def _run(self, request: web.Request) -> web.Response:
+        run_id, query = request.query.get("id", ""), Query.parse(request.query)
+        owner = request.query.get("owner", query.selection.get("tenant"))
+        detail = await review.show(self._store, run_id, tenant=owner, prompts=self._prompts, limit=_MOST_ATTEMPTS)
+        branches = pages.branches_to_show(detail.branches)
+        return _page(
+            "run",
+            path="/runs",
+            query=query,
+            store=self._name,
+            detail=detail,
+            branches=branches,
+            simulated=detail.run.simulated,
+        )
+
+    @web.middleware
+    async def _with_near_matches(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except (NameNotFound, RunNotFound) as error:
+            values = {"error": error, "typed": request.query.get("id", ""), "status": 404}
+            return await self._filtered("not_found", request, Query.parse(request.query), **values)
+
+
+@web.middleware
+async def _with_headers(request: web.Request, handler: Handler) -> web.StreamResponse:
+    response = await handler(request)
+    response.headers.update(_HEADERS)
+    return response
+
+
+@web.middleware
+async def _explained(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except (StoreError, StoreUnavailable) as error:
+        return _page(
+            "problem", 503, title="The store is away", message=error, retry=f"?{request.rel_url.raw_query_string}"
+        )
+    except SetupError as error:
+        return _page("problem", 400, title="That address can't be read", message=error)
+    except web.HTTPNotFound:
+        return _page("problem", 404, title="Not found", message="There is no page at this address.")
+    except web.HTTPMethodNotAllowed:
+        refusal = _page("problem", 405, title="Read-only", message="The dashboard changes nothing.")
+        refusal.headers["Allow"] = "GET, HEAD"
+        return refusal
+
+
+def _page(template: str, status: int = 200, **values: Any) -> web.Response:
+    html = pages.render(template, **{"path": "", "query": Query(), "simulated": False, **values})
+    return web.Response(status=status, text=html, content_type="text/html")
+
+
+async def _fixed(text: str, content_type: str, _: web.Request) -> web.Response:
+    return web.Response(text=text, content_type=content_type)

@@ -1,0 +1,41 @@
+"""A host's settings in the environment, in each of the ways that its own tools accept."""
+
+import os
+import re
+from collections.abc import Callable
+
+from earmark.agents._errors import SetupError
+
+_OLLAMA_PORT = 11_434
+
+
+def setting(variable: str | None) -> str:
+    """Empty if it is not set."""
+    if value := os.environ.get(variable or "", "").strip():
+        return value
+    other, convert = _OTHER_WAYS.get(variable, ("", str))
+    return convert(value) if other and (value := setting(other)) else ""
+
+
+def _foundry_url(resource: str) -> str:
+    if not re.fullmatch(r"[\w-]+", resource, re.ASCII):
+        raise SetupError("ANTHROPIC_FOUNDRY_RESOURCE is a resource's name; a URL goes in ANTHROPIC_FOUNDRY_BASE_URL.")
+    return f"https://{resource}.services.ai.azure.com"
+
+
+def _ollama_url(host: str) -> str:
+    """It is also where the server listens, so it may be `0.0.0.0`, or a port alone."""
+    host = re.sub(r"^(\w+://)?(0\.0\.0\.0|\[::\]|(?=:))", r"\1localhost", host).rstrip("/")
+    if "://" in host:
+        return host
+    return f"http://{host}" if re.search(r":\d+$", host) else f"http://{host}:{_OLLAMA_PORT}"
+
+
+_OTHER_WAYS: dict[str | None, tuple[str, Callable[[str], str]]] = {
+    "ANTHROPIC_FOUNDRY_BASE_URL": ("ANTHROPIC_FOUNDRY_RESOURCE", _foundry_url),
+    "ANTHROPIC_VERTEX_PROJECT_ID": ("GOOGLE_CLOUD_PROJECT", str),
+    "AWS_REGION": ("AWS_DEFAULT_REGION", str),
+    "CLOUD_ML_REGION": ("GOOGLE_CLOUD_LOCATION", str),
+    "GEMINI_API_KEY": ("GOOGLE_API_KEY", str),
+    "OLLAMA_BASE_URL": ("OLLAMA_HOST", _ollama_url),
+}

@@ -1,0 +1,37 @@
+"""Which field carries the output limit to a Chat Completions server of which nothing is known.
+
+A server that ignores the field would write without limit. Nearly all honour `max_tokens`, and one that doesn't take it
+says so for free. OpenAI's reasoning models want `max_completion_tokens`, which a server in front of them may or may not
+read, so they are first sent both.
+"""
+
+import re
+from functools import lru_cache
+
+from earmark.orchestrator._providers.failures import CallFailed
+
+_OLD, _NEW = b"max_tokens", b"max_completion_tokens"
+_WANTS_NEW = re.compile(r"\b(o\d|gpt-([5-9]|\d\d(?<!35)))")
+_OLD_REFUSED = re.compile(
+    r"(unsupported|unrecognized|unknown).{0,40}max_tokens"
+    r"|max_tokens.{0,80}(not|n't) (be )?(supported|allowed|permitted|set)"
+    r"|use .?max_completion_tokens",
+    re.IGNORECASE,
+)
+
+Fields = tuple[bytes, ...]
+
+
+@lru_cache(maxsize=256)
+def first_guess(model: str) -> Fields:
+    return (_OLD, _NEW) if _WANTS_NEW.search(model) else (_OLD,)
+
+
+def next_guess(sent: Fields, failure: CallFailed) -> Fields | None:
+    """None unless the server refused the request for one of the fields that were sent."""
+    said = failure.error.get("message", "")
+    if failure.status not in (400, 422) or _OLD not in sent:
+        return None
+    if _OLD_REFUSED.search(said):
+        return (_NEW,)
+    return (_OLD,) if _NEW in sent and _NEW.decode() in said and _OLD.decode() not in said else None

@@ -1,0 +1,242 @@
+"""One model: how to reach it, and the most that a request to it can cost."""
+
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
+
+from earmark.agents._errors import SetupError
+from earmark.agents._host import Model, Settings
+from earmark.agents._messages import Reply, ToolCall, Usage
+from earmark.guards import Refusal
+from earmark.orchestrator._budget.money import Pico
+from earmark.orchestrator._budget.prices import Rates, Tariff, surcharged
+from earmark.orchestrator._providers.failures import CallFailed, reported
+from earmark.orchestrator._providers.model_rules import USUAL_OUTPUT, ModelRules
+from earmark.orchestrator._providers.throttle import Throttle
+from earmark.orchestrator._providers.translation import SAMPLING_FIELDS, for_other_host, for_other_model, translated
+from earmark.orchestrator._providers.transport import Transport
+from earmark.orchestrator._wire.api import SHAPE_ERRORS, Api, ErrorInReply, PrefixVariant
+from earmark.orchestrator._wire.billing_facts import LONG_WRITES, BillingFacts
+from earmark.orchestrator._wire.dialect import Dialect
+from earmark.orchestrator._wire.encoding import Json, encode
+from earmark.orchestrator._wire.request import Request, RequestPrefix, check_unmanaged
+from earmark.orchestrator._wire.stop_sequences import first_stop
+from earmark.orchestrator._wire.usage import is_plausible
+
+_LONG_OUTPUT = 21_333
+"""A reply of this many tokens can take ten minutes, and proxies drop a connection that is silent for so long."""
+_LONG_DEFAULT_OUTPUT = 32_768
+"""A step's default limit reaches this, and its reply is seldom long."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Route:
+    name: str
+    """With its prefix, like `openai:gpt-6-luna`."""
+    provider: str
+    """The prefix."""
+    model: str
+    dialect: Dialect
+    api: Api = field(init=False)
+    transport: Transport
+    throttle: Throttle
+    tariff: Tariff
+    unpriced: Refusal | None = None
+    regional_surcharge: Pico = 0
+    """For each dollar."""
+    is_regional: bool = False
+    """The endpoint itself is a regional one."""
+    headroom: int = 1
+    """How many times its tariff the host may charge."""
+    reasons_past_limit: bool = False
+    """Only the context window bounds its reasoning."""
+    reported_cost: Callable[[Json], Pico | None] | None = None
+    countable: bool = True
+    via_gateway: bool = False
+    rules: ModelRules
+    server: str = ""
+    """The same for the routes that reach one API at one host."""
+    route_of: "Callable[[Model], Route]"
+    flex_tier: str | None = None
+    _prefixes: WeakKeyDictionary[Settings, dict[PrefixVariant, RequestPrefix]] = field(
+        default_factory=WeakKeyDictionary
+    )
+
+    def __post_init__(self) -> None:
+        self.api = self.dialect.api
+        options, hidden = self.rules.takes_stream_options, self.rules.hidden_prompt
+        if hidden or not options:
+            self.dialect = replace(self.dialect, takes_stream_options=options, hidden_prompt=hidden)
+
+    @property
+    def largest_output(self) -> int:
+        return self.rules.largest_output or USUAL_OUTPUT
+
+    @property
+    def origin(self) -> str:
+        """The same for the routes that can be sent each other's opaque fields."""
+        return f"{self.server or self.name} {self.rules.family}"
+
+    def request_prefix(self, settings: Settings, variant: PrefixVariant) -> RequestPrefix:
+        if variant.container:  # each has its own id, so it is not kept
+            return self._build_prefix(settings, variant)
+        if (prefixes := self._prefixes.get(settings)) is None:
+            prefixes = self._prefixes[settings] = {}
+        if variant not in prefixes:
+            prefixes[variant] = self._build_prefix(settings, variant)
+        return prefixes[variant]
+
+    def accepted(self, settings: Settings) -> Settings:
+        """The settings as this model takes them. Raises `SetupError` if they conflict with it."""
+        own = self if settings.model == self.name else self.route_of(settings.model)
+        if own.server != self.server:
+            settings = for_other_host(settings)
+        elif own.name != self.name:
+            settings = for_other_model(settings, self.name, self.rules, self.tariff)
+        return translated(settings, self.name, self.api, self.rules, is_fallback=own.name != self.name)
+
+    def _build_prefix(self, settings: Settings, variant: PrefixVariant) -> RequestPrefix:
+        settings = self.accepted(settings)
+        fields, opening = self.api.fields(self.model, settings, variant), self.api.opening(settings)
+        if self.dialect.takes_cache_markers:
+            self.api.add_caching(fields, opening, variant)
+        if settings.tool_choice and variant.forces_tool and not variant.tools_off:
+            fields["tool_choice"] = self.api.tool_choice(settings.tool_choice, settings)
+        if variant.tier:
+            fields["service_tier"] = variant.tier
+        if variant.container:
+            fields["container"] = variant.container
+        check_unmanaged(self.api, settings.extra_body, "extra_body")
+        if "n" in settings.extra_body:
+            raise SetupError("extra_body can't set n, which Earmark sets itself.")
+        for name, value in settings.extra_body.items():
+            if isinstance(value, dict) and isinstance(fields.get(name), dict):
+                fields[name] = fields[name] | value
+            elif name != "tool_choice" or not variant.tools_off:
+                fields[name] = value
+        try:
+            prefix = RequestPrefix(self.dialect, fields, self._headers(fields))
+        except SetupError:
+            raise
+        except SHAPE_ERRORS as error:
+            raise SetupError(f"hosted_tools or extra_body is not in the format of {self.api.path}.") from error
+        edit = self.dialect.edit_message
+        prefix.opening = tuple(encode(edit(item) if edit else item) for item in opening)
+        prefix.stops = settings.stop
+        if self.rules.streams:
+            prefix.streams_above = _LONG_OUTPUT if settings.max_tokens else _LONG_DEFAULT_OUTPUT
+        return prefix
+
+    def _headers(self, fields: Json) -> dict[str, str] | None:
+        """The version of the Messages API that its SDK asks for has no sampling fields."""
+        return None if fields.keys().isdisjoint(SAMPLING_FIELDS) else self.api.headers
+
+    def refusal(self, request: Request, *, declared: bool) -> Refusal | None:
+        """Why the request has no provable price, if it has none."""
+        billing = request.billing
+        if self.unpriced:
+            return self.unpriced
+        if billing.tier not in self.tariff.tiers:
+            message = f"{self.name} has no known price for the tier {billing.tier!r:.40}; use its standard tier."
+            return Refusal("unknown_model_pricing", message)
+        if billing.unbounded and not declared:
+            message = (
+                f"There is no bound on the cost of {billing.unbounded}; drop it, or declare a ceiling for the call."
+            )
+            return Refusal("unbounded_cost", message)
+        if self.reasons_past_limit and not (declared or self.tariff.context_window):
+            message = (
+                f"{self.name} reasons past its output limit; give its Price a context_window, or declare a ceiling."
+            )
+            return Refusal("unbounded_cost", message)
+        if request.is_opaque and not (declared or self.tariff.context_window):
+            message = f"{self.name} can't count a file; give its Price a context_window, or declare a ceiling."
+            return Refusal("unbounded_cost", message)
+        return None
+
+    def input_bound(self, request: Request) -> int:
+        if request.is_opaque:
+            return max(request.bound, self.tariff.largest_prompt or 0)
+        return request.bound
+
+    def highest_rates(self, billing: BillingFacts, input_bound: int) -> tuple[Pico, Pico]:
+        """The highest rates that can apply to a token of input, and to a token of the output limit."""
+        rates = self.tariff.rates(None, input_bound)
+        if billing.tier and billing.tier in self.tariff.tiers:  # the provider may fall back to its standard tier
+            rates = Rates(*map(max, rates, self.tariff.rates(billing.tier, input_bound)))
+        written = rates.long_cache_write if billing.cache == LONG_WRITES else rates.cache_write if billing.cache else 0
+        per_input, per_output = max(rates.input, rates.cache_read, written), rates.output * billing.choices
+        if self.headroom != 1:
+            per_input, per_output = per_input * self.headroom, per_output * self.headroom
+        if self.is_regional or billing.regional:
+            return surcharged(per_input, self.regional_surcharge), surcharged(per_output, self.regional_surcharge)
+        return per_input, per_output
+
+    def read(self, request: Request, limit: int, body: Json) -> tuple[Usage | None, bool, Reply | CallFailed]:
+        """The reported usage, whether it can be the whole, and the reply or what is wrong with it."""
+        if edit := self.dialect.edit_reply:
+            body = edit(body)
+        usage, reply = self.api.usage(body), self._reply(body)
+        if usage and request.billing.tier and not (usage.tier or self.dialect.standard_tier or "service_tier" in body):
+            usage = usage._replace(tier=request.billing.tier)  # a host that names no tier gave the one asked for
+        if isinstance(reply, CallFailed):
+            return usage, usage is not None and is_plausible(usage, request, body, None), reply
+        if usage and usage.output_tokens >= limit and self.api.hides_cut_offs(body):
+            reply.finish, reply.items = "cut_off", ()
+        is_whole = usage is not None and is_plausible(usage, request, body, reply)
+        if reply.opaque:
+            tokens = (usage.output_tokens if usage and is_whole else limit) if reply.opaque.is_sealed else 0
+            reply.opaque = reply.opaque._replace(model=self.name, host=self.origin, tokens=tokens)
+        if request.prefix.stops and (end := first_stop(reply.text, request.prefix.stops)) is not None:
+            reply = Reply(reply.text[:end], finish="declined" if reply.finish == "declined" else "complete")
+        return usage, is_whole, reply
+
+    def cost_if_broken_off(self, request: Request, limit: int) -> Pico | None:
+        """The input that a stream has reported, and all the output that it might have gone on to."""
+        if not (body := request.stream and request.stream.opening()) or request.billing.unmetered or self.reported_cost:
+            return None
+        try:
+            usage = self.api.usage(body)
+        except SHAPE_ERRORS:
+            return None
+        if not (usage and self.knows_tier(usage)):
+            return None
+        usage = usage._replace(output_tokens=limit)
+        return self.rates(usage).cost(usage) if is_plausible(usage, request, body, None) else None
+
+    def _reply(self, body: Json) -> Reply | CallFailed:
+        try:
+            reply = self.api.reply(body)
+            if isinstance(reply.text, str) and all(map(_is_well_formed, reply.tool_calls)):
+                return self._with_distinct_ids(reply) if reply.tool_calls else reply
+        except ErrorInReply as said:
+            return reported(f"{self.name} failed", said.error)
+        except SHAPE_ERRORS:
+            pass
+        return CallFailed("provider_error", f"The reply of {self.name} is not in the form of {self.api.path}.")
+
+    def _with_distinct_ids(self, reply: Reply) -> Reply:
+        """Some servers give a call no id, or all the calls of a reply the same one."""
+        ids = [call.id for call in reply.tool_calls]
+        if "" in ids or len(set(ids)) < len(ids):
+            reply.tool_calls = tuple(replace(call, id=f"call_{secrets.token_hex(8)}") for call in reply.tool_calls)
+            reply.items = reply.items and self.api.with_calls(reply.items, reply.tool_calls)
+        return reply
+
+    def rates(self, usage: Usage, sent_at: float = 0) -> Rates:
+        """What the provider charges for this usage, taking a tier that has no known price as the standard one.
+
+        A price that changes during the day is taken at its highest, except for a call that was just made, at `sent_at`.
+        """
+        tariff = self.tariff.during(sent_at, time.time()) if self.tariff.hours else self.tariff
+        rates = tariff.rates(usage.tier if usage.tier in tariff.tiers else None, usage.input_tokens)
+        return rates.surcharged(self.regional_surcharge) if self.is_regional or usage.regional else rates
+
+    def knows_tier(self, usage: Usage) -> bool:
+        return usage.tier in self.tariff.tiers or self.dialect.standard_tier in (None, usage.tier)
+
+
+def _is_well_formed(call: ToolCall) -> bool:
+    return isinstance(call.id, str) and isinstance(call.name, str) and isinstance(call.arguments, str)

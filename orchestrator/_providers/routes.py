@@ -1,0 +1,203 @@
+"""From a model's name to its route."""
+
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
+from datetime import date, timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+from earmark.agents._errors import SetupError
+from earmark.agents._host import Model
+from earmark.orchestrator._budget.money import to_pico
+from earmark.orchestrator._budget.prices import DAY_S, Price, tariff_from
+from earmark.orchestrator._providers.access import is_own_url, is_regional_url, pointed_at
+from earmark.orchestrator._providers.built_in import OPENAI_CHAT
+from earmark.orchestrator._providers.hooks import hook, request_edit
+from earmark.orchestrator._providers.host_quirks import rules_at
+from earmark.orchestrator._providers.model_rules import ANY_OUTPUT, ModelRules
+from earmark.orchestrator._providers.pools import Pools
+from earmark.orchestrator._providers.provider import Provider, SdkClient, origin
+from earmark.orchestrator._providers.recognition import other_host, with_facts_of, with_key_of_host
+from earmark.orchestrator._providers.registry import by_prefix, split_name
+from earmark.orchestrator._providers.route import Route
+from earmark.orchestrator._providers.tariffs import (
+    UPSTREAM_HEADROOM,
+    cost_reader,
+    deployment_surcharge,
+    reasons_past_limit,
+    tariff_at,
+)
+from earmark.orchestrator._providers.throttle import RateLimit, Throttle
+from earmark.orchestrator._providers.transport import HostTransport, InProcessModel
+from earmark.orchestrator._wire import APIS
+from earmark.orchestrator._wire.dialect import Dialect
+
+_MAX_ROUTES = 1_024
+_PLAIN_CHAT = Dialect(APIS[OPENAI_CHAT.wire_format])
+_IN_PROCESS = ModelRules(largest_output=ANY_OUTPUT, schema="always", reads_schema=True, streams=False)
+
+
+def _over_http(provider: Provider, pools: Pools) -> HostTransport:
+    from earmark.orchestrator._providers.sending import connect  # slow to import, and not needed for a model object
+
+    return connect(provider, pools)
+
+
+class Routes:
+    """Any thread and any event loop may use it. Two threads may each make the same route, and either will do."""
+
+    def __init__(
+        self,
+        providers: Iterable[Provider] = (),
+        *,
+        clients: "Mapping[str, str | SdkClient] | None" = None,
+        prices: Mapping[str, Price] | None = None,
+        rate_limits: Mapping[str, RateLimit] | None = None,
+        connect: Callable[[Provider, Pools], HostTransport] = _over_http,
+    ) -> None:
+        self.providers = known = by_prefix(providers)
+        prices, rate_limits = prices or {}, rate_limits or {}
+        if not all(isinstance(price, Price) for price in prices.values()):
+            raise SetupError("Each of prices must be a Price, like Price('3', '15').")
+        if unknown := rate_limits.keys() - known.keys():
+            raise SetupError(f"rate_limits are per provider ({', '.join(known)}), and not for {unknown.pop()!r}.")
+        self._clients = {} if clients is None else clients
+        self._client_keys = {
+            name if name in known else ":".join(split_name(name, known)): name for name in self._clients
+        }
+        self._prices = {":".join(split_name(name, known)): price for name, price in prices.items()}
+        self._rate_limits = {prefix: rate_limits.get(prefix) or each.rate_limit for prefix, each in known.items()}
+        self._throttles: dict[object, Throttle] = {}
+        self._connect, self._pools = connect, Pools()
+        self._transports: dict[tuple[str, str | None], tuple[Provider, HostTransport]] = {}
+        self._routes: dict[Model, Route] = {}
+        self._lessons: dict[str, dict[str, Any]] = {}
+        self._day = 0
+
+    def __getitem__(self, model: Model) -> Route:
+        """Raises `SetupError` if the model can't be reached. One with no price gets a route that refuses."""
+        day = int(time.time() // DAY_S)
+        if day != self._day or len(self._routes) > _MAX_ROUTES:  # listed prices change at midnight, UTC
+            self._routes, self._day = {}, day
+        routes = self._routes
+        if (route := routes.get(model)) is None:
+            route = routes.setdefault(model, self._named(model) if isinstance(model, str) else _in_process(model, self))
+        return route
+
+    def learn(self, route: Route, lesson: dict[str, Any]) -> Route:
+        """Change a named model's rules from now on. Conversations that are under way keep the route that they have."""
+        self._lessons[route.name] = self._lessons.get(route.name, {}) | lesson
+        self._routes = {model: each for model, each in list(self._routes.items()) if each.name != route.name}
+        return self[route.name]
+
+    def has_own_price(self, prefix: str, model: str) -> bool:
+        return self._own_price(self.providers[prefix], None, model) is not None
+
+    def transport(self, prefix: str) -> HostTransport:
+        return self._reach(prefix, "")[1]
+
+    def _reach(self, prefix: str, name: str) -> tuple[Provider, HostTransport]:
+        """By the most specific entry in `clients`: the model's full name, its prefix, or that of its host."""
+        provider = self.providers[prefix]
+        keys = (self._client_keys.get(each or "") for each in (name, prefix, provider.same_host_as))
+        key = next(filter(None, keys), None)
+        if (reached := self._transports.get((prefix, key))) is None:
+            target = None if key is None else self._clients[key]
+            provider = with_key_of_host(provider if target is None else pointed_at(provider, target), self.providers)
+            reached = self._transports.setdefault((prefix, key), (provider, self._connect(provider, self._pools)))
+        return reached
+
+    def _named(self, name: str) -> Route:
+        prefix, model = split_name(name, self.providers)
+        provider, transport = self._reach(prefix, name := f"{prefix}:{model}")
+        api, url = APIS[provider.wire_format], transport.url
+        if host := other_host(provider, url, self.providers):
+            provider = with_facts_of(host, provider)
+        price = self._own_price(provider, host, model)
+        tariff, unpriced = tariff_at(provider, url, model, price, date(1970, 1, 1) + timedelta(self._day))
+        is_known_server = host is not None or is_own_url(provider, url)
+        # Another server that you priced yourself has none of the host's tiers and regions.
+        bills_as_host = price is None or is_known_server
+        has_region_price = price is None and deployment_surcharge(provider, url, model)
+        routes_cache, rates = provider.routes_cache and bills_as_host, tariff.rates(None, 0)
+        charges_for_writes = price is None and rates.cache_write > rates.input
+        knows_limit_field = provider.limit_field or transport.is_gateway or (is_known_server and provider.standard_tier)
+        dialect = Dialect(
+            api,
+            standard_tier=provider.standard_tier if bills_as_host else None,
+            limit_key=provider.limit_field,
+            guesses_limit_key=len(api.limit_keys) > 1 and not knows_limit_field,
+            free_fields=frozenset(provider.free_fields),
+            takes_cache_markers=api.caches_on_request or (routes_cache and charges_for_writes),
+            takes_cache_key=routes_cache,
+            free_errors=provider.free_errors and is_own_url(host or provider, url),
+            edit_request=request_edit(provider, rates, via_gateway=transport.is_gateway),
+            edit_message=hook(provider, "edit_message"),
+            edit_reply=hook(provider, "edit_reply"),
+            edit_event=hook(provider, "edit_event"),
+        )
+        rules = rules_at((host or provider).same_host_as or (host or provider).prefix, model)
+        return Route(
+            name=name,
+            provider=prefix,
+            model=model,
+            dialect=dialect,
+            transport=transport,
+            throttle=self._throttle(provider, host, url),
+            tariff=tariff,
+            unpriced=unpriced,
+            regional_surcharge=to_pico(provider.regional_surcharge) if bills_as_host and not has_region_price else 0,
+            is_regional=is_regional_url(host or provider, url),
+            headroom=UPSTREAM_HEADROOM if provider.limit_rates else 1,
+            reasons_past_limit=reasons_past_limit(provider, model),
+            reported_cost=cost_reader(provider),
+            via_gateway=transport.is_gateway,
+            rules=replace(rules, **self._lessons[name]) if name in self._lessons else rules,
+            server=f"{prefix} {urlsplit(transport.url).netloc.rpartition('@')[2]}",
+            route_of=self.__getitem__,
+            flex_tier=provider.flex_tier if provider.flex_tier in tariff.tiers else None,
+            countable=provider.counts_tokens and (bills_as_host or api.has_own_count),
+        )
+
+    def _own_price(self, provider: Provider, host: Provider | None, model: str) -> Price | None:
+        price = self._prices.get(f"{provider.prefix}:{model}") or provider.prices.get(model)
+        others = (self._prices.get(f"{prefix}:{model}") for prefix in (provider.same_host_as, host and host.prefix))
+        return price or next(filter(None, others), None)
+
+    def _throttle(self, provider: Provider, host: Provider | None, url: str) -> Throttle:
+        """That of the nearest prefix with a rate limit. Otherwise each server has its own, for its own 429s."""
+        prefixes = [
+            prefix for each in (host, provider) if each for prefix in (each.prefix, each.same_host_as) if prefix
+        ]
+        limited = next((prefix for prefix in prefixes if self._rate_limits.get(prefix)), None)
+        owner = host or provider
+        key = limited or (owner.same_host_as or owner.prefix, origin(url))
+        return self._throttles.setdefault(key, Throttle(self._rate_limits.get(limited or "") or RateLimit()))
+
+    def enter(self) -> None:
+        """Keep this event loop's connections open until the matching `leave`."""
+        self._pools.enter()
+
+    def leave(self) -> Awaitable[None] | None:
+        """The closing of this loop's connections, if they are due. Once no loop is left, keys are read afresh."""
+        closing = self._pools.leave()
+        if self._pools.is_idle:
+            self._routes, self._transports = {}, {}
+        return closing
+
+
+def _in_process(model: object, routes: Routes) -> Route:
+    if not isinstance(model, InProcessModel):
+        raise SetupError(f"A model is a name like 'anthropic:claude-sonnet-5-6', not a {type(model).__name__}.")
+    return Route(
+        name=model.name,
+        provider=OPENAI_CHAT.prefix,
+        model=model.name,
+        dialect=_PLAIN_CHAT,
+        transport=model,
+        throttle=Throttle(RateLimit()),
+        tariff=tariff_from(model.price, paid_writes=False),
+        rules=_IN_PROCESS,
+        route_of=routes.__getitem__,
+    )

@@ -1,0 +1,120 @@
+"""A host that is reached through an official SDK's client, which brings the credentials and headers."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import httpx2
+
+from earmark.agents._errors import SetupError
+from earmark.orchestrator._providers.access import base_url, is_own_url, key_for, no_key
+from earmark.orchestrator._providers.clouds import NO_KEY, cloud_client
+from earmark.orchestrator._providers.connection import CONNECT_TIMEOUT_S
+from earmark.orchestrator._providers.failures import CallFailed
+from earmark.orchestrator._providers.pools import Pools
+from earmark.orchestrator._providers.provider import Provider
+from earmark.orchestrator._providers.sdk_pools import ClientOnLoop
+from earmark.orchestrator._providers.streaming import CONNECTION_ERRORS
+from earmark.orchestrator._wire import APIS
+
+_SECRETS = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token", "_azure_ad_token")
+_CLOUD_CLIENTS = ("AsyncAnthropicBedrock", "AsyncAnthropicBedrockMantle", "AsyncAnthropicVertex")
+"""These don't derive from their SDK's usual client."""
+_TIMEOUT = httpx2.Timeout(None, connect=CONNECT_TIMEOUT_S)
+
+
+class SdkConnection:
+    """It uses the provider's client, which it never closes, or else makes one from the environment."""
+
+    def __init__(self, provider: Provider, pools: Pools) -> None:
+        api = APIS[provider.wire_format]
+        self._provider, self._pools = provider, pools
+        self._sdk = importlib.import_module(api.sdk)
+        self._client_class = getattr(self._sdk, api.sdk_client)
+        self._client: Any = self._from_environment() if provider.client is None else self._checked(provider.client)
+        self._unused = [self._client]
+        self.url = str(self._client.base_url)
+        self.errors: tuple[type[Exception], ...] = (self._sdk.APIError, *CONNECTION_ERRORS)
+
+    @property
+    def keys(self) -> list[str]:
+        keys = (getattr(self._client, name, None) for name in _SECRETS)
+        return [key for key in keys if key and isinstance(key, str)]
+
+    async def open(self, path: str, headers: dict[str, str], body: bytes | None, *, stream: bool) -> "SdkResponse":
+        if self._provider.client is not None and self._client.is_closed():
+            message = f"The client for {self._provider.prefix} has been closed; keep it open while runs use it."
+            raise CallFailed("provider_unreachable", message, billed=False, retryable=False)
+        on_loop = self._pools.get(self, self._on_this_loop)
+        client = on_loop.begin_request()
+        options = {"headers": headers, "timeout": _TIMEOUT, "follow_redirects": False}
+        try:
+            if body is None:
+                return self._response(await client.get(path, cast_to=httpx2.Response, options=options))
+            url = on_loop.url_of(path) if type(client) is self._client_class else path  # a cloud's rewrites the path
+            return self._response(
+                await client.post(url, cast_to=httpx2.Response, stream=stream, options=options, **self._body(body))
+            )
+        except self._sdk.APIStatusError as error:
+            return self._response(error.response)
+
+    def _body(self, body: bytes) -> dict[str, Any]:
+        return {"content": body}
+
+    def _response(self, response: httpx2.Response) -> "SdkResponse":
+        return SdkResponse(response)
+
+    def _on_this_loop(self) -> ClientOnLoop:
+        if self._provider.client is not None:
+            return ClientOnLoop(self._client, is_borrowed=True)
+        try:
+            client = self._unused.pop()
+        except IndexError:
+            client = self._from_environment()
+        return ClientOnLoop(client, is_borrowed=False)
+
+    def _checked(self, client: object) -> Any:
+        whose = f"The client for {self._provider.prefix}"
+        if not isinstance(client, (self._client_class, *(getattr(self._sdk, name, ()) for name in _CLOUD_CLIENTS))):
+            raise SetupError(
+                f"{whose} must be an {self._client_class.__name__} or a base URL, not {type(client).__name__}."
+            )
+        if getattr(client, "middleware", None):
+            raise SetupError(
+                f"{whose} has middleware, which could change or repeat a request after it was priced; "
+                "pass client.with_options(middleware=[])."
+            )
+        return client
+
+    def _from_environment(self) -> Any:
+        """Without a key, an SDK may find a token or a profile. A server other than the host's own may need neither."""
+        if (provider := self._provider).cloud:
+            return cloud_client(provider, http_client=self._sdk.DefaultAioHttpClient())
+        url = base_url(provider)
+        options = {"default_headers": provider.headers or None, "http_client": self._sdk.DefaultAioHttpClient()}
+        if key := key_for(provider, url):
+            return self._client_class(api_key=key, base_url=url, **options)
+        if APIS[provider.wire_format].sdk_finds_credentials:
+            # A profile may name a URL of its own, which applies only if none was chosen.
+            client = self._client_class(base_url=None if url == provider.default_url else url, **options)
+            if client.auth_token or (client.credentials and is_own_url(provider, url)):
+                return client
+        if is_own_url(provider, url):
+            raise no_key(provider)
+        return self._client_class(api_key=NO_KEY, base_url=url, **options)
+
+
+class SdkResponse:
+    def __init__(self, response: httpx2.Response) -> None:
+        self._response, self.status = response, response.status_code
+        self.headers: Mapping[str, str] = response.headers
+
+    async def read(self) -> bytes:
+        return await self._response.aread()
+
+    def streamed(self) -> httpx2.Response:
+        return self._response
+
+    async def close(self) -> None:
+        if not self._response.is_closed:
+            await self._response.aclose()

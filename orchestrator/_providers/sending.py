@@ -1,0 +1,209 @@
+"""Sending a request to a host and having one counted, for runtimes and gateways alike."""
+
+import asyncio
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+import aiohttp
+import httpx2
+
+from earmark.agents._errors import Stopped
+from earmark.orchestrator._providers import limit_fields
+from earmark.orchestrator._providers.access import base_url, lacks_key, may_have_environment, no_key
+from earmark.orchestrator._providers.cloud_connection import AzureConnection, BedrockConnection, VertexConnection
+from earmark.orchestrator._providers.connection import Connection, Response, being_sent
+from earmark.orchestrator._providers.failures import CallFailed, error_in, rejected, reported, scrubbed
+from earmark.orchestrator._providers.gateway_headers import KEY_PREFIX
+from earmark.orchestrator._providers.http_connection import HttpConnection
+from earmark.orchestrator._providers.pools import Pools
+from earmark.orchestrator._providers.provider import Provider
+from earmark.orchestrator._providers.recognition import client_kind
+from earmark.orchestrator._providers.sdk_connection import SdkConnection
+from earmark.orchestrator._providers.silence import unless_silent, until_silent
+from earmark.orchestrator._providers.streaming import read_as_stream, read_stream
+from earmark.orchestrator._providers.transport import ChunkSink, ModelResponse
+from earmark.orchestrator._wire.api import SHAPE_ERRORS, ErrorInReply
+from earmark.orchestrator._wire.encoding import decode, encode
+from earmark.orchestrator._wire.request import Request
+
+_FREE_REQUEST_TIMEOUT_S = 30
+_NO_COUNT_ENDPOINT = (403, 404, 405, 501)
+_CLIENT_CONNECTIONS: dict[str | None, type[SdkConnection]] = {
+    "AsyncAnthropicBedrock": BedrockConnection,
+    "AsyncAnthropicVertex": VertexConnection,
+    "AsyncAzureOpenAI": AzureConnection,
+}
+_REQUEST_ID = re.compile(r"[\w.:/=+-]{1,200}", re.ASCII)
+_SHORTEST_KEY = 6
+"""A shorter one is a placeholder like `none`, which an error may hold by chance."""
+_NOT_CONNECTED = (
+    *(aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError),
+    *(httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError),
+)
+
+
+def connect(provider: Provider, pools: Pools) -> "HttpTransport":
+    """A runtime's transport to a provider."""
+    return HttpTransport(connection_to(provider, pools, with_sdk_environment=provider.uses_sdk_environment))
+
+
+def connection_to(provider: Provider, pools: Pools, *, with_sdk_environment: bool = False) -> Connection:
+    """Raises `SetupError` if the provider lacks a key, or anything else that it needs."""
+    if provider.client is not None:
+        return _CLIENT_CONNECTIONS.get(client_kind(provider), SdkConnection)(provider, pools)
+    if (provider.api_key or "").startswith(KEY_PREFIX):  # a gateway speaks to the host, and is spoken to plainly
+        provider = replace(provider, cloud=None, url_path="", key_header="authorization")
+    if provider.cloud:
+        return (BedrockConnection if provider.cloud == "bedrock" else VertexConnection)(provider, pools)
+    url = base_url(provider)
+    if with_sdk_environment and may_have_environment(provider, url):
+        return SdkConnection(provider, pools)
+    if lacks_key(provider, url):
+        raise no_key(provider)
+    return HttpConnection(provider, url, pools)
+
+
+class HttpTransport:
+    """Posts bodies that are already encoded: what is sent is exactly what was priced, and no history is reread."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self.url = connection, connection.url
+        self.host = urlsplit(self.url).hostname or ""
+        self.can_count = True
+        self._limit_fields: dict[str, limit_fields.Fields] = {}
+        """For the models whose first guess the server refused."""
+        self.is_gateway = any(key.startswith(KEY_PREFIX) for key in connection.keys)
+
+    async def send(self, request: Request, limit: int, sink: ChunkSink | None) -> ModelResponse:
+        prefix = request.prefix
+        path = f"{prefix.api.path}?beta=true" if prefix.headers else prefix.api.path
+        return await self._exchange(path, request, limit, sink, stream=sink is not None or limit > prefix.streams_above)
+
+    async def _exchange(
+        self, path: str, request: Request, limit: int, sink: ChunkSink | None, *, stream: bool
+    ) -> ModelResponse:
+        if not request.prefix.dialect.guesses_limit_key:
+            return await self._post(path, request, request.body(limit, stream=stream), sink, stream=stream)
+        model = request.fields["model"]
+        sent = self._limit_fields.get(model) or limit_fields.first_guess(model)
+        try:
+            return await self._post(
+                path, request, request.body(limit, stream=stream, limit_keys=sent), sink, stream=stream
+            )
+        except CallFailed as failure:  # a refusal is not billed, so the same hold covers the second try
+            if failure.is_refusal or not (better := limit_fields.next_guess(sent, failure)):
+                raise
+        self._limit_fields[model] = better
+        return await self._post(
+            path, request, request.body(limit, stream=stream, limit_keys=better), sink, stream=stream
+        )
+
+    async def _post(
+        self, path: str, request: Request, body: bytes, sink: ChunkSink | None, *, stream: bool
+    ) -> ModelResponse:
+        headers = request.prefix.headers | request.labels
+        request.is_unsent, token = True, being_sent.set(request)
+        try:
+            opening = self._connection.open(path, headers, body, stream=stream)
+            response = await (unless_silent(opening, request.silence_timeout_s) if stream else opening)
+            request.is_unsent, request.request_id = False, self._request_id(response.headers)
+            try:
+                return await self._receive(response, request, sink)
+            finally:
+                await response.close()
+        except Stopped:
+            raise
+        except ErrorInReply as said:
+            failure = reported(f"{self.host} broke off its reply", said.error, self._keys)
+        except Exception as error:
+            if request.is_unsent or isinstance(error, self._connection.errors):
+                failure = self._connection_failure(error, is_unsent=request.is_unsent)
+            elif isinstance(error, SHAPE_ERRORS):
+                message = f"{self.host} sent something that is not a {request.prefix.api.path} reply."
+                failure = CallFailed("provider_error", message)
+            else:
+                raise
+        finally:
+            being_sent.reset(token)
+        raise failure  # outside the handler, so that it has no link to the SDK's error, whose request holds the key
+
+    def _request_id(self, headers: Mapping[str, str]) -> str | None:
+        given = headers.get("request-id") or headers.get("x-request-id") or ""
+        return given if _REQUEST_ID.fullmatch(given) and not any(key in given for key in self._keys) else None
+
+    async def _receive(self, response: Response, request: Request, sink: ChunkSink | None) -> ModelResponse:
+        content_type = response.headers.get("content-type", "")
+        if response.status < 300 and sink is not None and "application/json" in content_type:
+            return self._without_keys(await read_as_stream(await response.read(), request, sink))
+        if response.status < 300 and (sink is not None or "text/event-stream" in content_type):
+            streamed = await read_stream(until_silent(response.streamed(), request.silence_timeout_s), request, sink)
+            return self._without_keys(streamed)
+        return self._whole(response.status, response.headers, await response.read(), request.prefix.dialect.free_errors)
+
+    def _whole(
+        self, status: int, headers: Mapping[str, str], content: bytes, free_errors: bool = False
+    ) -> ModelResponse:
+        if status < 300:
+            return self._without_keys(ModelResponse(decode(content)))
+        detail: object = content.decode(errors="replace")
+        with suppress(ValueError):
+            detail = decode(content)
+        failure = rejected(self.host, status, error_in(detail), headers, self._keys)
+        if status == 500 and free_errors and "type" in failure.error:  # a proxy's page on the way has no type
+            failure.billed = False
+        if status == 401 and not self._connection.keys and isinstance(self._connection, HttpConnection):
+            remedy = "give it its own with a Provider's api_key, or with --key-variable"
+            failure.args = (f"{failure} It was sent no key, since a vendor's goes only to that vendor; {remedy}.",)
+        raise failure
+
+    def _without_keys(self, response: ModelResponse) -> ModelResponse:
+        if error := response.body.get("error"):
+            response.body["error"] = decode(scrubbed(encode(error).decode(), self._keys).encode())
+        return response
+
+    async def count(self, request: Request) -> int | None:
+        prefix = request.prefix
+        with suppress(CallFailed, *SHAPE_ERRORS):
+            response, content = await self._free_request(prefix.api.count_path, prefix.headers, request.count_body())
+            self.can_count = response.status not in _NO_COUNT_ENDPOINT
+            if response.status < 300 and type(tokens := decode(content)["input_tokens"]) is int and tokens > 0:
+                return tokens
+        return None
+
+    async def _free_request(self, path: str, headers: dict[str, str], body: bytes | None) -> tuple[Response, bytes]:
+        try:
+            async with asyncio.timeout(_FREE_REQUEST_TIMEOUT_S):
+                response = await self._connection.open(path, headers, body, stream=False)
+                try:
+                    return response, await response.read()
+                finally:
+                    await response.close()
+        except Stopped:
+            raise
+        except Exception as error:
+            failure = self._connection_failure(error, is_unsent=False)
+        raise failure
+
+    def _connection_failure(self, error: Exception, *, is_unsent: bool) -> CallFailed:
+        chain: list[BaseException] = [error]
+        while cause := chain[-1].__cause__:
+            chain.append(cause)
+        # The SDKs report a connection that aiohttp lost as one that was never made, so aiohttp has the last word.
+        telling = [each for each in chain if isinstance(each, aiohttp.ClientError)][:1] or chain
+        kind = type(telling[-1]).__name__
+        if not (is_unsent or any(isinstance(each, _NOT_CONNECTED) for each in telling)):
+            return CallFailed("provider_error", f"The connection to {self.host} was lost ({kind}).")
+        if not isinstance(error, self._connection.errors):
+            message = f"The client for {self.host} could not make the request ({kind}); check that it has a valid key."
+            return CallFailed("provider_rejected", message, billed=False, retryable=False)
+        by_proxy = any("Proxy" in type(each).__name__ for each in chain)
+        advice = "the proxy's address and credentials" if by_proxy else "the base URL and the network"
+        message = f"{self.host} could not be reached ({kind}); check {advice}."
+        return CallFailed("provider_unreachable", message, billed=False)
+
+    @property
+    def _keys(self) -> list[str]:
+        return [key for key in self._connection.keys if len(key) >= _SHORTEST_KEY]

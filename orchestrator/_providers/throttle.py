@@ -1,0 +1,114 @@
+"""How fast one provider may be called, by all the runs of a runtime together."""
+
+import asyncio
+import os
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass
+from math import inf
+
+from earmark.agents._errors import SetupError
+from earmark.orchestrator._providers.failures import MAX_RETRY_AFTER_S
+
+_NARROWEST = 4
+_WIDENING = 0.25
+"""After a 429, each call that ends makes this much more room, so the calls in flight grow by a quarter a round."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RateLimit:
+    """How fast a provider may be called. What is left out is not limited."""
+
+    concurrent: int | None = None
+    """Requests in flight at once."""
+    per_minute: float | None = None
+    """Requests a minute. They are spaced evenly, since providers also enforce their limits over shorter spans."""
+
+    def __post_init__(self) -> None:
+        if (self.concurrent is not None and self.concurrent < 1) or not (
+            self.per_minute is None or self.per_minute > 0
+        ):
+            raise SetupError("A rate limit needs concurrent of at least 1 and per_minute above 0.")
+
+
+class Throttle:
+    """Callers on any thread and any event loop share it."""
+
+    def __init__(self, limit: RateLimit) -> None:
+        self.is_limited = bool(limit.concurrent or limit.per_minute)
+        self._concurrent, self._gap_s = limit.concurrent or inf, 60 / limit.per_minute if limit.per_minute else 0
+        self.useful_width = min(2 * self._concurrent, max(_NARROWEST, limit.per_minute or inf))
+        """How many agents keep it busy, allowing for the time that they spend in tools."""
+        self._next_turn = self._paused_until = 0.0
+        self._by_process: dict[int, tuple[_Semaphore, _Semaphore]] = {}
+
+    async def enter(self) -> None:
+        await self._semaphores()[0].acquire()
+        if not self._gap_s and self._paused_until < time.monotonic():
+            return
+        try:
+            await (queue := self._semaphores()[1]).acquire()
+            try:
+                while (wait_s := max(self._next_turn, self._paused_until) - time.monotonic()) > 0:
+                    await asyncio.sleep(wait_s)
+                self._next_turn = time.monotonic() + self._gap_s
+            finally:
+                queue.release()
+        except BaseException:
+            self.leave()
+            raise
+
+    def leave(self) -> None:
+        slots = self._semaphores()[0]
+        if slots.size < self._concurrent:
+            is_forgotten = time.monotonic() > self._paused_until + MAX_RETRY_AFTER_S
+            slots.size = self._concurrent if is_forgotten else min(self._concurrent, slots.size + _WIDENING)
+        slots.release()
+
+    def back_off(self, seconds: float) -> bool:
+        """After one 429, everyone waits, and then no more calls are sent at once than the provider was serving.
+
+        Call it before `leave`. It says whether many calls were in flight, so that sending fewer may be all it takes.
+        """
+        slots = self._semaphores()[0]
+        slots.size = min(slots.size, max(_NARROWEST, slots.taken - 1))
+        self._paused_until = max(self._paused_until, time.monotonic() + min(seconds, MAX_RETRY_AFTER_S))
+        return slots.taken > _NARROWEST
+
+    def _semaphores(self) -> "tuple[_Semaphore, _Semaphore]":
+        """The requests in flight, and the queue. A forked child has its own, as its parent's are never released."""
+        pid = os.getpid()
+        return self._by_process.get(pid) or self._by_process.setdefault(
+            pid, (_Semaphore(self._concurrent), _Semaphore(1))
+        )
+
+
+class _Semaphore:
+    """First come, first served. asyncio's and anyio's work on one event loop only."""
+
+    def __init__(self, size: float) -> None:
+        self.size, self.taken, self._lock = size, 0, threading.RLock()
+        self._waiting: deque[Future[None]] = deque()
+
+    async def acquire(self) -> None:
+        with self._lock:
+            if self.taken + 1 <= self.size and not self._waiting:
+                self.taken += 1
+                return
+            self._waiting.append(turn := Future[None]())
+        try:
+            await asyncio.wrap_future(turn)
+        except BaseException:
+            if not turn.cancel():  # it was handed over just now
+                self.release()
+            raise
+
+    def release(self) -> None:
+        with self._lock:
+            self.taken -= 1
+            while self._waiting and self.taken + 1 <= self.size:
+                if (turn := self._waiting.popleft()).set_running_or_notify_cancel():
+                    self.taken += 1
+                    turn.set_result(None)

@@ -1,0 +1,135 @@
+"""An agent's settings, as one model accepts them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from earmark.agents._errors import SetupError
+from earmark.agents._host import Settings, hosted_tool_name
+from earmark.guards._limits import EFFORTS
+from earmark.orchestrator._budget.prices import Tariff
+from earmark.orchestrator._providers.model_rules import ModelRules
+from earmark.orchestrator._wire import APIS
+from earmark.orchestrator._wire.api import Api
+from earmark.orchestrator._wire.encoding import encode
+from earmark.orchestrator._wire.schemas import complexity
+
+_MESSAGES, _RESPONSES, _CHAT = APIS["anthropic"], APIS["openai"], APIS["openai-chat"]
+SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty")
+
+
+def for_other_host(settings: Settings) -> Settings:
+    """Without what is in the format of the agent's own host. The model is told of the tools that it lacks."""
+    lacking = list(map(hosted_tool_name, settings.hosted_tools))
+    note = f"These tools are not available now: {', '.join(lacking)}. If the task needs them, say so."
+    has_choice = settings.tools and settings.tool_choice not in lacking
+    return replace(
+        settings,
+        instructions=_with(settings.instructions, note if lacking else ""),
+        temperature=settings.extra_body.get("temperature", settings.temperature),
+        tool_choice=settings.tool_choice if has_choice else None,
+        hosted_tools=(),
+        extra_body={},
+    )
+
+
+def for_other_model(settings: Settings, name: str, rules: ModelRules, tariff: Tariff) -> Settings:
+    """For another model at the agent's own host: `extra_body`, less the fields that depend on the model."""
+    extra, effort = dict(settings.extra_body), settings.effort
+    temperature = extra.pop("temperature", settings.temperature)
+    effort = extra.pop("reasoning_effort", effort)
+    for holder in extra.keys() & {"reasoning", "output_config"} if rules.efforts is not None else ():
+        inner = dict(extra.pop(holder))
+        effort = inner.pop("effort", effort)
+        if inner and rules.efforts:
+            extra[holder] = inner
+    if rules.family == "claude" and (thinking := extra.pop("thinking", None)):
+        is_adaptive = "max" in (rules.efforts or ())
+        if thinking.get("type") in ("disabled", "between_tools"):
+            effort = "none"
+        elif thinking.get("type") == "adaptive" if is_adaptive else "budget_tokens" in thinking:
+            extra["thinking"] = thinking
+        elif is_adaptive:
+            extra["thinking"] = {"type": "adaptive"}
+    if not _applies(rules.sampling, _reasons(rules, _nearest(effort, rules.efforts), extra)):
+        extra = {field: value for field, value in extra.items() if field not in SAMPLING_FIELDS}
+    for field in extra.keys() & {"speed", "service_tier"}:
+        if extra[field] not in tariff.tiers:
+            del extra[field]
+    if not rules.takes_region and extra.pop("inference_geo", "global") != "global":
+        raise SetupError(f"{name} can't be kept to the inference_geo of extra_body; use a later model in its place.")
+    return replace(settings, effort=effort, temperature=temperature, extra_body=extra)
+
+
+def translated(settings: Settings, name: str, api: Api, rules: ModelRules, *, is_fallback: bool) -> Settings:
+    """`temperature` and `stop` move into `extra_body`, as far as the model takes them."""
+    effort, extra = _effort(settings, name, api, rules, is_fallback=is_fallback), dict[str, Any]()
+    reasons = _reasons(rules, effort, settings.extra_body)
+    if effort == "none" and api is _MESSAGES:
+        effort, extra = None, {"thinking": {"type": rules.thinking_off}}
+    if settings.temperature is not None and _applies(rules.sampling, reasons):
+        extra["temperature"] = min(settings.temperature, rules.highest_temperature)
+    if api.stop_key and (stops := [stop for stop in settings.stop if stop.strip()][: rules.stop_sequences]):
+        extra[api.stop_key] = stops
+    instructions, choice, schema = settings.instructions, settings.tool_choice, settings.schema
+    if choice and not _applies(rules.forced_tools, reasons):
+        which = "one of your tools" if choice == "required" else f"the tool {choice}"
+        instructions, choice = _with(instructions, f"Before you answer, call {which}."), None
+    if schema:
+        schema = schema if _can_enforce(rules, schema, settings) else None
+        if not schema or (settings.schema_needs_showing and not rules.reads_schema):
+            instructions = _with(instructions, settings.schema_in_words)
+    elif not extra and (effort, choice) == (settings.effort, settings.tool_choice):
+        return settings
+    extra |= settings.extra_body
+    return replace(
+        settings, instructions=instructions, schema=schema, effort=effort, tool_choice=choice, extra_body=extra
+    )
+
+
+def _effort(settings: Settings, name: str, api: Api, rules: ModelRules, *, is_fallback: bool) -> str | None:
+    if settings.effort == "ultra" and (not is_fallback or (api is _RESPONSES and "max" in (rules.efforts or ()))):
+        return "ultra"
+    effort = _nearest("max" if settings.effort == "ultra" else settings.effort, rules.efforts)
+    if api is not _CHAT or rules.reasons_beside_chat_tools or not settings.tools:
+        return effort
+    asked = settings.extra_body.get("reasoning_effort", effort)
+    if _nearest("none", rules.efforts) != "none" or (asked not in (None, "none") and not is_fallback):
+        other = name.replace("-chat:", ":", 1)
+        raise SetupError(f"{name} can't both reason and call tools on Chat Completions; use {other}, which can.")
+    return "none"
+
+
+def _nearest(effort: str | None, accepted: tuple[str, ...] | None) -> str | None:
+    """The highest level that is not above it, or else the lowest. Only `none` turns reasoning off."""
+    if effort not in EFFORTS or accepted is None or effort in accepted:
+        return effort
+    levels = [level for level in accepted if level != "none"]
+    lower = [level for level in levels if EFFORTS.index(level) < EFFORTS.index(effort)]
+    return lower[-1] if lower else levels[0] if levels else None
+
+
+def _reasons(rules: ModelRules, effort: str | None, extra: Mapping[str, Any]) -> bool:
+    if rules.family == "claude":  # its effort doesn't turn thinking on
+        return isinstance(thinking := extra.get("thinking"), dict) and thinking.get("type") == "enabled"
+    if isinstance(reasoning := extra.get("reasoning"), dict):
+        effort = reasoning.get("effort", effort)
+    effort = extra.get("reasoning_effort", effort)
+    return rules.reasons_by_default if effort is None else effort != "none"
+
+
+def _applies(when: str, reasons: bool) -> bool:
+    return when == "always" or (when == "without_reasoning" and not reasons)
+
+
+def _can_enforce(rules: ModelRules, schema: Mapping[str, Any], settings: Settings) -> bool:
+    if rules.schema == "never" or (rules.schema == "without_tools" and (settings.tools or settings.hosted_tools)):
+        return False
+    if rules.refused_schemas and encode(schema) in rules.refused_schemas:
+        return False
+    limits = rules.schema_limits
+    return not limits or all(count <= limit for count, limit in zip(complexity(schema), limits, strict=True))
+
+
+def _with(instructions: str, more: str) -> str:
+    return f"{instructions}\n\n{more}".lstrip() if more else instructions

@@ -1,0 +1,91 @@
+"""What carries a request to a model."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+from pydantic import JsonValue
+
+from earmark.orchestrator._budget.prices import Price
+from earmark.orchestrator._wire.request import Request
+
+
+class StreamChunk(NamedTuple):
+    """One piece of a streamed reply."""
+
+    text: str
+    """What it adds to the answer."""
+    event: str = "message"
+    """The name of the server-sent event that carried it, if one did."""
+    data: str = ""
+    """That event's data."""
+    thinking: str = ""
+    """What it adds to the model's readable thinking."""
+
+
+ChunkSink: TypeAlias = Callable[[StreamChunk], Awaitable[None]]
+
+
+class ModelResponse(NamedTuple):
+    """What a model answered."""
+
+    body: dict[str, JsonValue]
+    """The whole reply with its usage, as the API would give it if it were not streamed."""
+    tail: Sequence[StreamChunk] = ()
+    """A stream's last events. They are kept back until it is settled, because a reader may leave on seeing them."""
+
+
+class ModelRequest(Protocol):
+    """A Chat Completions request, as a model object is shown it. One conversation grows the same request."""
+
+    @property
+    def fields(self) -> Mapping[str, JsonValue]:
+        """All but the messages and the output limit, such as `model`, `tools` and `response_format`."""
+
+    @property
+    def items(self) -> Sequence[bytes]:
+        """The messages, each as JSON."""
+
+    def body(self, limit: int, *, stream: bool) -> bytes:
+        """The whole request as JSON, with that output limit."""
+
+
+@runtime_checkable
+class InProcessModel(Protocol):
+    """A model object, which an agent takes in place of a model's name. Subclass it, and write `send`."""
+
+    name: str
+    """What its calls are recorded as."""
+    price: Price
+    """What its tokens are charged at."""
+    can_count: bool = False
+    """Whether to ask `count` for the size of a request when money or room is short."""
+
+    async def send(
+        self, request: ModelRequest, limit: int, sink: Callable[[StreamChunk], Awaitable[None]] | None
+    ) -> ModelResponse:
+        """Answer once, in no more than `limit` tokens. With a `sink`, also give it the text as it is written.
+
+        Raise `CallFailed` for a failure that may be retried or that was not billed.
+        """
+
+    async def count(self, request: ModelRequest) -> int | None:
+        """The request's input tokens, or None if that is not known."""
+        return None
+
+
+class Sender(Protocol):
+    async def send(self, request: Request, limit: int, sink: ChunkSink | None) -> ModelResponse:
+        """Send once, streamed if there is a sink. Raises `CallFailed`."""
+
+
+class Transport(Sender, Protocol):
+    @property
+    def can_count(self) -> bool: ...
+
+    async def count(self, request: Request) -> int | None:
+        """The provider's count of the input, or None if it won't say."""
+
+
+class HostTransport(Transport, Protocol):
+    url: str
+    is_gateway: bool

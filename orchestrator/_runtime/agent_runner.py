@@ -1,0 +1,235 @@
+"""Running an agent on its branch, so that it always hands something back."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias, TypeVar
+
+import anyio
+
+from earmark.agents._agent import Agent, prepared
+from earmark.agents._callbacks import FAULTS, is_async
+from earmark.agents._context import Context
+from earmark.agents._continuation import can_be_continued, last_reply, marked_as_cut_off
+from earmark.agents._errors import GuardRefused, RunNotPermitted, Stopped
+from earmark.agents._findings import Notes, gather
+from earmark.agents._host import Settings
+from earmark.agents._messages import Message, Reply, User
+from earmark.agents._result import COMPLETED, AgentReference, AgentResult, OutputT
+from earmark.agents._roles import WORKFLOW
+from earmark.agents._text import as_text, clip
+from earmark.guards import AnyGuard, Refusal
+from earmark.guards._amounts import Amount
+from earmark.orchestrator import events
+from earmark.orchestrator._budget.money import optional_usd, to_pico, to_usd
+from earmark.orchestrator._runtime.attempt.guarding import check_tool
+from earmark.orchestrator._runtime.attempt.priced_work import charge_for
+from earmark.orchestrator._runtime.conversation.conversation import Conversation
+from earmark.orchestrator._runtime.opening import opening_messages
+from earmark.orchestrator._runtime.resume import fingerprint
+from earmark.orchestrator._runtime.resume.recorded_messages import RecordedMessages
+from earmark.orchestrator._runtime.resume.recovery import WAITING
+from earmark.orchestrator._runtime.resume.results import agent_entry, restore_agent
+from earmark.orchestrator._runtime.state.branch import BranchState
+
+T = TypeVar("T")
+Rewrite: TypeAlias = Callable[[], Awaitable[User | None]]
+"""Writes an agent's request again, after a guard has refused its first call."""
+_COMPLETED = Refusal(COMPLETED)
+
+
+class BranchHost:
+    """The `AgentHost` of one branch."""
+
+    __slots__ = ("_task", "branch")
+
+    def __init__(self, branch: BranchState) -> None:
+        self.branch = branch
+        self._task: int | None = None
+
+    @property
+    def tool_lock(self) -> anyio.Lock:
+        return self.branch.run_state.tool_lock
+
+    def start_conversation(self, settings: Settings, messages: list[Message]) -> Conversation:
+        if self.branch.role:
+            self.branch.adopt_rules(settings.limits, settings.guards)
+        self._task = len(messages) - 1 if self._task is None else self._task  # it stays the task after a handoff
+        return Conversation(self.branch, settings, messages, task=self._task)
+
+    async def spawn(
+        self, agent: Agent[OutputT], task: str, usd: Amount | None, cut_short: list[str]
+    ) -> AgentResult[OutputT]:
+        state, messages = self.branch, opening_messages(task)
+        child = open_for_agent(state, agent, messages, usd)
+        child.end_by(state.tools_deadline)
+        try:
+            result = await run_agent(child, agent, messages, task)
+        except asyncio.CancelledError:
+            if (found := state.run_state.results[child.path]) and found.text:
+                cut_short.append(found.report)
+            raise
+        if state.stop_reason and result.text:  # the caller was interrupted too, and is about to be cancelled
+            cut_short.append(result.report)
+        if result.stop_reason == WAITING:
+            raise RunNotPermitted(state.wait_for(None))
+        await state.commit()
+        return result
+
+    async def check_tool(self, name: str, arguments: Mapping[str, Any]) -> Refusal | None:
+        return await check_tool(self.branch, name, arguments)
+
+    async def charge_for(self, name: str, usd: Amount, work: Callable[[], Awaitable[T]]) -> T:
+        return await charge_for(self.branch, name, to_pico(usd, f"price of {name}"), work)
+
+    def client(self, provider: str) -> Any:
+        from earmark.orchestrator._runtime.scoped_clients import scoped_client
+
+        return scoped_client(self.branch, provider, None)
+
+
+def settings_of(state: BranchState, agent: Agent[Any]) -> Settings:
+    """Without waiting for an async `system_prompt`."""
+    return prepared(agent).settings_at_once(Context(BranchHost(state)))
+
+
+async def full_settings_of(state: BranchState, agent: Agent[Any]) -> Settings:
+    """For measuring a prompt. If the branch is interrupted first, the agent itself will meet that."""
+    if is_async(agent.system_prompt) and not state.stop_reason:
+        with suppress(Stopped), state.interruptible():
+            return await prepared(agent).settings(Context(BranchHost(state)))
+    return settings_of(state, agent)
+
+
+def check_models(state: BranchState, agent: Agent[Any]) -> None:
+    """Raise now if any model that the agent could come to use has no key or no price, or conflicts with it."""
+    for member in prepared(agent).team():
+        member.check_deps(state.deps)
+        settings = member.settings_at_once(Context(BranchHost(state)))
+        for model in (settings.model, *settings.fallbacks):
+            if unpriced := (route := state.settings.routes[model]).unpriced:
+                raise state.refuse(unpriced)
+            if settings.fallbacks or not route.rules.reasons_beside_chat_tools:
+                route.accepted(settings)
+
+
+def open_for_agent(
+    parent: BranchState,
+    agent: Agent[Any],
+    messages: Sequence[Message],
+    usd: Amount | None,
+    guards: Sequence[AnyGuard] = (),
+) -> BranchState:
+    check_models(parent, agent)
+    key = ""
+    if parent.run_state.journal:  # an agent may give a helper the same task at two of its steps
+        key = f"{parent.steps if parent.role else 0} {fingerprint.of_messages(messages)}|{fingerprint.of_agent(agent)}"
+    share = None if usd is None else to_pico(usd, "share")
+    if share is None and agent.role == WORKFLOW:  # it must know how much it has to split
+        share = parent.account.available
+    return parent.open(agent.name, share, role=agent.role, key=key, guards=guards)
+
+
+async def run_agent(
+    state: BranchState, agent: Agent[OutputT], messages: list[Message], task: str, rewrite: Rewrite | None = None
+) -> AgentResult[OutputT]:
+    """Only cancellation is raised. The result is recorded, and the branch closed, in any case."""
+    if journal := state.run_state.journal:
+        if state.earlier and state.earlier.is_final and (kept := restore_agent(journal, state.path, agent)):
+            state.run_state.set_result(state.path, kept)
+            await state.close(kept.stop_reason)
+            return kept
+        messages = RecordedMessages(journal, state.path, messages, state=state.run_state.tool_state)
+    output, why, start = None, Refusal("cancelled", f"{state.path} was cancelled."), len(messages)
+    error: BaseException | None = None
+    if state.watched:
+        state.emit(events.AgentStarted, name=agent.name, task=task)
+    try:
+        with state.interruptible():
+            output = await _work(state, agent, messages, rewrite)
+        why = _COMPLETED
+    except Stopped as stop:
+        error, why = stop, stop.refusal
+        stop.spent = to_usd(state.account.spent)
+    except FAULTS as bug:
+        error, why = bug, agent_error(state, bug)
+    finally:
+        if state.stop_reason and error is None and not state.is_finishing:
+            why = state.stop_reason
+        try:
+            await state.close(why.code)
+        finally:
+            result = _result(state, agent, messages, start, output, why, error)
+            state.run_state.set_result(state.path, result)
+            if journal:
+                state.save(why.code, [agent_entry(journal, result)])
+    return result
+
+
+def agent_error(state: BranchState, bug: BaseException) -> Refusal:
+    return Refusal("agent_error", f"{state.path} raised {type(bug).__name__}: {clip(str(bug), 500)}")
+
+
+async def _work(state: BranchState, agent: Agent[OutputT], messages: list[Message], rewrite: Rewrite | None) -> OutputT:
+    context, opening = Context(BranchHost(state)), len(messages)
+    try:
+        return await agent.work(context, messages)
+    except GuardRefused:
+        if not (rewrite and len(messages) == opening and (request := await rewrite())):
+            raise
+    messages[-1] = request
+    return await agent.work(context, messages)
+
+
+def _result(
+    state: BranchState,
+    agent: Agent[Any],
+    messages: list[Message],
+    start: int,
+    output: Any,
+    why: Refusal,
+    error: BaseException | None,
+) -> AgentResult[Any]:
+    if why is _COMPLETED:
+        text, findings = as_text(output), ""
+    else:
+        work = messages[start:]
+        text = findings = _findings(agent, _with_notes(state, messages, start))
+        if isinstance(error, GuardRefused):  # the guards last passed the prompt that led to the newest reply
+            newest = max((index for index, each in enumerate(work) if isinstance(each, Reply)), default=0)
+            text = _findings(agent, work[:newest])
+        elif agent.output_type is str and (draft := last_reply(work)) and can_be_continued(draft):
+            output = marked_as_cut_off(draft.text)
+    last = prepared(agent).last_agent(messages[start:]) if agent.handoffs else agent
+    return AgentResult(
+        path=state.path,
+        role=state.role,
+        name=agent.name,
+        stop_reason=why.code,
+        message=why.message,
+        output=output,
+        text=text,
+        findings=findings,
+        share=optional_usd(state.account.cap),
+        spent=to_usd(state.account.spent),
+        assumed=to_usd(state.account.assumed),
+        steps=state.steps,
+        adaptations=state.adaptations,
+        messages=list(messages),
+        error=error,
+        last_agent_name=last.name,
+        _last_agent=AgentReference(last),
+    )
+
+
+def _with_notes(state: BranchState, messages: list[Message], start: int) -> list[Message]:
+    """The messages from `start` on, with the agent's notes after those that they stand for."""
+    notes, upto = state.notes or ("", 0)
+    return [*messages[start:upto], Notes(notes), *messages[upto:]] if upto > start else messages[start:]
+
+
+def _findings(agent: Agent[Any], messages: Sequence[Message]) -> str:
+    try:
+        return agent.findings(messages)
+    except FAULTS:  # an override with a bug must not lose what was paid for
+        return gather(messages)

@@ -1,0 +1,33 @@
+"""Paid work that is not a model call, such as a tool with a price."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from earmark.orchestrator._budget.money import Pico
+from earmark.orchestrator._ledger import Row
+from earmark.orchestrator._runtime.attempt.guarding import check_guards
+from earmark.orchestrator._runtime.attempt.hold import Hold
+from earmark.orchestrator._runtime.attempt.quote import Quote
+from earmark.orchestrator._runtime.observer import ObserverError
+from earmark.orchestrator._runtime.state.branch import BranchState
+
+T = TypeVar("T")
+
+
+async def charge_for(state: BranchState, name: str, price: Pico, work: Callable[[], Awaitable[T]]) -> T:
+    """Hold `price`, await `work`, and charge it. Work that fails is charged too, since it may have been billed."""
+    await check_guards(state, "tool", name, Quote(price))
+    hold = Hold(state, Row(state.run_state.new_call_id(), state.identity, "tool", name, "tool", price))
+    try:
+        await hold.announce()
+        value = await hold.send(None, None, work)
+        hold.settle(price, "measured")
+    except BaseException as error:
+        hold.fail(error)
+        await hold.report()
+        raise
+    try:
+        await hold.report()
+    except ObserverError as error:  # the result was paid for, so it is returned, and the branch stops after it
+        state.stop(error.refusal)
+    return value

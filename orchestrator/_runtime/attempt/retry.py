@@ -1,0 +1,65 @@
+"""Trying again. Each attempt has its own guards and its own hold."""
+
+from typing import TYPE_CHECKING
+
+import anyio
+
+from earmark.agents._messages import Reply
+from earmark.orchestrator._providers.failures import MAX_RETRY_AFTER_S, CallFailed
+from earmark.orchestrator._runtime.attempt.attempt import attempt
+from earmark.orchestrator._runtime.attempt.pending_call import PendingCall
+
+if TYPE_CHECKING:
+    from tenacity import RetryCallState
+
+
+async def attempt_with_retries(call: PendingCall) -> Reply:
+    """Attempt a call until it succeeds, is refused, or fails for good.
+
+    tenacity is entered only after a failure: its 16 µs for each call would add a fifth to the `loop` benchmark.
+    """
+    try:
+        return await attempt(call)
+    except CallFailed as failure:
+        if not call.may_retry:
+            raise
+        return await _retry(call, failure)
+
+
+async def _retry(call: PendingCall, first: CallFailed) -> Reply:
+    import tenacity
+
+    state, limits = call.state, call.state.chain.limits
+    backoff = tenacity.wait_exponential(limits.backoff_s, MAX_RETRY_AFTER_S / 2) + tenacity.wait_random(
+        0, limits.backoff_s
+    )
+    unseen = [first]
+
+    def may_retry(error: BaseException) -> bool:
+        return isinstance(error, CallFailed) and error.retryable and not call.delivered
+
+    def wait(state: "RetryCallState") -> float:
+        asked = getattr(state.outcome and state.outcome.exception(), "retry_after_s", None)
+        return backoff(state) if asked is None else asked
+
+    async def pause(seconds: float) -> None:
+        with state.interruptible():
+            await anyio.sleep(seconds)
+
+    async def again() -> Reply:
+        try:
+            if unseen:
+                raise unseen.pop()
+            return await attempt(call)
+        except CallFailed as failure:
+            if not failure.was_crowded:
+                call.count_failure()
+            raise
+
+    return await tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(may_retry),
+        stop=lambda _: call.failures >= limits.max_attempts,
+        wait=wait,
+        sleep=pause,
+        reraise=True,
+    )(again)

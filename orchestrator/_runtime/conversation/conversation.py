@@ -1,0 +1,328 @@
+"""A conversation on a branch: what stands between an agent's loop and the attempt path."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import anyio
+
+from earmark.agents._callbacks import FAULTS
+from earmark.agents._continuation import CONTINUE, last_reply
+from earmark.agents._errors import GuardRefused, ReplyRefused, RunNotPermitted, Stopped
+from earmark.agents._host import OFFERED, Settings, ToolSpec
+from earmark.agents._messages import Message, Reply, ToolResults
+from earmark.agents._toolbox import not_run
+from earmark.agents._tools import Tool
+from earmark.guards import Refusal
+from earmark.guards._amounts import EXACT
+from earmark.orchestrator._budget.money import Pico, to_usd
+from earmark.orchestrator._providers.failures import CallFailed
+from earmark.orchestrator._providers.transport import ChunkSink, StreamChunk
+from earmark.orchestrator._runtime.attempt.guarding import check_reply
+from earmark.orchestrator._runtime.attempt.retry import attempt_with_retries
+from earmark.orchestrator._runtime.conversation import caching, earlier_text
+from earmark.orchestrator._runtime.conversation.agent_call import AgentCall, CallDoesNotFit, Shortage
+from earmark.orchestrator._runtime.conversation.deltas import Deltas
+from earmark.orchestrator._runtime.conversation.flex_tier import choose_tier
+from earmark.orchestrator._runtime.conversation.notes import NoteTaker
+from earmark.orchestrator._runtime.conversation.remedies import Remedies
+from earmark.orchestrator._runtime.conversation.timing import Timing
+from earmark.orchestrator._runtime.conversation.transcript import Transcript
+from earmark.orchestrator._runtime.observer import ObserverError
+from earmark.orchestrator._runtime.resume.recorded_messages import RecordedMessages
+from earmark.orchestrator._runtime.resume.replies import RecordedReply, recall_reply
+from earmark.orchestrator._runtime.state.branch import BranchState
+from earmark.orchestrator._runtime.state.lifetime import now
+from earmark.orchestrator._store.journal import Entry
+
+_MAX_REMEDIES = 8
+"""For one step. After that the defaults apply, whatever the policy would say."""
+_MAX_PAUSES = 10
+_WRITE_UP_AFTER = ("max_steps_exceeded", "prompt_loop", "no_progress")
+_SHORTAGES_FOR_NOTES = frozenset[Shortage]({"context", "money"})
+_ALL_SHORTAGES = frozenset[Shortage]({"context", "money", "low"})
+
+
+class Conversation:
+    def __init__(
+        self,
+        state: BranchState,
+        settings: Settings,
+        messages: list[Message],
+        reader: ChunkSink | None = None,
+        task: int | None = None,
+    ) -> None:
+        """`task` is the place of the agent's task among the messages, if it is not the last."""
+        route, variant = state.settings.routes[settings.model], caching.usual_variant(state, settings)
+        if settings.tool_choice:
+            variant = variant._replace(forces_tool=True)
+        self._state, self._reader, self._schema = state, reader, settings.schema
+        self._transcript = transcript = Transcript(
+            route, settings, messages, variant, task=task, shared_chars=state.siblings.shared_chars
+        )
+        if route.dialect.takes_cache_key and variant.cache in ("marked", "all"):
+            transcript.use_cache_key(caching.cache_key(transcript, state))
+        self.records = messages if isinstance(messages, RecordedMessages) else None
+        self.has_more_room = False
+        self._notes = NoteTaker(state, transcript, self.records)
+        self._remedies = Remedies(state, transcript, self._notes, self.records)
+        self._timing, self._cache_lifetime = Timing(state), caching.CacheLifetime()
+        self._warned_at, self._was_told_low = 0, False
+        self._deltas: Deltas | None = None
+        self._offered: list[str] | None = None
+        self._siblings_wait: anyio.Event | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self._state.stop_reason is not None and not self._state.is_finishing
+
+    @property
+    def position(self) -> int:
+        return len(self._transcript.messages)
+
+    @property
+    def tools_deadline(self) -> float | None:
+        return self._state.tools_deadline
+
+    @property
+    def may_clip(self) -> bool:
+        return self._transcript.settings.clip
+
+    def built_in_tool(self, name: str) -> Tool | None:
+        transcript = self._transcript
+        if name != earlier_text.NAME:
+            return None
+        return earlier_text.tool_over(transcript.messages, transcript.route.tariff.context_window)
+
+    def offer(self, tools: Sequence[ToolSpec]) -> None:
+        self._offered = [tool.name for tool in tools]
+        self._transcript.offer(tools)
+
+    def enforce_schema(self, enforced: bool) -> None:
+        settings, schema = self._transcript.settings, self._schema if enforced else None
+        if schema is not settings.schema:
+            self._transcript.change(settings=replace(settings, schema=schema))
+
+    def add(self, message: Message) -> None:
+        self._transcript.add(message)
+        if isinstance(message, ToolResults) and (whole := [each.whole for each in message.results if each.whole]):
+            self._transcript.point_to_whole_results()
+            self._state.adapted(
+                "clipped_tool_results", f"of {sum(map(len, whole)):,} characters; max_chars sets a tool's limit"
+            )
+
+    async def reply(self) -> Reply:
+        """One step, or several if the provider pauses the turn. The last reply then has the cost of them all."""
+        reply, transcript = await self._step(), self._transcript
+        if transcript.variant.forces_tool:
+            transcript.vary(transcript.variant._replace(forces_tool=False))
+        cost, pauses = reply.cost, 0
+        while reply.finish == "paused" and not self.is_over:
+            if (pauses := pauses + 1) == _MAX_PAUSES:
+                message = (
+                    f"{transcript.route.name} paused one turn of {self._state.path} {pauses} times; narrow its task."
+                )
+                raise Stopped("turn_unfinished", message, reply=reply)
+            reply = await self._step()
+            cost = EXACT.add(cost, reply.cost)
+        return replace(reply, cost=cost) if pauses else reply
+
+    async def _step(self) -> Reply:
+        """One step: the recorded reply if there is one, or else a call. A stop with money left ends in a write-up."""
+        state, transcript = self._state, self._transcript
+        warned = state.history.idle_steps != self._warned_at and self._warn_of_loop()
+        if self.records is not None and (reply := await self._replayed(self.records)):
+            return reply
+        if warned:
+            state.adapted("warned_of_loop", "one more step like the last would stop it")
+        self.has_more_room = False
+        if change := self._cache_lifetime.adjust(transcript, self._timing.begin_step()):
+            state.adapted("changed_caching", change)
+        if (asked := state.asked_to_stop) and not state.stop_reason:
+            if not transcript.has_findings:
+                raise state.refuse(state.stop(asked))
+            return await self._write_up(asked)
+        if transcript.has_findings and self._timing.is_time_to_write_up and not state.stop_reason:
+            return await self._write_up(state.interruption())
+        if self._notes.would_pay:
+            await self._notes.to_save_money()
+        try:
+            if transcript.last is None:
+                self._siblings_wait = await caching.after_first_sibling(transcript, state)
+            return await self._complete(self._new_call())
+        except RunNotPermitted as refused:
+            if refused.reason not in _WRITE_UP_AFTER or not transcript.has_findings or state.stop_reason:
+                raise
+            why = refused.refusal
+        finally:
+            self._let_siblings_start()
+        return await self._write_up(why)
+
+    async def _write_up(self, why: Refusal) -> Reply:
+        """It is no step, and if it fails the agent still ends for the reason that it was stopped."""
+        call = self._new_call()
+        call.write_up(why, is_step=False)
+        call.stop_asking("money")
+        try:
+            return await self._complete(call)
+        except (GuardRefused, ObserverError):
+            raise
+        except FAULTS:
+            raise RunNotPermitted(self._state.stop_reason or why) from None
+
+    async def _complete(self, call: AgentCall) -> Reply:
+        """Make the call, and again after each remedy."""
+        state, tries = self._state, 0
+        while True:
+            began, may_flex = now() if state.deadline is not None else 0, True
+            try:
+                reply = await attempt_with_retries(call)
+                if not self._ignored_the_write_up(reply):
+                    break
+                call.is_step = False
+                call.turn_tools_off()
+            except CallDoesNotFit as short:
+                if not (tries < _MAX_REMEDIES and await self._remedies.for_shortage(short)):
+                    call.stop_asking(short.of)
+            except ObserverError as error:
+                error.spent = to_usd(call.spent)
+                if state.chain.for_replies:
+                    error.reply = None  # no guard has seen it
+                self._keep_paid_reply(error.reply, began)
+                raise
+            except Stopped as stop:
+                stop.spent = to_usd(call.spent)
+                if call.delivered:
+                    raise
+                if call.flex_timeout_s and isinstance(stop, CallFailed) and not stop.is_refusal:
+                    if stop.reason == "rate_limited" and await self._timing.wait_for_flex(stop.retry_after_s):
+                        call = self._new_call().following(call)
+                        continue
+                    state.adapted("left_flex", f"for one call, after {stop.reason}")
+                    may_flex = False
+                elif not await self._remedies.for_failure(stop, may_shrink=tries < _MAX_REMEDIES):
+                    raise
+            may_flex &= call.flex_timeout_s is not None or call.route is not self._transcript.route
+            call, tries = self._new_call(may_flex=may_flex).following(call), tries + 1
+        if state.chain.for_replies:
+            await self._check_reply(reply, call.spent)
+            if call.sink and call.row:
+                await self._pass_on(StreamChunk(reply.text), call.row.call_id)
+        if self._deltas:
+            self._deltas.flush()
+        return self._accept(reply, began)
+
+    async def _check_reply(self, reply: Reply, spent: Pico) -> None:
+        """Put a reply before the guards, with the cut-off ones that it continues."""
+        messages = self._transcript.messages
+        whole = last_reply([*messages, reply]) if messages[-1] == CONTINUE else None
+        try:
+            await check_reply(self._state, self._transcript.route.name, whole or reply)
+        except ReplyRefused as refused:
+            refused.spent = to_usd(spent)
+            raise
+
+    def _new_call(self, *, may_flex: bool = True) -> AgentCall:
+        state = self._state
+        flex_timeout_s = None
+        if state.settings.patient:
+            flex_timeout_s = choose_tier(state, self._transcript, self._timing, may_flex=may_flex)
+        self._call = call = AgentCall(state, self._transcript)
+        call.was_told_low = self._was_told_low
+        call.may_ask = (
+            _ALL_SHORTAGES if state.top_up_source or state.settings.policy is not None else _SHORTAGES_FOR_NOTES
+        )
+        if flex_timeout_s:
+            call.use_flex(flex_timeout_s)
+        if self._reader or state.settings.streams_text:
+            call.kind, call.sink, call.holder = "stream", self._on_chunk, self._reader
+        if self._transcript.settings.schema:
+            call.kind = "structured"
+        if self.records is not None:
+            call.record = partial(self._journal_entries, self.records)
+        return call
+
+    def _warn_of_loop(self) -> bool:
+        """Tell the model, once, that it is a step away from being stopped as stuck."""
+        history = self._state.history
+        self._warned_at = history.idle_steps
+        if warning := self._state.chain.warning(history):
+            self._transcript.tell(warning)
+        return bool(warning)
+
+    def _let_siblings_start(self) -> None:
+        if self._siblings_wait:
+            self._siblings_wait.set()
+            self._siblings_wait = None
+
+    async def _on_chunk(self, chunk: StreamChunk) -> None:
+        self._let_siblings_start()
+        if (row := self._call.row) and not self._state.chain.for_replies:  # else it is held until they have seen it
+            await self._pass_on(chunk, row.call_id)
+
+    async def _pass_on(self, chunk: StreamChunk, call_id: str) -> None:
+        if self._state.settings.streams_text:
+            if self._deltas is None or self._deltas.call_id != call_id:
+                self._deltas = Deltas(self._state, self._transcript, call_id)
+            self._deltas.add(chunk)
+        if chunk.text and self._reader:
+            self._call.delivered = True
+            await self._reader(chunk)
+
+    def _ignored_the_write_up(self, reply: Reply) -> bool:
+        return self._call.is_write_up and bool(reply.tool_calls) and not self._transcript.variant.tools_off
+
+    def _accept(self, reply: Reply, began: float) -> Reply:
+        call, state = self._call, self._state
+        assert call.row
+        self._transcript.add_reply(reply, (call.row.input_bound, call.row.output_limit))
+        if call.answer and call.request.billing.unmetered:
+            self._transcript.use_container(call.route.api.container_in_use(call.answer.body))
+        self._was_told_low = call.was_told_low
+        if state.deadline is not None and state.role:
+            self._timing.end_call(began)
+        if call.stop_reason:
+            state.adapted("wrote_up", f"its findings in its last call, on {call.stop_reason.code}")
+            state.stop(call.stop_reason)
+        return reply
+
+    def _keep_paid_reply(self, reply: Reply | None, began: float) -> None:
+        """A reply that was paid for counts among the findings, even though the agent can't go on from it."""
+        if reply and self._accept(reply, began).tool_calls:
+            self.add(ToolResults(not_run(reply.tool_calls, "This call was not run.")))
+
+    def _journal_entries(self, records: RecordedMessages, reply: Reply) -> Sequence[Entry]:
+        call, row = self._call, self._call.row
+        assert row
+        if self._ignored_the_write_up(reply):
+            return ()
+        steps, bounds = self._state.steps + call.is_step, (row.input_bound, row.output_limit)
+        recorded = RecordedReply(reply, steps, self._transcript.mark, bounds, call.stop_reason, call.budget_lines)
+        offered = () if self._offered is None or call.stop_reason else records.entries(OFFERED, self._offered)
+        return [*recorded.entries(records), *offered]
+
+    async def _replayed(self, records: RecordedMessages) -> Reply | None:
+        """The reply that this step has already paid for. A write-up is passed over if the agent can now go on."""
+        state, transcript, recovery = self._state, self._transcript, self._state.run_state.recovery
+        self._remedies.replay(records)
+        has_more_money = bool(recovery and recovery.extra and not state.has_own_share)
+        if not (recorded := recall_reply(records, has_more_money=has_more_money)):
+            return None
+        for line in recorded.budget_lines:
+            self._was_told_low = not self._was_told_low
+            transcript.tell(line)
+        reply, limit = recorded.reply, transcript.settings.max_tokens
+        if state.chain.for_replies:  # it was recorded with its charge, before they had seen it
+            await self._check_reply(reply, 0)
+        # Only for the very same request do its thinking and its usage still hold.
+        transcript.add_reply(reply, recorded.bounds if recorded.request == transcript.mark else None)
+        self.has_more_room = (
+            reply.finish == "cut_off" and (limit or transcript.route.largest_output) > recorded.bounds[1]
+        )
+        state.restore_steps(recorded.steps)
+        self._timing.end_call(now())
+        if recorded.stop_reason:
+            state.stop(recorded.stop_reason)
+        if reply.text and self._reader:
+            await self._reader(StreamChunk(reply.text))
+        return reply

@@ -1,0 +1,265 @@
+"""Taking a run from its options to its result, with the settings and connections that runs share."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+
+from earmark.agents._agent import Agent
+from earmark.agents._approval import Approver
+from earmark.agents._callbacks import functions, is_async
+from earmark.agents._context import DepsT
+from earmark.agents._errors import RunNotPermitted, SetupError
+from earmark.agents._messages import Message
+from earmark.agents._result import OutputT
+from earmark.agents._shield import to_completion
+from earmark.guards import AnyGuard, Chain, Limits, Refusal
+from earmark.guards._amounts import Amount
+from earmark.guards._limits import Named, narrow
+from earmark.orchestrator._budget.envelope import Envelope
+from earmark.orchestrator._budget.money import Pico
+from earmark.orchestrator._ledger import Account, CallReservation, CallSettlement
+from earmark.orchestrator._ledger.rows import check_name
+from earmark.orchestrator._providers.routes import Routes
+from earmark.orchestrator._runtime import lifecycle
+from earmark.orchestrator._runtime.agent_runner import check_models, run_agent
+from earmark.orchestrator._runtime.branch import branch_of
+from earmark.orchestrator._runtime.log import find_log
+from earmark.orchestrator._runtime.observer import CallCostObserver
+from earmark.orchestrator._runtime.opening import opening_messages
+from earmark.orchestrator._runtime.result import Result, Status
+from earmark.orchestrator._runtime.resume import fingerprint
+from earmark.orchestrator._runtime.resume.recovery import WAITING
+from earmark.orchestrator._runtime.state.branch import BranchState
+from earmark.orchestrator._runtime.state.lifetime import now
+from earmark.orchestrator._runtime.state.run import RunState
+from earmark.orchestrator._runtime.state.settings import Listener, RunSettings
+from earmark.orchestrator._runtime.workflow.local_executor import run_workflow
+from earmark.orchestrator._runtime.workflow.workflow import Workflow
+from earmark.orchestrator._store.store import Store
+from earmark.orchestrator.policy import Policy
+
+if TYPE_CHECKING:
+    from structlog.typing import BindableLogger
+
+from dataclasses import dataclass, field
+from typing import Generic, TypeAlias
+from weakref import WeakKeyDictionary
+
+from earmark.orchestrator._runtime.control import RunControl
+from earmark.orchestrator._runtime.inbox import Inbox
+from earmark.orchestrator._runtime.options import EnvelopeOptions, RunOptions
+from earmark.orchestrator._runtime.resume.spec import StoredOptions
+from earmark.orchestrator._runtime.workflow.question import Question
+
+T = TypeVar("T")
+Work: TypeAlias = Agent[OutputT, DepsT] | Workflow[OutputT, DepsT]
+
+_MAX_CHAINS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class RunSpec(Generic[OutputT]):
+    """What is to be run."""
+
+    work: Work[OutputT]
+    messages: list[Message]
+    """The history, and last the task."""
+    envelope: Envelope
+    options: EnvelopeOptions
+
+    @classmethod
+    def of(cls, work: Work[OutputT], task: str, envelope: Envelope | Amount, options: RunOptions) -> "RunSpec[OutputT]":
+        agents_of(work)
+        rest: Any = dict(options)
+        messages = opening_messages(task, rest.pop("history", ()), rest.pop("attachments", ()))
+        return cls(work, messages, Envelope.of(envelope), rest)
+
+    def with_options(self, **changes: Unpack[EnvelopeOptions]) -> Self:
+        return replace(self, options=self.options | changes)
+
+    def heard_by(self, listener: Listener) -> Self:
+        return self.with_options(listeners=[*checked_listeners(self.options.get("listeners", ())), listener])
+
+
+def agents_of(work: Work[Any]) -> Sequence[Agent[Any]]:
+    """The last of them writes the answer."""
+    if not isinstance(work, Agent | Workflow):
+        raise SetupError(f"A run needs a Workflow or an agent, like Agent(model), not {work!r:.60}.")
+    return [work] if isinstance(work, Agent) else work.agents
+
+
+@dataclass(eq=False, kw_only=True)
+class Launcher:
+    """Each run enters it, so its connections are open for as long as any run needs them."""
+
+    store: Store | None
+    routes: Routes
+    guards: tuple[AnyGuard, ...]
+    listeners: tuple[Listener, ...]
+    limits: Limits
+    observer: CallCostObserver | None
+    policy: Policy | None
+    approver: Approver | None
+    logger: "BindableLogger | None"
+    _chains: dict[Named, Chain] = field(default_factory=dict)
+    _inboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, Inbox] = field(default_factory=WeakKeyDictionary)
+
+    async def __aenter__(self) -> None:
+        if self.store:
+            await self.store.__aenter__()
+        self.routes.enter()
+
+    async def __aexit__(self, *_: object) -> None:
+        closing: list[Awaitable[None]] = [self.store.__aexit__()] if self.store else []
+        if connections := self.routes.leave():
+            closing.append(connections)
+        if closing:
+            await to_completion(_each(closing))
+
+    @property
+    def inbox(self) -> Inbox:
+        """This event loop's."""
+        assert self.store
+        if (inbox := self._inboxes.get(loop := asyncio.get_running_loop())) is None:
+            inbox = self._inboxes[loop] = Inbox(self.store._backend)
+        return inbox
+
+    async def run(
+        self,
+        spec: RunSpec[OutputT],
+        control: RunControl | None = None,
+        *,
+        streams_text: bool = False,
+        runner: str | None = None,
+        is_picked_up: bool = False,
+    ) -> Result[OutputT]:
+        work, messages, envelope, agents = spec.work, spec.messages, spec.envelope, agents_of(spec.work)
+        settings = self.settings(envelope.cap, spec.options, streams_text=streams_text, runner=runner)
+        digest = fingerprint.of_run(agents, messages) if self.store else ""
+        async with self.started(settings, envelope, digest, control, is_picked_up=is_picked_up) as root:
+            if (run := root.run_state).journal:
+                lifecycle.record_start(run, messages, StoredOptions.of(envelope, spec.options))
+            if run.is_finished:
+                result: Result[OutputT] = lifecycle.recorded_result(run, agents[-1])
+            elif isinstance(work, Agent):
+                result = await _run_alone(work, root, messages, Question.of(messages).request.text)
+            else:
+                result = await run_workflow(work, root, envelope, messages)
+            lifecycle.record_result(run, result)
+        if run.journal and run.journal.note:
+            return replace(result, notes=[*result.notes, run.journal.note])
+        return result
+
+    @asynccontextmanager
+    async def started(
+        self,
+        settings: RunSettings,
+        envelope: Envelope,
+        digest: str,
+        control: RunControl | None = None,
+        *,
+        is_picked_up: bool = False,
+    ) -> AsyncIterator[BranchState]:
+        """A run's root branch. With a store, the run is admitted first, and does what is asked of it there."""
+        async with self:
+            if self.store is None:
+                async with lifecycle.running(RunState(settings, Account(envelope.cap))) as root:
+                    if control:
+                        control.attach(root)
+                    yield root
+                return
+            request = lifecycle.run_request(settings, envelope, digest)._replace(is_picked_up=is_picked_up)
+            run, control = await lifecycle.admit_run(self.store, settings, request), control or RunControl()
+            async with lifecycle.running(run) as root:
+                control.attach(root)
+                with self.inbox.for_run(*request.claim[:2], control):
+                    # It may have been stopped while it was queued, or while nobody had it.
+                    if settings.runner or (run.journal and run.journal.branches):
+                        await self.inbox.check_run(*request.claim[:2])
+                    yield root
+
+    def settings(
+        self, cap: Pico | None, options: EnvelopeOptions, *, streams_text: bool = False, runner: str | None = None
+    ) -> RunSettings:
+        """From a run's options and this runtime's."""
+        if unknown := options.keys() - EnvelopeOptions.__optional_keys__:
+            raise SetupError(f"A run has no option {unknown.pop()!r}; it has {', '.join(RunOptions.__annotations__)}.")
+        if (deadline_s := options.get("deadline_s")) is not None and not 0 < deadline_s < float("inf"):
+            raise SetupError(f"deadline_s must be a number of seconds above zero, not {deadline_s}.")
+        observer = _first(options.get("observer"), self.observer)
+        if observer is not None and not all(
+            callable(getattr(observer, name, None)) for name in ("reserving", "settled")
+        ):
+            raise SetupError("An observer needs two methods: reserving(reservation, run) and settled(settlement, run).")
+        if observer is not None and cap is None:
+            message = "An observer can't watch a run with no cap; give the run a budget."
+            raise RunNotPermitted(Refusal("budget_observer_uncapped", message))
+        tenant, feature, run_id = (
+            None if (name := options.get(key)) is None else check_name(name, key)
+            for key in ("tenant", "feature", "run_id")
+        )
+        listeners = [*self.listeners, *checked_listeners(options.get("listeners", ()))]
+        guards = functions(options.get("guards", ()), "guards")
+        log = find_log(self.logger, tenant=tenant, feature=feature)
+        return RunSettings(
+            id=run_id or f"run_{secrets.token_hex(8)}",
+            tenant=tenant,
+            feature=feature,
+            asked_cap=cap,
+            deadline=None if deadline_s is None else now() + deadline_s,
+            streams_text=streams_text,
+            patient=bool(options.get("patient")),
+            limits=narrow(self.limits, options.get("limits")),
+            routes=self.routes,
+            guards=self.guards + guards,
+            chains=self._chains if len(self._chains) < _MAX_CHAINS and not guards else {},
+            observer=None if observer is None else _BranchObserver(observer),
+            policy=_first(options.get("policy"), self.policy),
+            approver=_first(options.get("approver"), self.approver),
+            deps=options.get("deps"),
+            state=options.get("state"),
+            runner=runner,
+            listeners=[*listeners, log] if log else listeners,
+            watched=bool(listeners or (log and log.verbose)),
+        )
+
+
+class _BranchObserver:
+    """Shows the application's observer a `Branch` in place of the state behind it."""
+
+    def __init__(self, observer: CallCostObserver) -> None:
+        self._observer = observer
+
+    def reserving(self, reservation: CallReservation, state: BranchState) -> Awaitable[None] | None:
+        return self._observer.reserving(reservation, branch_of(state))
+
+    def settled(self, settlement: CallSettlement, state: BranchState) -> Awaitable[None] | None:
+        return self._observer.settled(settlement, branch_of(state))
+
+
+async def _run_alone(agent: Agent[OutputT], root: BranchState, messages: list[Message], task: str) -> Result[OutputT]:
+    check_models(root, agent)
+    paths = root.run_state.results  # after a deploy it may have another name, and must still find its steps
+    name = agent.name if agent.name in paths else next(iter(paths), agent.name)
+    done = await run_agent(root.open(name, None, role=agent.role), agent, messages, task)
+    status: Status = "complete" if done.completed else "partial" if done.findings else "failed"
+    if done.stop_reason == WAITING:
+        status = "waiting"
+    return root.run_state.result(status, done.output, done.text, done.messages, [done.message] if done.message else [])
+
+
+async def _each(work: Iterable[Awaitable[None]]) -> None:
+    await asyncio.gather(*work)
+
+
+def _first(own: T | None, fallback: T | None) -> T | None:
+    return fallback if own is None else own
+
+
+def checked_listeners(given: Iterable[Listener]) -> tuple[Listener, ...]:
+    if any(map(is_async, listeners := functions(given, "listeners"))):
+        raise SetupError("A listener is a plain function; to await something for each event, use runtime.stream().")
+    return listeners

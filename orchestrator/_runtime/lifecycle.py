@@ -1,0 +1,155 @@
+"""Starting and ending a run, in one process and on Temporal alike."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from earmark.agents._agent import Agent
+from earmark.agents._errors import RunNotPermitted, Stopped
+from earmark.agents._messages import Message
+from earmark.agents._result import OutputT
+from earmark.agents._roles import PLANNER
+from earmark.agents._shield import to_completion
+from earmark.guards import Refusal
+from earmark.orchestrator import events
+from earmark.orchestrator._budget.envelope import Envelope
+from earmark.orchestrator._budget.money import optional_usd, to_pico, to_usd
+from earmark.orchestrator._ledger.rows import ROOT, parent_of
+from earmark.orchestrator._runtime.result import Result
+from earmark.orchestrator._runtime.resume import results, spec
+from earmark.orchestrator._runtime.resume.admission import admit
+from earmark.orchestrator._runtime.state.branch import BranchState
+from earmark.orchestrator._runtime.state.lifetime import CANCELLED
+from earmark.orchestrator._runtime.state.run import RunState
+from earmark.orchestrator._runtime.state.settings import RunSettings
+from earmark.orchestrator._store import runs, tenants
+from earmark.orchestrator._store.store import Store
+
+_CUT_SHORT = ("store_unavailable", runs.LOST.code)
+
+
+def run_request(settings: RunSettings, envelope: Envelope, fingerprint: str) -> runs.RunRequest:
+    if envelope.total is not None:
+        tenants.stored(envelope.total, "budget")
+    claim = runs.Claim(settings.id, settings.tenant or "", secrets.token_hex(12))
+    set_aside, feature = to_pico(envelope.planner or 0) + to_pico(envelope.reserve or 0), settings.feature or ""
+    return runs.RunRequest(claim, feature, envelope.cap, fingerprint, envelope.up_to, set_aside, settings.runner)
+
+
+async def admit_run(
+    store: Store, settings: RunSettings, request: runs.RunRequest, holder: str | None = None
+) -> RunState:
+    """Hold the envelope against the tenant. A refusal is told to the listeners, and raised."""
+    try:
+        admission, journal = await admit(store, request, holder, settings.deadline)
+    except RunNotPermitted as refused:
+        why: dict[str, Any] = {"reason": refused.reason, "message": str(refused)}
+        settings.tell(events.Refused(**_names(settings), feature=settings.feature, **why))
+        raise
+    run = RunState.stored(settings, journal, admission.cap, admission.extra)
+    if admission.finished:
+        run.found_finished()
+    if admission.changed:
+        run.note_change(admission.changed)
+    return run
+
+
+def record_start(run: RunState, messages: Sequence[Message], terms: spec.StoredOptions) -> None:
+    """Store all that resuming it will need."""
+    if (journal := run.journal) and not run.is_finished:
+        journal.write(entries=[*spec.entries(journal, messages, terms), *run.tool_state.first(journal)])
+        if run.settings.runner:
+            journal.log(_started(run))
+
+
+@asynccontextmanager
+async def running(run: RunState) -> AsyncIterator[BranchState]:
+    """The run's root branch. Leaving the block settles what is in flight, and gives the rest back to the tenant."""
+    root = BranchState.root(run)
+    if run.settings.listeners:
+        run.settings.tell(_started(run))
+    aborted_by = None
+    try:
+        yield root
+    except BaseException as error:
+        if isinstance(error, Stopped | asyncio.CancelledError | KeyboardInterrupt):
+            aborted_by = error.refusal if isinstance(error, Stopped) else CANCELLED
+        # A job outlives its event loop, and a deploy that lacks a key.
+        has_past = bool(run.journal and run.journal.rows) and not run.is_finished
+        is_cut_short = root.stop_reason != CANCELLED and (has_past or isinstance(error, asyncio.CancelledError))
+        is_to_go_on = run.settings.runner and (is_cut_short or run.is_suspended)
+        run.end_as("interrupted" if is_to_go_on else "aborted", is_finished=run.is_finished)
+        raise
+    finally:
+        await (to_completion(_end(root, aborted_by)) if run.journal else _end(root, aborted_by))
+
+
+async def _end(root: BranchState, aborted_by: Refusal | None) -> None:
+    run = root.run_state
+    # A process that has only one branch of the run leaves the whole to another.
+    journal = run.journal if run.journal and run.journal.claim.branch == runs.WHOLE_RUN else None
+    if journal and run.status == "closed" and (unreplayed := journal.unreplayed):
+        root.adapted("replies_not_replayed", f"{unreplayed} from before the run was resumed were not asked for again")
+    try:
+        await root.close()
+        if journal:
+            log_end(run)
+            await journal.release(summary_of(run)._replace(aborted_by=aborted_by))
+    finally:
+        if run.settings.listeners:
+            run.settings.tell(_ended(run))
+
+
+def log_end(run: RunState) -> None:
+    """Before the run is released, since a reader takes the release for the end of its events."""
+    if run.journal and run.settings.runner and not run.was_finished:
+        run.journal.log(_ended(run))
+
+
+def _started(run: RunState) -> events.RunStarted:
+    budget, spent = optional_usd(run.account.cap), to_usd(run.account.spent)
+    return events.RunStarted(**_names(run.settings), feature=run.settings.feature, budget=budget, spent=spent)
+
+
+def _ended(run: RunState) -> events.RunEnded:
+    spent, assumed = to_usd(run.account.spent), to_usd(run.account.assumed)
+    return events.RunEnded(**_names(run.settings), status=run.status, spent=spent, assumed=assumed)
+
+
+def _names(settings: RunSettings) -> dict[str, Any]:
+    return {"run_id": settings.id, "tenant": settings.tenant, "agent": ROOT}
+
+
+def record_result(run: RunState, result: Result[Any]) -> None:
+    """A job that its process or its store cut short is left for a process to pick up."""
+    journal, is_finished = run.journal, run.is_finished or results.is_finished(result)
+    if journal and not run.is_finished:
+        results.save_result(journal, result)
+    is_cut_short = journal and journal.is_whole and any(agent.stop_reason in _CUT_SHORT for agent in result.agents)
+    is_to_go_on = run.settings.runner and not is_finished and (is_cut_short or run.is_suspended)
+    run.end_as("interrupted" if is_to_go_on else result.status, is_finished=is_finished)
+
+
+def recorded_result(run: RunState, answerer: Agent[OutputT] | None) -> Result[OutputT]:
+    """The result that is in the store, or else the findings that are. `answerer` has the type that reads the answer."""
+    journal, output, last = run.journal, None, ""
+    assert journal
+    top = [earlier for path, earlier in journal.branches.items() if parent_of(path) == ROOT]
+    if (stored := results.stored_result(journal)) is None:
+        found = [agent for each in top if each.role != PLANNER and (agent := run.results[each.path]) and agent.text]
+        text = "\n\n".join(f"## {agent.path}\n{agent.text}" for agent in found)
+        return run.result("findings_only" if found else "failed", None, text, [], [])
+    status, text, messages, notes, unfunded = stored
+    if answering := next((each for each in top if each.is_reserve or len(top) == 1), None):
+        run.set_result(last := answering.path, agent := results.restore_agent(journal, last, answerer))
+        output = agent.output if agent and status in ("complete", "partial") else None
+    if output is None and status == "complete" and answerer and answerer.output_type is not str:
+        notes.append("The stored answer does not fit the present output type; `text` has it as it was written.")
+    return run.result(status, output, text, messages, notes, unfunded, last=last)
+
+
+def summary_of(run: RunState) -> runs.Summary:
+    by_role = results.spend_by_role(run.results.values())
+    return runs.Summary(run.status, run.is_finished, ",".join(sorted(run.ran_out)), **by_role)

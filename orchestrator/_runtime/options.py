@@ -1,0 +1,55 @@
+"""The keyword options of a run."""
+
+from collections.abc import Sequence
+
+from typing_extensions import TypedDict
+
+from earmark.agents._approval import Approver
+from earmark.agents._messages import Attachment, Message
+from earmark.guards import AnyGuard, Limits
+from earmark.orchestrator._runtime.observer import CallCostObserver
+from earmark.orchestrator._runtime.state.settings import Listener
+from earmark.orchestrator.policy import Policy
+
+
+class WorkOptionsButDeps(TypedDict, total=False):
+    """Those that a runtime has too replace the runtime's. `deps` is apart, so that overloads can type it."""
+
+    state: object
+    """What `context.state` starts as: a dataclass, a pydantic model or a dict."""
+    deadline_s: float | None
+    patient: bool
+    """Whether to use a provider's cheaper, slower tier where it has one."""
+    limits: Limits | None
+    guards: Sequence[AnyGuard]
+    """They run after the runtime's."""
+    observer: CallCostObserver | None
+    policy: Policy | None
+    approver: Approver | None
+    listeners: Sequence[Listener]
+
+
+class _Names(TypedDict, total=False):
+    tenant: str | None
+    feature: str | None
+    run_id: str | None
+
+
+class RunOptionsButDeps(WorkOptionsButDeps, _Names, total=False):
+    history: Sequence[Message]
+    attachments: Sequence[Attachment]
+
+
+class WorkOptions(WorkOptionsButDeps, total=False):
+    """The options of `Runtime.resume`."""
+
+    deps: object
+    """Whatever the tools need. They get it as `context.deps`."""
+
+
+class EnvelopeOptions(WorkOptions, _Names, total=False):
+    """The options of `Runtime.envelope`."""
+
+
+class RunOptions(EnvelopeOptions, RunOptionsButDeps, total=False):
+    """The options of `Runtime.run` and `Runtime.submit`."""

@@ -1,0 +1,54 @@
+"""Getting a run into its store: held against its tenant, owned by this process, and told of its past."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from earmark.agents._errors import RunNotPermitted
+from earmark.orchestrator._runtime.resume.journal import Journal, unavailable
+from earmark.orchestrator._store import journal, runs
+from earmark.orchestrator._store.backend import Backend
+from earmark.orchestrator._store.batch import Write
+from earmark.orchestrator._store.database import StoreUnavailable
+from earmark.orchestrator._store.runs import Admission, RunRequest
+from earmark.orchestrator._store.store import Store
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.005, 0.2
+
+
+async def admit(
+    store: Store, request: RunRequest, holder: str | None = None, deadline: float | None = None
+) -> tuple[Admission, Journal]:
+    """Raises `RunNotPermitted`, with nothing held, if the run can't start."""
+    claim, backend = request.claim, store._backend
+    try:
+        await backend.serve("runtime", deadline)
+        admission = await _wait_turn(backend, request, holder or backend.lease.id, deadline)
+        if admission.refusal:
+            raise RunNotPermitted(admission.refusal)
+        past = journal.StoredRun()
+        if admission.resumed:
+            past = await backend.read(lambda db, _: journal.load(db, claim.run, claim.tenant))
+    except BaseException as error:
+        if backend.is_serving:  # a request that was given up on may still land, so its withdrawal follows it
+            withdraw = partial(runs.release, claim=claim, summary=None)
+            backend.put(Write(claim.tenant, claim.run, rule=withdraw, ends_run=True))
+        if isinstance(error, StoreUnavailable):
+            raise RunNotPermitted(unavailable(error)) from None
+        raise
+    return admission, Journal(store, claim, past, deadline)
+
+
+async def _wait_turn(backend: Backend, request: RunRequest, holder: str, deadline: float | None) -> Admission:
+    claim = request.claim
+    rule = partial(runs.admit, lease=backend.lease, request=request, holder=holder)
+    admission = await backend.apply(rule, claim.tenant, claim.run, deadline)
+    if admission.waits:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline), asyncio.timeout(backend.wait_s), backend.queue(claim.tenant):
+                pause_s = _FIRST_PAUSE_S
+                while (admission := await backend.apply(rule, claim.tenant, claim.run)).waits:
+                    await asyncio.sleep(pause_s := min(2 * pause_s, _LONGEST_PAUSE_S))
+    if admission.waits and request.up_to and (deadline is None or asyncio.get_running_loop().time() < deadline):
+        admission = await backend.apply(partial(rule, has_waited=True), claim.tenant, claim.run, deadline)
+    return admission

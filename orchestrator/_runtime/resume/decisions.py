@@ -1,0 +1,24 @@
+"""Who decides a stored run's approvals."""
+
+from earmark.agents._approval import NOBODY_THERE, Approval, Approve, Approver, Deny, Wait
+from earmark.agents._callbacks import off_loop
+from earmark.orchestrator._runtime.resume.journal import Journal
+from earmark.orchestrator._store import waiting
+from earmark.orchestrator._store.database import StoreUnavailable
+
+
+def stored_first(journal: Journal, approver: Approver | None, *, is_job: bool) -> Approver:
+    """A decision in the store comes first, and then the application's approver. With neither, a job waits."""
+    backend, (run, tenant) = journal.store._backend, journal.claim[:2]
+
+    async def decide(approval: Approval) -> Approve | Deny | Wait:
+        try:
+            if stored := await backend.apply(lambda db, _: waiting.decision(db, approval), tenant, run):
+                return stored
+        except StoreUnavailable:
+            return Wait()
+        if approver:
+            return await off_loop(approver, approval)
+        return Wait() if is_job else NOBODY_THERE
+
+    return decide

@@ -1,0 +1,145 @@
+"""Finding a resumed run's branches again, and what each of them has left."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import orjson
+
+from earmark.agents._result import COMPLETED, Adaptation
+from earmark.agents._roles import PLANNER, SYNTHESIZER, WORKER, WORKFLOW
+from earmark.orchestrator._budget.money import Pico
+from earmark.orchestrator._ledger.rows import ROOT, parent_of
+from earmark.orchestrator._store.journal import END, StoredRun
+
+WAITING = "waiting"
+_PASSING = (
+    *("provider_", "rate_limited", "retry_storm", "cancelled", "deadline_exceeded", "closed", "branch_closed", WAITING),
+    "interrupted",
+    *("store_unavailable", "lease_lost", "agent_error", "guard_failed", "observer_failed", "call_refused_by_host"),
+    "workflow_budget_exceeded",  # a run may be resumed with a larger budget
+)
+"""Stops that another try may get past. An agent that ended in any other way is not run again."""
+
+
+def is_final(reason: str | None, role: str = WORKER) -> bool:
+    """The agent that writes the answer may go on with more room. Its steps are kept, so trying again is free."""
+    if reason != COMPLETED and (role == SYNTHESIZER or (reason == "output_cut_off" and role not in (WORKER, PLANNER))):
+        return False
+    return reason is not None and not reason.startswith(_PASSING)
+
+
+@dataclass(slots=True)
+class EarlierBranch:
+    """A branch as its last owner left it."""
+
+    path: str
+    key: str
+    role: str
+    share: Pico | None
+    reason: str | None
+    adapted: str
+    opened: float
+    spent: Pico = 0
+    assumed: Pico = 0
+    has_replies: bool = False
+    is_final: bool = False
+    is_reserve: bool = False
+    is_answer: bool = False
+    """It is the reserve, and a reply to it is on record."""
+
+    @property
+    def unspent(self) -> Pico:
+        return max(0, (self.share or 0) - self.spent)
+
+    @property
+    def adaptations(self) -> list[Adaptation]:
+        return [Adaptation(self.path, *each) for each in orjson.loads(self.adapted)]
+
+
+def earlier_branches(past: StoredRun) -> dict[str, EarlierBranch]:
+    branches = {record.path: EarlierBranch(*record[2:-1]) for record in past.branches if record.path != ROOT}
+    for row in past.rows:
+        path = row.identity.agent
+        while path != ROOT:
+            if earlier := branches.get(path):
+                earlier.spent += row.charge
+                earlier.assumed += row.charge if row.basis == "assumed" else 0
+                earlier.has_replies |= row.outcome == "completed"
+            path = parent_of(path)
+    ended = {path for path, key, _ in past.entries if key == END}
+    with_steps = {path for path, key, _ in past.entries if key != END}
+    for earlier in branches.values():
+        has_kept_steps = earlier.path in with_steps or earlier.role == SYNTHESIZER
+        earlier.is_final = earlier.path in ended and is_final(
+            earlier.reason, earlier.role if has_kept_steps else WORKER
+        )
+    workflows: dict[str, list[EarlierBranch]] = defaultdict(list)
+    for path, earlier in branches.items():
+        while (path := parent_of(path)) != ROOT and not (path in branches and branches[path].role == WORKFLOW):
+            pass
+        workflows[path].append(earlier)
+    for members in workflows.values():
+        _apply_workflow_order(members, ended, with_steps)
+    return branches
+
+
+def _apply_workflow_order(branches: list[EarlierBranch], ended: set[str], with_steps: set[str]) -> None:
+    """An agent gets no second try once a later stage has gone ahead without it."""
+    # The key of an application's own agent is more than its name.
+    reserve = next((each for each in branches if each.role == each.key.strip() == SYNTHESIZER), None)
+    if reserve:
+        reserve.is_reserve = True
+        reserve.is_answer = reserve.has_replies and (reserve.path in with_steps or reserve.is_final)
+        reserve.is_final &= reserve.is_answer  # without a reply, it may be affordable now
+    was_built_on = False
+    for earlier in reversed(branches):
+        too_late = bool(reserve and reserve.is_answer and earlier is not reserve)
+        # Once workers have carried on without a plan, a second try at one would orphan their work, or their money.
+        earlier.is_final |= earlier.path in ended and (too_late or (earlier.role == PLANNER and was_built_on))
+        was_built_on |= earlier.role == WORKER and (earlier.has_replies or earlier.reason is None)
+
+
+class Recovery:
+    def __init__(self, branches: Iterable[EarlierBranch], extra: Pico = 0) -> None:
+        self.extra = extra
+        """How much more the run has now than it had before."""
+        self._unopened: dict[tuple[str, str], deque[EarlierBranch]] = defaultdict(deque)
+        self._owed: Counter[str] = Counter()
+        self._waiting = 0
+        self.paths: list[str] = []
+        for earlier in branches:
+            self.paths.append(earlier.path)
+            parent = parent_of(earlier.path)
+            self._unopened[parent, earlier.key.partition("|")[0]].append(earlier)
+            self._owed[parent] += earlier.unspent if earlier.reason is None else 0
+            self._waiting += parent == ROOT and earlier.reason == WAITING
+
+    def knows(self, parent: str, key: str) -> bool:
+        return bool(self._unopened.get((parent, key.partition("|")[0])))
+
+    def reopen(self, parent: str, key: str) -> EarlierBranch | None:
+        """The branch that was opened for the same thing before. What follows a | in `key` may have changed."""
+        if not self.knows(parent, key):
+            return None
+        earlier = self._unopened[parent, key.partition("|")[0]].popleft()
+        self._owed[parent] -= earlier.unspent if earlier.reason is None else 0
+        return earlier
+
+    def share(self, earlier: EarlierBranch, asked: Pico, available: Pico | None) -> Pico:
+        """What it had spent, and what it had left. It gets no fresh share, and none of what a sibling had left."""
+        left = earlier.unspent
+        if not earlier.role:  # the application's own branch, whose code says what its share is
+            left = asked - earlier.spent
+        elif earlier.is_answer:
+            left += self.extra  # so that nothing is left to fund tasks that would come too late
+        elif earlier.is_final:
+            left = 0
+        elif earlier.is_reserve and not earlier.has_replies:
+            left = asked  # what was returned to it goes back to the workers that are trying again
+        elif earlier.reason == WAITING:
+            left += self.extra // max(1, self._waiting)
+        if available is not None:
+            is_owed = earlier.reason is None or earlier.is_reserve
+            left = min(left, available if is_owed else available - self._owed[parent_of(earlier.path)])
+        return earlier.spent + max(0, left)

@@ -1,0 +1,52 @@
+"""A reply as its run's store keeps it, so that it is taken up again without being paid for twice."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from earmark.agents._messages import Reply
+from earmark.agents._saving import from_saved, to_saved
+from earmark.guards import Refusal
+from earmark.guards._spending import OUT_OF_MONEY
+from earmark.orchestrator._runtime.resume.recorded_messages import RecordedMessages
+from earmark.orchestrator._runtime.resume.recovery import is_final
+from earmark.orchestrator._store.journal import Entry
+
+
+class RecordedReply(NamedTuple):
+    reply: Reply
+    steps: int
+    """The agent's steps with this one. Its tools' own calls count too, and are not replayed."""
+    request: str
+    """The mark of the request that it answered."""
+    bounds: tuple[int, int]
+    """On its input and its output."""
+    stop_reason: Refusal | None
+    """Why it is a write-up, if it is one."""
+    budget_lines: Sequence[str]
+    """What the model was told of its budget just before."""
+
+    def entries(self, messages: RecordedMessages) -> Sequence[Entry]:
+        why = self.stop_reason
+        saved = {
+            "reply": to_saved(self.reply),
+            "steps": self.steps,
+            "items": self.reply.items,
+            "request": self.request,
+            "bound": self.bounds,
+            "told": self.budget_lines,
+            "ending": why and (why.code, why.message),
+        }
+        return messages.entries("write-up" if why else "reply", saved)
+
+
+def recall_reply(messages: RecordedMessages, *, has_more_money: bool) -> RecordedReply | None:
+    """The reply that this step has already paid for, unless it is a write-up whose cause has passed."""
+    if not (saved := messages.recall("reply") or messages.recall("write-up")):
+        return None
+    why = saved["ending"] and Refusal(*saved["ending"])
+    if why and (has_more_money if why.code in OUT_OF_MONEY else not is_final(why.code)):
+        return None
+    reply = from_saved(saved["reply"])
+    assert isinstance(reply, Reply)
+    reply.items = saved["items"]
+    return RecordedReply(reply, saved["steps"], saved["request"], tuple(saved["bound"]), why, saved.get("told", ()))

@@ -1,0 +1,112 @@
+"""Results as a store keeps them, so that finished work is handed back without being done again."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from earmark.agents._agent import Agent, prepared
+from earmark.agents._errors import Stopped
+from earmark.agents._messages import Message, Reply
+from earmark.agents._result import COMPLETED, AgentReference, AgentResult
+from earmark.agents._roles import PLANNER, SYNTHESIZER, WORKER
+from earmark.agents._saving import from_saved, to_saved
+from earmark.orchestrator._budget.money import optional_usd, to_pico, to_usd
+from earmark.orchestrator._ledger.rows import ROOT, parent_of
+from earmark.orchestrator._runtime.result import Result, Status, Unfunded
+from earmark.orchestrator._runtime.resume.journal import Journal
+from earmark.orchestrator._runtime.resume.recovery import is_final
+from earmark.orchestrator._store.journal import END, Entry
+
+_RESULT = "result"
+
+
+def agent_entry(journal: Journal, result: AgentResult[Any]) -> Entry:
+    """A final one has the whole transcript, and replaces the agent's steps."""
+    final = is_final(result.stop_reason, result.role)
+    is_kept = final or result.output is not None
+    saved = {name: getattr(result, name) for name in ("name", "stop_reason", "message", "text", "steps")}
+    saved |= {"answered": result.error is None, "messages": [to_saved(each) for each in result.messages if is_kept]}
+    if result.last_agent_name != result.name:
+        saved["last_agent_name"] = result.last_agent_name
+    if result.findings != result.text and not result.completed:
+        saved["findings"] = result.findings
+    if isinstance(result.output, str) and not result.completed:
+        saved["output"] = result.output
+    return journal.entry(result.path, END, saved, is_final=final)
+
+
+def restore_agent(journal: Journal, path: str, agent: Agent[Any] | None = None) -> AgentResult[Any] | None:
+    """Without the agent, whose type would read it, the output is its text."""
+    if (saved := journal.peek(path, END)) is None:
+        return None
+    earlier, answered = journal.branches[path], saved.pop("answered")
+    messages = [from_saved(each) for each in saved.pop("messages")]
+    answer = saved["text"] if saved["stop_reason"] == COMPLETED else None
+    saved.setdefault("findings", saved["text"] if answer is None else "")
+    output = saved.pop("output", answer)
+    if answered and agent and agent.output_type is not str:
+        output = prepared(agent).stored_answer(messages, answer)
+    elif answered and output is None and messages and isinstance(messages[-1], Reply):
+        output = messages[-1].text.strip() or None  # a write-up, which format 1 kept only in its transcript
+    last_name = saved.setdefault("last_agent_name", saved["name"])
+    return AgentResult(
+        _last_agent=AgentReference(prepared(agent).successors().get(last_name, agent)) if agent else None,
+        path=path,
+        role=earlier.role,
+        output=output,
+        share=optional_usd(earlier.share),
+        spent=to_usd(earlier.spent),
+        assumed=to_usd(earlier.assumed),
+        adaptations=earlier.adaptations,
+        messages=messages,
+        error=None if answered else Stopped(saved["stop_reason"], saved["message"]),
+        **saved,
+    )
+
+
+def is_finished(result: Result[Any]) -> bool:
+    """Whether running it again could add nothing: its last agent has had the last word."""
+    last = next((agent for agent in reversed(result.agents) if parent_of(agent.path) == ROOT), None)
+    return result.status in ("complete", "partial") and last is not None and is_final(last.stop_reason, last.role)
+
+
+def save_result(journal: Journal, result: Result[Any]) -> None:
+    saved = {
+        "status": result.status,
+        "text": result.text,
+        "notes": result.notes,
+        "unfunded": [list(task) for task in result.unfunded],
+        "messages": [to_saved(each) for each in result.messages],
+    }
+    journal.write(entries=[journal.entry(ROOT, _RESULT, saved)])
+
+
+class StoredResult(NamedTuple):
+    status: Status
+    text: str
+    messages: list[Message]
+    notes: list[str]
+    unfunded: list[Unfunded]
+
+
+def stored_result(journal: Journal) -> StoredResult | None:
+    if (saved := journal.peek(ROOT, _RESULT)) is None:
+        return None
+    messages, unfunded = list(map(from_saved, saved["messages"])), [Unfunded(*task) for task in saved["unfunded"]]
+    return StoredResult(saved["status"], saved["text"], messages, saved["notes"], unfunded)
+
+
+def spend_by_role(results: Iterable[AgentResult[Any] | None]) -> dict[str, Any]:
+    """The figures of a workflow's `Summary`, from which reports suggest a split."""
+    spent = defaultdict(list)
+    for result in results:
+        if result and parent_of(result.path) == ROOT:
+            spent[result.role].append(to_pico(result.spent))
+    if not (spent[WORKER] and spent[SYNTHESIZER]):
+        return {}
+    return {
+        "planner_spent": max(spent[PLANNER], default=0),
+        "worker_spent": max(spent[WORKER]),
+        "workers": len(spent[WORKER]),
+        "synthesis_spent": sum(spent[SYNTHESIZER]),
+    }

@@ -1,0 +1,94 @@
+"""A run's events, for a reader that may be slow or may leave."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, Self
+
+from earmark.agents._errors import SetupError
+from earmark.agents._events import Event
+from earmark.agents._result import OutputT
+from earmark.agents._shield import to_completion
+from earmark.orchestrator._ledger.rows import ROOT
+from earmark.orchestrator._runtime.control import RunControl
+from earmark.orchestrator._runtime.result import Result
+from earmark.orchestrator._runtime.state.settings import Listener
+from earmark.orchestrator.events import Missed
+
+MAX_BACKLOG = 10_000
+
+
+class RunStream(Generic[OutputT]):
+    """Enter it with `async with`. The run never waits for its reader.
+
+    Leaving the block ends the run, once the calls in flight have finished or `Limits.grace_s` has passed.
+    """
+
+    def __init__(self, run: Callable[[Listener, RunControl], Coroutine[Any, Any, Result[OutputT]]]) -> None:
+        self._run = run
+        self._task: asyncio.Task[Result[OutputT]] | None = None
+        self._control = RunControl()
+        self._backlog: deque[Event] = deque(maxlen=MAX_BACKLOG)
+        self._missed = 0
+        self._told = False
+        self._news = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        self._task = task = asyncio.create_task(self._run(self._receive, self._control))
+        task.add_done_callback(lambda _: self._news.set())
+        try:
+            await self._news.wait()
+            if task.done():
+                task.result()
+        except asyncio.CancelledError:
+            task.cancel()
+            await to_completion(asyncio.wait([task]))
+            raise
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not (task := self._started).done():
+            self._control.finish()
+            await self._control.wait_for(task)
+        if not task.cancelled() and task.exception() and kind is None and not self._told:
+            task.result()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        while not self._backlog:
+            if self._started.done():
+                await self.result()
+                raise StopAsyncIteration
+            self._news.clear()
+            await self._news.wait()
+        if self._missed:
+            count, self._missed = self._missed, 0
+            return Missed(run_id=self._backlog[0].run_id, tenant=self._backlog[0].tenant, agent=ROOT, count=count)
+        return self._backlog.popleft()
+
+    async def result(self) -> Result[OutputT]:
+        """Wait for the run's end, whether or not its events are read."""
+        await asyncio.wait([self._started])
+        self._told = True
+        return self._started.result()
+
+    def cancel(self) -> None:
+        """End the calls in flight and spend no more. `result()` then has what was found."""
+        self._control.cancel()
+
+    def stop(self) -> None:
+        """Start no new work, let the calls in flight finish, and write the answer from what was found."""
+        self._control.stop()
+
+    def _receive(self, event: Event) -> None:
+        self._missed += len(self._backlog) == MAX_BACKLOG
+        self._backlog.append(event)
+        self._news.set()
+
+    @property
+    def _started(self) -> "asyncio.Task[Result[OutputT]]":
+        if self._task is None:
+            raise SetupError("A stream must be entered first: `async with runtime.stream(...) as run`.")
+        return self._task

@@ -1,0 +1,183 @@
+"""Stock SDK clients whose every request takes the attempt path of one branch."""
+
+import importlib
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+import httpx2
+
+from earmark.agents._errors import SetupError, Stopped
+from earmark.agents._messages import Reply
+from earmark.guards import Refusal
+from earmark.orchestrator._budget.money import Pico
+from earmark.orchestrator._providers.clouds import NO_KEY
+from earmark.orchestrator._providers.failures import CallFailed
+from earmark.orchestrator._providers.provider import Provider
+from earmark.orchestrator._providers.registry import at_host
+from earmark.orchestrator._providers.streaming import encode_event, final_events
+from earmark.orchestrator._providers.transport import StreamChunk
+from earmark.orchestrator._runtime.attempt.client_errors import as_error, error_frame
+from earmark.orchestrator._runtime.attempt.client_requests import (
+    BETA_HEADERS,
+    FREE_HEADERS,
+    ClientCall,
+    ReadToEnd,
+    embedding_route,
+)
+from earmark.orchestrator._runtime.attempt.guarding import check_guards
+from earmark.orchestrator._runtime.attempt.quote import Quote
+from earmark.orchestrator._runtime.attempt.streamed_call import StreamedCall
+from earmark.orchestrator._runtime.observer import ObserverError
+from earmark.orchestrator._runtime.state.branch import BranchState
+from earmark.orchestrator._store.journal import Entry
+from earmark.orchestrator._wire import APIS
+from earmark.orchestrator._wire.api import Api
+from earmark.orchestrator._wire.client_requests import MalformedRequest, model_of, parse_embedding, parse_json
+from earmark.orchestrator._wire.earlier_replies import EarlierReply, allow_history, bound_by
+from earmark.orchestrator._wire.embeddings import EMBEDDINGS
+from earmark.orchestrator._wire.encoding import Json, encode
+
+_NOWHERE = "https://earmark.invalid"
+"""A copy of the client that is given another transport reaches nothing, and holds no key."""
+_CONTENT_TYPES = ({"content-type": "application/json"}, {"content-type": "text/event-stream"})
+
+
+def scoped_client(state: BranchState, provider: str, ceiling: Pico | None) -> Any:
+    known = state.settings.routes.providers
+    if provider not in known:
+        raise SetupError(f"There are scoped clients for {', '.join(known)}, not for {provider!r}.")
+    api = APIS[known[provider].wire_format]
+    http_client = httpx2.AsyncClient(transport=_BranchTransport(state, at_host(provider, known), ceiling))
+    make = getattr(importlib.import_module(api.sdk), api.sdk_client)
+    return make(api_key=NO_KEY, base_url=_NOWHERE, http_client=http_client)
+
+
+class _BranchTransport(httpx2.AsyncBaseTransport):
+    def __init__(self, state: BranchState, providers: list[Provider], ceiling: Pico | None) -> None:
+        self._state, self._ceiling = state, ceiling
+        self._prefixes = {APIS[each.wire_format]: each.prefix for each in providers}
+        if APIS[providers[0].wire_format].sdk == EMBEDDINGS.api.sdk:
+            self._prefixes[EMBEDDINGS.api] = providers[0].prefix
+        self._apis = list(self._prefixes)
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        path = request.url.path
+        api = next((api for api in self._apis if path in (api.path, api.count_path)), None)
+        try:
+            if api is None or request.method != "POST":
+                message = f"{request.method} {path:.80} has no price, so a scoped client can't send it."
+                raise self._state.refuse(Refusal("unpriced_endpoint", message))
+            return await self._answer(api, request, parse_json(await request.aread()))
+        except MalformedRequest as error:
+            return _failure(api or self._apis[0], Stopped("malformed_request", str(error)), 400)
+        except SetupError as error:  # raised, it would be retried by one SDK and shown as a connection error
+            return _failure(api or self._apis[0], Stopped("setup_error", str(error)), 400)
+        except Stopped as stop:
+            return _failure(api or self._apis[0], stop, 402)
+
+    async def _answer(self, api: Api, request: httpx2.Request, body: Json) -> httpx2.Response:
+        state = self._state
+        route = state.settings.routes[f"{self._prefixes[api]}:{model_of(body)}"]
+        cache = state.run_state.usage_cache
+        if api is EMBEDDINGS.api:
+            route, parsed = embedding_route(route), parse_embedding(body)
+        else:
+            parsed = cache.parse(route.dialect, body, headers=_among(request, BETA_HEADERS))
+            if bound_by(parsed.request, parsed.unsized, cache.earlier_replies):
+                allow_history(parsed.request)
+        parsed.request.labels = _among(request, FREE_HEADERS)
+        if request.url.path == api.count_path:
+            await check_guards(state, "count", route.name, Quote(), parsed.request)
+            if (tokens := await route.transport.count(parsed.request)) is None:
+                raise CallFailed("provider_error", f"{route.name} did not count the request.", retryable=False)
+            return httpx2.Response(200, json={"input_tokens": tokens})
+        call = ClientCall(state, route, parsed, cache.earlier_replies, ceiling=self._ceiling)
+        retries = request.headers.get("x-stainless-retry-count", "0")
+        call.failures = int(retries) if retries.isdecimal() else 0
+        return await _Exchange(call).respond()
+
+
+class _Exchange(httpx2.AsyncByteStream):
+    """One attempt: retrying is the SDK's business, and each of its tries comes back through here."""
+
+    def __init__(self, call: ClientCall) -> None:
+        self._call, self._parsed, self._state = call, call.parsed, call.state
+        self._cache = call.state.run_state.usage_cache
+        self._frames: list[bytes] = []
+
+    async def respond(self) -> httpx2.Response:
+        call, state, stream = self._call, self._state, self._parsed.stream
+        if journal := state.run_state.journal:
+            asked = f"{self._parsed.key.hex()}{self._parsed.limit}{stream:d}{self._parsed.wants_usage:d}"
+            self._thread = journal.thread(state.path, asked)
+            if (recorded := journal.recall(state.path, f"{self._thread}reply")) is not None:
+                names = journal.recall(state.path, f"{self._thread}names") or {}
+                self._cache.earlier_replies |= {name: EarlierReply(*earlier) for name, earlier in names.items()}
+                if call.is_step:
+                    state.count_step()
+                return httpx2.Response(200, content=recorded.encode(), headers=_CONTENT_TYPES[stream])
+            call.record = self._entries
+        if stream:
+            self._streamed = StreamedCall[Reply](state.chain.limits)
+            self._reader, call.sink = ReadToEnd(self._streamed), self._pass_on
+            await self._streamed.start(self._send())
+            state.finish_before_closing(self._streamed.task, self._streamed.leave)
+            return httpx2.Response(200, stream=self, headers=_CONTENT_TYPES[stream] | call.limit_header())
+        try:
+            await self._send()
+        except ObserverError as error:
+            return _failure(call.route.api, error, 402, reply=call.answer and call.answer.body)
+        return httpx2.Response(200, content=self._rest(), headers=_CONTENT_TYPES[stream] | call.limit_header())
+
+    async def _send(self) -> Reply:
+        call = self._call
+        reply = await call.attempt()
+        self._cache.earlier_replies |= call.names_in(reply)
+        if reply.usage and call.answer:
+            self._cache.remember(self._parsed, reply.usage, call.answer.body)
+        await self._state.commit()
+        return reply
+
+    async def _pass_on(self, chunk: StreamChunk) -> None:
+        if self._call.record:
+            self._frames.append(encode_event(chunk))
+        await self._reader(chunk)
+
+    def _rest(self) -> bytes:
+        """What is left to give the SDK once the call is settled."""
+        answer = self._call.answer
+        assert answer
+        if self._parsed.stream:
+            return b"".join(final_events(answer, wants_usage=self._parsed.wants_usage))
+        return encode(answer.body)
+
+    def _entries(self, reply: Reply) -> list[Entry]:
+        journal, path = self._state.run_state.journal, self._state.path
+        assert journal
+        entries = [journal.entry(path, f"{self._thread}reply", b"".join([*self._frames, self._rest()]).decode())]
+        if names := {name: list(earlier) for name, earlier in self._call.names_in(reply).items()}:
+            entries.append(journal.entry(path, f"{self._thread}names", names))
+        return entries
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            while chunk := await self._streamed.read():
+                yield encode_event(chunk)
+        except Stopped as stop:
+            yield error_frame(self._call.route.api, stop)
+        else:
+            yield error_frame(self._call.route.api, self._reader.left) if self._reader.left else self._rest()
+
+    async def aclose(self) -> None:
+        await self._streamed.leave()
+        if self._streamed.task.done():
+            await self._streamed.close()
+
+
+def _among(request: httpx2.Request, names: Iterable[str]) -> dict[str, str]:
+    return {name: request.headers[name] for name in names if name in request.headers}
+
+
+def _failure(api: Api, stop: Stopped, status: int, **attached: Json | None) -> httpx2.Response:
+    status, headers, body = as_error(api, stop, status)
+    return httpx2.Response(status, json=body | attached, headers=headers)

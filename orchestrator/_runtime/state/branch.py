@@ -1,0 +1,339 @@
+"""A branch's place in the tree of a run: its money, its limits and its lifetime."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from decimal import Decimal
+from typing import Any, Protocol, Self
+
+from earmark.agents._approval import Approval, Approver
+from earmark.agents._errors import RunNotPermitted, SetupError, Stopped
+from earmark.agents._events import Event
+from earmark.agents._result import Adaptation
+from earmark.agents._text import as_text, decode, encode
+from earmark.guards import AnyGuard, Chain, History, Limits, Refusal
+from earmark.guards._limits import narrow
+from earmark.guards._spending import OUT_OF_MONEY, out_of_money
+from earmark.orchestrator import events
+from earmark.orchestrator._budget.money import Pico, optional_usd, shown, to_usd
+from earmark.orchestrator._ledger import Account
+from earmark.orchestrator._ledger.rows import ROOT, Identity
+from earmark.orchestrator._runtime.resume.fingerprint import digest
+from earmark.orchestrator._runtime.resume.recovery import WAITING, EarlierBranch
+from earmark.orchestrator._runtime.state.call_lock import CallLock
+from earmark.orchestrator._runtime.state.child_limits import chain_for_child, child_refusal
+from earmark.orchestrator._runtime.state.lifetime import STOPPED, Interruptible, Lifetime, grace_after, now
+from earmark.orchestrator._runtime.state.run import RunState
+from earmark.orchestrator._runtime.state.siblings import ALONE, Siblings
+from earmark.orchestrator._store.journal import BranchRecord, Entry
+from earmark.orchestrator._store.waiting import NEEDS
+from earmark.orchestrator.policy import Shortfall
+
+
+class TopUpSource(Protocol):
+    """Whoever funded a worker, and may find it more."""
+
+    rebalances: bool
+
+    async def rebalance(self, worker: "BranchState", amount: Pico, *, is_urgent: bool) -> bool:
+        """An urgent request waits while others may still return money. Any other is answered at once."""
+
+    async def skip_optional(self, worker: "BranchState", amount: Pico) -> bool: ...
+
+
+class BranchState(Lifetime):
+    """Others read its attributes, and change them only through its methods. Applications see it as a `Branch`."""
+
+    __slots__ = (
+        "_depth",
+        "_opened",
+        "account",
+        "adaptations",
+        "call_lock",
+        "chain",
+        "earlier",
+        "history",
+        "identity",
+        "inherited",
+        "key",
+        "notes",
+        "retries",
+        "role",
+        "run_state",
+        "settings",
+        "siblings",
+        "steps",
+        "top_up_source",
+        "watched",
+    )
+
+    def __init__(
+        self,
+        run: RunState,
+        account: Account,
+        chain: Chain,
+        parent: Self | None = None,
+        path: str = ROOT,
+        role: str = "",
+    ) -> None:
+        super().__init__(path, parent)
+        self.run_state, self.settings, self.account = run, run.settings, account
+        self.role = role
+        """It is empty unless an agent works here."""
+        self.identity = Identity(run.settings.id, run.settings.tenant, run.settings.feature, path)
+        self.inherited, self.chain = chain, chain if role else chain.without_default_steps
+        """`chain` also has the limits and the guards of the agent at work here."""
+        self.call_lock: CallLock | None = (
+            CallLock() if account.cap is not None else parent.call_lock if parent else None
+        )
+        self.watched = run.settings.watched
+        self.history = History()
+        self.steps = self.retries = 0
+        self.adaptations: list[Adaptation] = []
+        self.top_up_source: TopUpSource | None = None
+        self.siblings = ALONE
+        self.notes: tuple[str, int] | None = None
+        """Its agent's latest notes, and how many of the messages they stand for."""
+        self.earlier: EarlierBranch | None = None
+        self.key = ""
+        """What it was opened for, by which a resumed run finds it again."""
+        self._depth: int = parent._depth + 1 if parent else 0
+        self._opened = 0.0
+
+    @classmethod
+    def root(cls, run: RunState) -> Self:
+        root = cls(run, run.account, run.settings.chain(run.settings.limits, run.settings.guards))
+        if (deadline := run.settings.deadline) is not None:
+            root.end_by(deadline, grace_after(deadline - now(), run.settings.limits))
+        return root
+
+    @property
+    def run_id(self) -> str:
+        return self.settings.id
+
+    @property
+    def tenant(self) -> str | None:
+        return self.settings.tenant
+
+    @property
+    def deps(self) -> Any:
+        return self.settings.deps
+
+    @property
+    def tool_state(self) -> Any:
+        return self.run_state.tool_state.value
+
+    @property
+    def approver(self) -> Approver | None:
+        return self.run_state.approver
+
+    @property
+    def available(self) -> Decimal | None:
+        return optional_usd(self.account.available)
+
+    @property
+    def has_own_share(self) -> bool:
+        return self.account.purse is not self.run_state.account and self.account.purse is not None
+
+    def unique_key(self, *parts: object) -> str:
+        run = self.run_state
+        # Without a store nothing is resumed, so a second run under the same id is another run.
+        return digest(self.tenant, self.run_id, None if run.journal else run.call_prefix, self.path, *parts)
+
+    # What happens here
+
+    def emit(self, event: type[Event], **fields: Any) -> None:
+        if self.settings.listeners:
+            self.settings.tell(event(run_id=self.run_id, tenant=self.tenant, agent=self.path, **fields))
+
+    def adapted(self, kind: str, detail: str) -> None:
+        self.adaptations.append(Adaptation(self.path, kind, detail))
+        self.emit(events.Adapted, kind=kind, detail=detail)
+        self.save()
+
+    def count_step(self) -> None:
+        self.steps += 1
+
+    def restore_steps(self, steps: int) -> None:
+        self.steps = max(self.steps, steps)
+
+    def count_retries(self, change: int) -> None:
+        """Each retry adds one to the pile, here and across the run, and each success takes one off."""
+        self.retries = max(0, self.retries + change)
+        self.run_state.count_retries(change)
+
+    def forget_retries(self) -> None:
+        self.retries = 0
+
+    def adopt_rules(self, limits: Limits | None, guards: tuple[AnyGuard, ...]) -> None:
+        """Apply the limits and the guards of the agent that works here."""
+        self.chain = inherited = self.inherited
+        if limits or guards:
+            self.chain = self.settings.chain(narrow(inherited.limits, limits), inherited.guards + guards)
+
+    def work_beside(self, siblings: Siblings) -> None:
+        self.siblings = siblings
+
+    def keep_notes(self, notes: str, upto: int) -> None:
+        self.notes = notes, upto
+
+    def refuse(self, refusal: Refusal, kind: type[RunNotPermitted] = RunNotPermitted) -> RunNotPermitted:
+        if refusal.code in OUT_OF_MONEY:
+            self.run_state.note_ran_out([self.role or "branch"])
+        self.emit(events.Refused, feature=self.settings.feature, reason=refusal.code, message=str(refusal))
+        return kind(refusal)
+
+    def check_open(self) -> None:
+        if self.stop_reason or (self.deadline is not None and self.is_late):
+            raise self.refuse(self.interruption())
+
+    @property
+    def halted(self) -> Refusal | None:
+        """Why no tool may start, though the agent may still have a reply in hand."""
+        if self.is_finishing or (self.deadline is not None and self.is_late):
+            return self.interruption()
+        return self.asked_to_stop
+
+    @property
+    def asked_to_stop(self) -> Refusal | None:
+        """Set once the run is to answer from what it has, for all but the agent that writes that answer."""
+        return STOPPED if self.run_state.is_stopping and not self.account.is_reserve else None
+
+    def interruptible(self) -> Interruptible:
+        """A block that ends when this branch is interrupted, or its deadline passes."""
+        self.check_open()
+        return Interruptible(self)
+
+    def wait_for(self, need: Approval | Shortfall | None) -> Refusal:
+        """Stop here until the run is resumed. A helper's wait is passed up with no need of its own."""
+        if self.run_state.journal is None:
+            raise SetupError("Only a run with a store can wait; give the Runtime a store.")
+        if need:
+            self.run_state.wait_for(need)
+            self._save_needs()
+            call = {"approval_id": need.id, "tool": need.tool} if isinstance(need, Approval) else {}
+            self.emit(events.Waiting, **call)
+        return self.stop(Refusal(WAITING, f"{self.path} is waiting; resume the run to go on."))
+
+    # Money
+
+    def short_of(self, needed: Pico, purpose: str = "its next call") -> Refusal:
+        left = to_usd(self.account.available or 0)
+        return out_of_money(self.path, purpose, to_usd(needed), left, own_share=self.has_own_share)
+
+    def top_up(self, amount: Pico) -> None:
+        """Take more from the parent's share."""
+        self.account.top_up(amount)
+        self._announce_top_up(amount)
+
+    def raise_cap(self, amount: Pico) -> None:
+        """Raise the run's cap, and this share with it. The store must already hold it against the tenant."""
+        self.account.add_funds(amount)
+        self._announce_top_up(amount)
+        self.adapted("topped_up", f"the application added {shown(amount)} to the budget")
+
+    def _announce_top_up(self, amount: Pico) -> None:
+        self.save()
+        share, budget = optional_usd(self.account.cap), optional_usd(self.run_state.account.cap)
+        self.emit(events.ToppedUp, amount=to_usd(amount), share=share, budget=budget)
+
+    # The store
+
+    def save(self, reason: str | None = None, entries: Sequence[Entry] = ()) -> None:
+        """Write this branch as it stands to the store, unless an earlier owner has had the last word on it."""
+        if (journal := self.run_state.journal) and not (self.earlier and self.earlier.is_final):
+            if reason and self.earlier and journal.has(self.path, NEEDS):
+                self._save_needs()
+            at, changes = journal.store._backend.now(), encode([each[1:] for each in self.adaptations]).decode()
+            self._opened = self._opened or at
+            state = (self.key, self.role, self.account.cap, reason, changes, self._opened, at if reason else None)
+            journal.write(branch=BranchRecord(self.run_id, self.tenant or "", self.path, *state), entries=entries)
+
+    def _save_needs(self) -> None:
+        """What it waits for, where any process can answer it."""
+        if journal := self.run_state.journal:
+            needs = [decode(as_text(asdict(need))) for need in self.run_state.waiting if need.agent == self.path]
+            journal.write(entries=[journal.entry(self.path, NEEDS, needs)])
+
+    async def commit(self) -> Refusal | None:
+        """Wait until the store has all that the run has recorded. If it can't be sure of that, it says why."""
+        if not ((journal := self.run_state.journal) and journal.has_uncommitted):
+            return None
+        # One call may wait for approval while another has it.
+        if self.stop_reason and self.stop_reason.code != WAITING and not self.is_finishing:
+            return self.stop_reason
+        try:
+            with Interruptible(self):
+                refusal = await journal.commit()
+        except Stopped as stop:
+            refusal = stop.refusal
+        return refusal and self.stop(refusal)
+
+    # Children
+
+    def open(
+        self, name: str, share: Pico | None, *, key: str = "", limits: Limits | None = None, **options: Any
+    ) -> "BranchState":
+        """A child, whose share is held here until it closes. A resumed run finds it again by `name` and `key`."""
+        recovery, key = self.run_state.recovery, f"{name} {key}"
+        earlier = recovery.reopen(self.path, key) if recovery else None
+        if earlier and earlier.key != key and earlier.has_replies and not earlier.is_final:
+            self.run_state.note_change(name)
+        if recovery and earlier and share is not None:
+            share = recovery.share(earlier, share, self.account.available)
+        if refusal := self.stop_reason or child_refusal(
+            self.path, name, self._depth, len(self._children), self.chain.limits
+        ):
+            raise self.refuse(refusal)
+        if not earlier and share is not None and (left := self.account.available) is not None and share > left:
+            raise self.refuse(self.short_of(share, f"the share of {name}"))
+        path = earlier.path if earlier else self.run_state.new_path(f"{self.path}/{name}" if self.parent else name)
+        return self.attach(path, share, key, earlier, limits=limits, **options)
+
+    def attach(
+        self,
+        path: str,
+        share: Pico | None,
+        key: str,
+        earlier: EarlierBranch | None,
+        *,
+        role: str = "",
+        limits: Limits | None = None,
+        guards: Sequence[AnyGuard] = (),
+        is_reserve: bool = False,
+        top_up_source: TopUpSource | None = None,
+        opened: float = 0,
+        adaptations: Sequence[Adaptation] = (),
+    ) -> "BranchState":
+        """A child whose path and share have been decided."""
+        self.run_state.set_result(path, None)
+        carried = (earlier.spent, earlier.assumed) if earlier else (0, 0)
+        account = Account(share, self.account, *carried, is_reserve=is_reserve)
+        chain = chain_for_child(self.settings, self.inherited, self.chain if self.role else None, limits, guards)
+        child = BranchState(self.run_state, account, chain, self, path, role)
+        child.key, child.earlier, child._opened = key, earlier, earlier.opened if earlier else opened
+        child.top_up_source, child.adaptations = (
+            top_up_source,
+            [*(earlier.adaptations if earlier else ()), *adaptations],
+        )
+        child.save()
+        if self.watched:
+            spent = to_usd(account.spent)
+            child.emit(events.Spawned, parent=self.path, role=role, share=optional_usd(share), spent=spent)
+        return child
+
+    def remembers(self, name: str, key: str = "") -> bool:
+        """Whether such a child was opened before the run was resumed, and has not been opened again."""
+        return bool(self.run_state.recovery and self.run_state.recovery.knows(self.path, f"{name} {key}"))
+
+    def _release(self, reason: str) -> None:
+        if not self.account.is_open:
+            return
+        self.account.close()
+        if self.parent:
+            self._leave_parent()
+            if reason in OUT_OF_MONEY:
+                self.run_state.note_ran_out([self.role])
+            if reason == "closed":  # an agent's end is saved with its result
+                self.save(reason)
+            if self.watched:
+                self.emit(events.Ended, reason=reason, spent=to_usd(self.account.spent))

@@ -1,0 +1,35 @@
+"""A capped branch has one model call in flight at a time."""
+
+import asyncio
+from contextvars import ContextVar, Token
+
+from earmark.agents._errors import SetupError
+
+inside: ContextVar[tuple[object, ...]] = ContextVar("earmark_inside", default=())
+"""The calls that the running code is a part of: as their guard, their observer, or the reader of their stream."""
+
+
+class CallLock:
+    __slots__ = ("_holder", "_lock", "_mark")
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()  # anyio's takes 700 bytes more, for each branch
+        self._holder: object = None
+        self._mark: Token[tuple[object, ...]] | None = None
+
+    async def acquire(self, call: object, path: str, *, runs_user_code: bool) -> None:
+        """Only code that runs while the lock is held can call back into it, so only then is it marked as inside."""
+        around = inside.get()
+        if self._holder in around:
+            raise SetupError(
+                f"{path} was called from inside its own call (a guard, an observer or an open stream), and would wait "
+                "for itself; finish that call first, or use a child with a share of its own."
+            )
+        await self._lock.acquire()
+        self._holder, self._mark = call, inside.set((*around, call)) if runs_user_code else None
+
+    def release(self) -> None:
+        if self._mark:
+            inside.reset(self._mark)
+        self._holder = self._mark = None
+        self._lock.release()

@@ -1,0 +1,230 @@
+"""How long a branch may go on, and how the work under way on it is ended."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable
+from math import inf
+from typing import Any, Self
+
+import anyio
+
+from earmark.agents._errors import Stopped
+from earmark.agents._shield import to_completion
+from earmark.agents._timeouts import Timeout
+from earmark.guards import Limits, Refusal
+
+CANCELLED = Refusal("cancelled", "The run was cancelled.")
+STOPPED = Refusal("stopped", "The run was asked to stop, and to answer from what it had found.")
+_LEAST_GRACE_S = 5
+
+
+def now() -> float:
+    """The event loop's time, in which all deadlines are given."""
+    return asyncio.get_running_loop().time()
+
+
+def has_passed(deadline: float | None) -> bool:
+    """A timer may fire a clock tick early."""
+    return deadline is not None and now() + 0.001 >= deadline
+
+
+def grace_after(deadline_s: float, limits: Limits) -> float:
+    """How long past a run's deadline its calls in flight may go on."""
+    return min(limits.grace_s, max(_LEAST_GRACE_S, deadline_s / 10))
+
+
+class Lifetime:
+    """At its deadline no more work starts. If calls are in flight then, it is ended only after its grace."""
+
+    __slots__ = (
+        "_children",
+        "_holds_closed",
+        "_in_flight",
+        "_is_interrupted",
+        "_open_holds",
+        "_open_streams",
+        "_under_way",
+        "deadline",
+        "grace_s",
+        "is_finishing",
+        "parent",
+        "path",
+        "stop_reason",
+        "tools_deadline",
+    )
+
+    def __init__(self, path: str, parent: Self | None) -> None:
+        self.path, self.parent = path, parent
+        self.deadline: float | None = parent.deadline if parent else None
+        self.grace_s: float = parent.grace_s if parent else 0
+        self.stop_reason: Refusal | None = None
+        """Why it takes no more calls."""
+        self.is_finishing = False
+        """It was stopped from outside, so an answer that is already on its way is still a whole one."""
+        self.tools_deadline: float | None = None
+        """When its agent's tools and helpers must end, to leave time for a write-up."""
+        self._children: dict[Self, None] = {}
+        self._under_way: list[Interruptible] = []
+        self._open_holds = self._in_flight = 0
+        self._open_streams: set[Callable[[], Awaitable[None]]] = set()
+        self._is_interrupted = False
+        self._holds_closed: anyio.Event | None = None
+        if parent:
+            parent._children[self] = None
+
+    def _leave_parent(self: Self) -> None:
+        if self.parent:
+            del self.parent._children[self]
+
+    def end_by(self, deadline: float | None, grace_s: float | None = None) -> None:
+        """A deadline can only come closer."""
+        if deadline is not None and (self.deadline is None or deadline < self.deadline):
+            self.deadline, self.grace_s = deadline, self.grace_s if grace_s is None else grace_s
+
+    def allow_until(self, deadline: float) -> None:
+        """Move the deadline into the grace, as far as that goes."""
+        if self.deadline is not None and (delay_s := min(deadline - self.deadline, self.grace_s)) > 0:
+            self.deadline, self.grace_s = self.deadline + delay_s, self.grace_s - delay_s
+
+    def keep_for_write_up(self, seconds: float) -> None:
+        if self.deadline is not None:
+            self.tools_deadline = self.deadline - seconds
+
+    @property
+    def is_late(self) -> bool:
+        return has_passed(self.deadline)
+
+    def stop(self, why: Refusal) -> Refusal:
+        """Refuse new calls, and let the work under way finish. The first reason stands, and is returned."""
+        self.stop_reason, self.is_finishing = self.stop_reason or why, False
+        return self.stop_reason
+
+    def finish(self, why: Refusal, grace_s: float, *, spares_tools: bool = False) -> None:
+        """Refuse new calls here and below. Those in flight get `grace_s`, and any other work is ended now."""
+        if not self.stop_reason:
+            self.stop_reason, self.is_finishing = why, True
+        end = min(now() + grace_s, inf if self.deadline is None else self.deadline + self.grace_s)
+        self.end_by(end if spares_tools else now())
+        self.grace_s = end - (self.deadline or 0)
+        self._reschedule()
+        for child in self._children:
+            child.finish(why, grace_s, spares_tools=spares_tools)
+
+    def interrupt(self, why: Refusal) -> None:
+        """Refuse new calls here and below, and end the work under way."""
+        self.stop_reason, self._is_interrupted = self.stop_reason or why, True
+        for block in self._under_way:
+            block.at(0)
+        for child in self._children:
+            child.interrupt(why)
+
+    def interruption(self) -> Refusal:
+        """Why it can't go on, once it has been stopped or is late."""
+        return self.stop_reason or Refusal(
+            "deadline_exceeded", f"{self.path} ran out of time; raise the run's deadline."
+        )
+
+    def call_sent(self) -> None:
+        self._count_in_flight(1)
+
+    def call_answered(self) -> None:
+        self._count_in_flight(-1)
+
+    def _count_in_flight(self, change: int) -> None:
+        """Past the deadline, the work that waited for a call keeps its grace, to take in the reply."""
+        lifetime: Lifetime | None = self
+        while lifetime:
+            lifetime._in_flight += change
+            if lifetime.deadline is not None and lifetime._in_flight == (change > 0) and not lifetime.is_late:
+                lifetime._reschedule()
+            lifetime = lifetime.parent
+
+    @property
+    def _cutoff(self) -> float:
+        """When the work under way is ended."""
+        if self._is_interrupted:
+            return 0
+        return inf if self.deadline is None else self.deadline + (self.grace_s if self._in_flight else 0)
+
+    def _reschedule(self) -> None:
+        for block in self._under_way:
+            block.move_to(min(block.own_limit, self._cutoff))
+
+    def hold_opened(self) -> None:
+        self._open_holds += 1
+
+    def hold_closed(self) -> None:
+        self._open_holds -= 1
+        if self._holds_closed and not self._open_holds:
+            self._holds_closed.set()
+
+    async def close(self, reason: str = "closed") -> None:
+        """End the calls in flight, wait until they are settled, and return the rest of the share."""
+        try:
+            while self._open_streams:
+                await self._open_streams.pop()()
+        finally:
+            await self._close_now(reason)
+
+    def finish_before_closing(self, task: "asyncio.Task[Any]", leave: Callable[[], Awaitable[None]]) -> None:
+        """If the stream that `task` reads is still open, `leave` it first, so that it is charged what it cost."""
+        self._open_streams.add(leave)
+        task.add_done_callback(lambda _: self._open_streams.discard(leave))
+
+    async def _close_now(self, reason: str) -> None:
+        self.interrupt(
+            Refusal("branch_closed", f"{self.path} is closed; make its calls inside its `async with` block.")
+        )
+        if self._open_holds or self._children:
+            await to_completion(self._drain(reason))
+        else:
+            self._release(reason)
+
+    async def _drain(self, reason: str) -> None:
+        """Wait until each hold, here and below, is settled and the observer has been told."""
+        if self._open_holds:
+            self._holds_closed = self._holds_closed or anyio.Event()
+            await self._holds_closed.wait()
+        for child in list(self._children):
+            await child._drain("closed")
+        self._release(reason)
+
+    @abstractmethod
+    def _release(self, reason: str) -> None:
+        """Return the rest of the share, now that nothing is in flight."""
+
+
+class Interrupted(Stopped):
+    """The branch was interrupted, or its deadline passed, while this work was under way."""
+
+
+class Interruptible(Timeout):
+    """A block that ends when its branch does. It may be given an earlier limit, and then raises TimeoutError."""
+
+    __slots__ = ("_lifetime", "own_limit")
+
+    def __init__(self, lifetime: Lifetime) -> None:
+        self._lifetime, self.own_limit = lifetime, inf
+
+    def limit_to(self, seconds: float) -> None:
+        self.own_limit = self._alarm.loop.time() + seconds
+        self.at(self.own_limit)
+
+    def __enter__(self) -> Self:
+        lifetime = self._lifetime
+        Timeout.__enter__(self)
+        lifetime._under_way.append(self)
+        if lifetime.deadline is not None:
+            self.at(lifetime._cutoff)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        lifetime = self._lifetime
+        lifetime._under_way.remove(self)
+        try:
+            Timeout.__exit__(self, kind)
+        except TimeoutError:
+            if not (lifetime.stop_reason or lifetime.is_late):
+                raise
+            why = lifetime.interruption()
+            raise Interrupted(why.code, why.message) from None

@@ -1,0 +1,246 @@
+"""What all the branches of one run share, and what changes as it goes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Protocol, Self
+
+import anyio
+
+from earmark.agents._approval import Approval, Approver
+from earmark.agents._messages import Message
+from earmark.agents._result import AgentResult, OutputT
+from earmark.guards import Refusal
+from earmark.orchestrator import events
+from earmark.orchestrator._budget.money import Pico, optional_usd, shown, to_usd
+from earmark.orchestrator._ledger import Account, Row
+from earmark.orchestrator._ledger.rows import ROOT, call_prefix
+from earmark.orchestrator._runtime.result import Result, Status, Unfunded
+from earmark.orchestrator._runtime.resume.decisions import stored_first
+from earmark.orchestrator._runtime.resume.journal import Journal
+from earmark.orchestrator._runtime.resume.purchases import Purchases
+from earmark.orchestrator._runtime.resume.recovery import Recovery
+from earmark.orchestrator._runtime.resume.results import restore_agent
+from earmark.orchestrator._runtime.resume.tool_state import ToolState
+from earmark.orchestrator._runtime.state.margin import Margin
+from earmark.orchestrator._runtime.state.settings import RunSettings
+from earmark.orchestrator._store.journal import Entry
+from earmark.orchestrator._wire.client_requests import UsageCache
+from earmark.orchestrator.policy import Shortfall
+
+_CHANGES = "changes"
+_STORED_EVENTS = (
+    *(events.Spawned, events.AgentStarted, events.Held, events.Settled, events.ToolStarted, events.ToolFinished),
+    *(events.ProgressReported, events.Adapted, events.Refused, events.ToppedUp, events.Waiting, events.Ended),
+)
+"""Parts of replies are not. The run's start and end are stored by whoever has the whole of it."""
+
+
+class DurableHolds(Protocol):
+    """Where holds are committed before their requests leave."""
+
+    async def hold(self, row: Row) -> Refusal | None: ...
+
+    def settle(self, row: Row, entries: Sequence[Entry]) -> None: ...
+
+
+class RunState:
+    """Others read its attributes, and change them only through its methods."""
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        account: Account,
+        *,
+        journal: Journal | None = None,
+        recovery: Recovery | None = None,
+        holds: DurableHolds | None = None,
+        margins: dict[str, Margin] | None = None,
+        whole_cap: Pico | None = None,
+    ) -> None:
+        """`whole_cap` is the cap of the run that `account` is a part of, if the rest is in other processes."""
+        self.settings, self.account, self.journal, self.recovery = settings, account, journal, recovery
+        self.holds = holds or journal
+        self.tool_state = ToolState(settings.state, journal)
+        self.margins = {} if margins is None else margins
+        self._whole_cap = account.cap if whole_cap is None else whole_cap
+        self.call_prefix = call_prefix()
+        self.rows: list[Row] = []
+        self.results: dict[str, AgentResult[Any] | None] = dict.fromkeys(recovery.paths if recovery else ())
+        """By path, in the order that the branches were opened."""
+        self.waiting: list[Approval | Shortfall] = []
+        self.ran_out: set[str] = set()
+        """The roles that were short of money."""
+        self.retries = 0
+        self.is_stopping = False
+        """It was asked to answer from what it has found."""
+        self._lost_attempts = self._lost = 0
+        self.status = "closed"
+        self.is_finished = False
+        """Running it again could add nothing."""
+        self.was_finished = False
+        """That was so before it was admitted, so its stored result is only being handed back."""
+        self.is_suspended = False
+        """Its process is shutting down."""
+        self.notes: dict[str, None] = {}
+        """Sentences for the result, each once."""
+        self._first_calls: dict[object, anyio.Event] = {}
+        self._namesakes: dict[str, int] = {}
+
+    @classmethod
+    def stored(
+        cls, settings: RunSettings, journal: Journal, cap: Pico | None, extra: Pico = 0, whole_cap: Pico | None = None
+    ) -> Self:
+        """With whatever past it has in its store: its spend, its rows, and the results of the agents that ended."""
+        assumed = sum(row.charge for row in journal.rows if row.basis == "assumed")
+        account = Account(cap, None, sum(row.charge for row in journal.rows), assumed)
+        recovery = Recovery(journal.branches.values(), extra)
+        if settings.runner:
+            settings = replace(settings, listeners=[*settings.listeners, partial(_log, journal)], watched=True)
+        run = cls(settings, account, journal=journal, recovery=recovery, whole_cap=whole_cap)
+        run.notes = dict.fromkeys(journal.peek(ROOT, _CHANGES) or ())
+        for row in journal.rows:
+            run.add_row(row)
+            run.learn_from(row)
+        run.results.update({path: restore_agent(journal, path) for path in journal.branches})
+        return run
+
+    @cached_property
+    def usage_cache(self) -> UsageCache:
+        return UsageCache()
+
+    @cached_property
+    def approver(self) -> Approver | None:
+        given = self.settings.approver
+        return stored_first(self.journal, given, is_job=bool(self.settings.runner)) if self.journal else given
+
+    @cached_property
+    def purchases(self) -> Purchases | None:
+        return Purchases(self.journal) if self.journal else None
+
+    @cached_property
+    def tool_lock(self) -> anyio.Lock:
+        return anyio.Lock()
+
+    @cached_property
+    def policy_lock(self) -> anyio.Lock:
+        """The policy is asked one question at a time, so that it may ask a person."""
+        return anyio.Lock()
+
+    @property
+    def fixed_cap(self) -> Pico | None:
+        """The cap to tell a gateway, which never lets one rise: none if a policy could still top it up."""
+        return None if self.settings.policy else self._whole_cap
+
+    def count_lost_attempt(self, charge: Pico) -> None:
+        self._lost_attempts, self._lost = self._lost_attempts + 1, self._lost + charge
+
+    @property
+    def loss_rate(self) -> float:
+        """The fraction of attempts that failed and were charged. Zero until they have cost a fiftieth of the cap."""
+        cap = self.account.cap
+        return self._lost_attempts / len(self.rows) if cap is not None and 50 * self._lost > cap else 0
+
+    def new_call_id(self) -> str:
+        return f"{self.call_prefix}{len(self.rows) + 1}"
+
+    def add_row(self, row: Row) -> None:
+        self.rows.append(row)
+
+    def learn_from(self, row: Row) -> None:
+        """Widen the bounds of a model that has passed one."""
+        if row.charge > row.hold or (row.usage and row.usage.input_tokens > row.input_bound and not row.declared):
+            self.margins[row.model] = self.margins.get(row.model, Margin()).covering(row)
+
+    def new_path(self, wanted: str) -> str:
+        path = wanted
+        while path in self.results or path == ROOT:
+            self._namesakes[wanted] = self._namesakes.get(wanted, 1) + 1
+            path = f"{wanted}-{self._namesakes[wanted]}"
+        return path
+
+    def set_result(self, path: str, result: AgentResult[Any] | None) -> None:
+        self.results[path] = result
+
+    def wait_for(self, need: Approval | Shortfall) -> None:
+        self.waiting.append(need)
+
+    def ask_to_stop(self) -> None:
+        self.is_stopping = True
+
+    def note(self, sentence: str) -> None:
+        self.notes[sentence] = None
+
+    def share_first_calls(self, first_calls: dict[object, anyio.Event]) -> None:
+        """With the other parts of the same run that this process works on."""
+        self._first_calls = first_calls
+
+    def note_change(self, agents: str) -> None:
+        """It is stored, since the next resume will find nothing changed."""
+        self.note(
+            f"The run was resumed with a changed {agents}. Its earlier steps stand, and the change applies after them."
+        )
+        if self.journal:
+            changes = [note for note in self.notes if note.startswith("The run was resumed")]
+            self.journal.write(entries=[self.journal.entry(ROOT, _CHANGES, changes)])
+
+    def first_call(self, prefix: object) -> tuple[anyio.Event, bool]:
+        """What is set once the run's first reply to a prefix has begun, and whether the caller is that first."""
+        is_first = prefix not in self._first_calls
+        return self._first_calls.setdefault(prefix, anyio.Event()), is_first
+
+    def note_ran_out(self, roles: Iterable[str]) -> None:
+        self.ran_out.update(roles)
+
+    def count_retries(self, change: int) -> None:
+        self.retries = max(0, self.retries + change)
+
+    def found_finished(self) -> None:
+        self.is_finished = self.was_finished = True
+
+    def suspend(self) -> None:
+        self.is_suspended = True
+
+    def end_as(self, status: str, *, is_finished: bool) -> None:
+        self.status, self.is_finished = status, is_finished
+
+    def _notes_on_cap(self) -> list[str]:
+        asked, cap = self.settings.asked_cap, self.account.cap
+        if self.is_finished or asked is None or cap is None or cap >= asked:
+            return []
+        return [f"The run asked for up to {shown(asked)} and got {shown(cap)}, which is what its tenant could spare."]
+
+    def result(
+        self,
+        status: Status,
+        output: OutputT | None,
+        text: str,
+        messages: Sequence[Message],
+        notes: Sequence[str],
+        unfunded: Sequence[Unfunded] = (),
+        *,
+        last: str = "",
+    ) -> Result[OutputT]:
+        """`last` is the path of a branch that was opened early, and worked at the end."""
+        agents = [result for result in self.results.values() if result]
+        return Result(
+            run_id=self.settings.id,
+            status=status,
+            output=output,
+            text=text,
+            budget=optional_usd(self.account.cap),
+            spent=to_usd(self.account.spent),
+            assumed=to_usd(self.account.assumed),
+            agents=sorted(agents, key=lambda agent: agent.path.partition("/")[0] == last),
+            unfunded=unfunded,
+            notes=list(dict.fromkeys([*notes, *self.notes, *self._notes_on_cap()])),
+            messages=messages,
+            waiting=self.waiting,
+            state=self.tool_state.for_result,
+            _rows=self.rows,
+        )
+
+
+def _log(journal: Journal, event: events.Event) -> None:
+    if isinstance(event, _STORED_EVENTS):
+        journal.log(event)

@@ -1,0 +1,132 @@
+"""The prompt of a role that reads other agents' reports, fitted to its money and its context window."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from math import ceil
+from typing import Any, NamedTuple, TypeAlias
+
+from earmark.agents._agent import DEFAULT_TOKENS, Agent
+from earmark.agents._errors import GuardRefused
+from earmark.agents._messages import Message, User
+from earmark.agents._result import AgentResult
+from earmark.agents._text import clip_evenly
+from earmark.orchestrator._runtime.agent_runner import settings_of
+from earmark.orchestrator._runtime.attempt.guarding import check_guards
+from earmark.orchestrator._runtime.attempt.quote import Quote
+from earmark.orchestrator._runtime.conversation.agent_call import AgentCall, room_in_words
+from earmark.orchestrator._runtime.conversation.transcript import Transcript
+from earmark.orchestrator._runtime.state.branch import BranchState
+from earmark.orchestrator._runtime.workflow.estimates import LEAST_FINDINGS_CHARS, measured_call
+
+Write: TypeAlias = Callable[[Sequence[str]], list[Message]]
+"""Makes the prompt from the reports."""
+_WITHHELD = "withheld_findings"
+_TRIMS = 6
+_ROOM_LINE_CHARS = 128
+
+
+class Report(NamedTuple):
+    text: str
+    evidence: str = ""
+    """The raw results behind a write-up. They are passed on only if there is money to spare."""
+
+
+class Briefing:
+    def __init__(self, branch: BranchState, agent: Agent[Any], reports: Mapping[str, Report], write: Write) -> None:
+        """`reports` are by the path of the agent that wrote each."""
+        self._branch, self._agent, self._reports, self._write = branch, agent, dict(reports), write
+
+    async def messages(self) -> list[Message]:
+        """The synthesizer is also told how much room its answer has."""
+        branch = self._branch
+        if not (self._reports or branch.account.is_reserve):
+            return self._write(())
+        settings = settings_of(branch, self._agent)
+        branch.adopt_rules(settings.limits, settings.guards)
+        call = await self._fitted()
+        *history, request = call.transcript.messages
+        if branch.account.is_reserve and isinstance(request, User):
+            request = replace(request, text=f"{request.text}\n\n{room_in_words(call.likely_limit)}")
+        return [*history, request]
+
+    async def _fitted(self) -> AgentCall:
+        """Evidence goes first. Then the reports are clipped evenly, until they leave the answer its room."""
+        texts, evidence = ([report[part] for report in self._reports.values()] for part in (0, 1))
+        whole = sum(map(len, texts))
+        if extra := sum(map(len, evidence)):
+            call, kept = await self._shed(
+                lambda chars: list(map(str.__add__, texts, clip_evenly(evidence, chars))),
+                extra,
+                lambda call: _excess_chars(call, max(DEFAULT_TOKENS, whole // 3), attempts=2),
+            )
+            if kept:
+                return call
+        least = min(whole, LEAST_FINDINGS_CHARS)
+        call, kept = await self._shed(lambda chars: clip_evenly(texts, chars), whole, _excess_chars, least)
+        if kept < whole:
+            self._branch.adapted("trimmed_findings", f"from {whole:,} to {kept:,} characters")
+        return call
+
+    async def _shed(
+        self, reports: Callable[[int], list[str]], chars: int, excess: Callable[[AgentCall], int], least: int = 0
+    ) -> tuple[AgentCall, int]:
+        """The call that fits, and how many of the characters it keeps."""
+        branch = self._branch
+        for tries_left in reversed(range(_TRIMS)):
+            call = await measured_call(branch, self._agent, self._write(reports(chars)), branch.account.available)
+            over = excess(call)
+            if chars - over < least:  # then the answer makes do with less room
+                over = max(chars - least, _excess_chars(call, call.floor))
+            if over <= 0 or not (chars and tries_left):
+                break
+            chars = max(0, chars - over - 64)
+        return call, chars
+
+    async def without_refused(self) -> User | None:
+        """The request without the reports that a guard refuses, unless the refusal was about something else."""
+        if not self._reports or await self._is_refused(()):
+            return None
+        refused = [path for path, report in self._reports.items() if await self._is_refused(["".join(report)])]
+        for path in refused:
+            self._reports[path] = Report(f"## {path}\n[Withheld: a guard refused this report.]")
+            self._branch.adapted(_WITHHELD, f"of {path}")
+        request = (await self.messages())[-1]
+        return request if refused and isinstance(request, User) else None
+
+    async def _is_refused(self, reports: Sequence[str]) -> bool:
+        settings = settings_of(self._branch, self._agent)
+        transcript = Transcript(self._branch.settings.routes[settings.model], settings, self._write(reports))
+        try:
+            await check_guards(self._branch, "count", transcript.route.name, Quote(), transcript.request)
+        except GuardRefused:
+            return True
+        return False
+
+
+def withheld_by(reader: AgentResult[Any]) -> list[str]:
+    """The paths of the agents whose reports were kept from `reader`."""
+    return [each.detail.removeprefix("of ") for each in reader.adaptations if each.kind == _WITHHELD]
+
+
+def _history_to_shed(call: AgentCall, window: int) -> int:
+    """The tokens that notes will free. A long conversation is summed up before any report is clipped for it."""
+    transcript, request = call.transcript, call.request
+    history = request.size_of(transcript.shown[0].start, transcript.shown[-1].start) * request.likely // request.size
+    return max(0, history - window // 4) if transcript.settings.compact else 0
+
+
+def _excess_chars(call: AgentCall, room: int | None = None, attempts: int = 1) -> int:
+    """How many characters the prompt must shed to leave `room` for output: by default, up to half of the money."""
+    request, quote, window = call.request, call.price(), call.route.tariff.context_window
+    per_token = min(6, request.size / request.likely) if request.is_counted else 1
+    spare = [float(_ROOM_LINE_CHARS)]
+    if window:
+        spare.append(
+            (window - call.floor - request.likely + _history_to_shed(call, window))
+            * (per_token if request.is_counted else 3)
+        )
+    if (money := call.spendable) is not None and quote.per_input and not quote.declared:
+        room = room or min(DEFAULT_TOKENS, money // 2 // max(1, quote.per_output))
+        hold = quote.at(max(call.floor, min(call.max_tokens, room))).hold
+        spare.append((money // attempts - hold) / quote.per_input * per_token)
+    return ceil(_ROOM_LINE_CHARS - min(spare))

@@ -1,0 +1,133 @@
+"""The executor that briefs each role and runs it in this process."""
+
+from collections.abc import Mapping, Sequence
+from os.path import commonprefix
+from typing import Any
+
+from earmark.agents._agent import Agent
+from earmark.agents._callbacks import FAULTS
+from earmark.agents._messages import Message, Reply
+from earmark.agents._plan import Plan, Task
+from earmark.agents._result import AgentResult, OutputT
+from earmark.agents._roles import Worker
+from earmark.orchestrator._budget.envelope import Envelope
+from earmark.orchestrator._runtime.agent_runner import agent_error, run_agent
+from earmark.orchestrator._runtime.conversation.caching import WORTH_SHARING
+from earmark.orchestrator._runtime.result import Result
+from earmark.orchestrator._runtime.resume.fingerprint import digest
+from earmark.orchestrator._runtime.state.branch import BranchState
+from earmark.orchestrator._runtime.state.siblings import Siblings
+from earmark.orchestrator._runtime.workflow.briefing import Briefing, Report, Write
+from earmark.orchestrator._runtime.workflow.driver import WorkflowDriver
+from earmark.orchestrator._runtime.workflow.estimates import check_affordable, estimate
+from earmark.orchestrator._runtime.workflow.funder import Funder
+from earmark.orchestrator._runtime.workflow.progress import WorkSoFar
+from earmark.orchestrator._runtime.workflow.question import Question
+from earmark.orchestrator._runtime.workflow.tasks import USUAL_WEIGHT, RoleOutcome, TaskList, TaskState
+from earmark.orchestrator._runtime.workflow.workflow import Workflow
+
+
+async def run_workflow(
+    workflow: Workflow[OutputT], root: BranchState, envelope: Envelope, messages: list[Message]
+) -> Result[OutputT]:
+    driver, work = await start_workflow(workflow, root, envelope, messages)
+    return work.result(root, await driver.run(workflow.rounds, workflow.synthesis_s))
+
+
+async def start_workflow(
+    workflow: Workflow[Any], root: BranchState, envelope: Envelope, messages: list[Message]
+) -> tuple[WorkflowDriver, WorkSoFar]:
+    """Raises if the envelope can't pay for it. `root` is the run's, or the branch that the workflow is nested in."""
+    question = Question.of(messages)
+    funder = Funder(workflow.funding, envelope, await estimate(workflow, question, envelope, root), root)
+    check_affordable(funder, root)
+    work = WorkSoFar(workflow, question, root.run_state.results, root.path)
+    return WorkflowDriver(root, funder, LocalExecutor(workflow, question, work)), work
+
+
+class LocalExecutor:
+    def __init__(self, workflow: Workflow[Any], question: Question, work: WorkSoFar) -> None:
+        self._workflow, self._question, self._work, self._asked = workflow, question, work, question.request.text
+        self._shared: dict[str, str] = {}
+
+    async def plan(self, branch: BranchState, task_list: TaskList, affordable: int) -> RoleOutcome:
+        planner, done = self._workflow.planner, len(task_list.tasks)
+
+        def write(findings: Sequence[str]) -> list[Message]:
+            if not done:
+                return self._question.prompt(planner.brief(self._asked, affordable))
+            return self._question.prompt(
+                planner.review(self._asked, [*findings, *self._work.gaps(task_list)], affordable)
+            )
+
+        result: AgentResult[Plan] = await _run_role(branch, planner, self._work.reports(task_list), write, self._asked)
+        tasks = [
+            _task_state(task, done, index) for index, task in enumerate(result.output.tasks if result.output else ())
+        ]
+        return RoleOutcome(result.stop_reason, tasks, thinking_tokens=_thinking_tokens(result))
+
+    async def work(self, branch: BranchState, number: int, inputs: TaskList) -> RoleOutcome:
+        task = self._work.tasks(inputs)[number - 1]
+        worker = self._work.worker_for(task)
+
+        def write(reports: Sequence[str]) -> list[Message]:
+            brief = worker.brief(self._asked, task.task, reports)
+            if (agents := self._work.tasks_of(worker, inputs)) > 1:
+                shared = self._shared_text(worker)
+                branch.work_beside(Siblings(agents, len(shared) if brief.startswith(shared) else 0))
+            return self._question.prompt(brief)
+
+        result = await _run_role(branch, worker, self._work.reports(inputs, even_empty=True), write, task.task)
+        chars = len(self._work.report(result, task).text) if result.text else 0
+        thinking = _thinking_tokens(result)
+        return RoleOutcome(result.stop_reason, report_chars=chars, thinking_tokens=thinking, steps=result.steps)
+
+    async def synthesize(self, branch: BranchState, task_list: TaskList) -> RoleOutcome:
+        synthesizer, gaps = self._workflow.synthesizer, self._work.gaps(task_list)
+
+        def write(findings: Sequence[str]) -> list[Message]:
+            return self._question.prompt(synthesizer.brief(self._asked, findings, gaps), attached=False)
+
+        return RoleOutcome(
+            (await _run_role(branch, synthesizer, self._work.reports(task_list), write, self._asked)).stop_reason
+        )
+
+    def _shared_text(self, worker: Worker[Any]) -> str:
+        """The whole lines that all of a role's briefs start with, if they and what comes before are worth caching."""
+        question = self._question
+        if not (
+            len(self._asked) >= WORTH_SHARING or question.request.attachments or question.history_chars >= WORTH_SHARING
+        ):
+            return ""
+        if worker.name not in self._shared:
+            briefs = [worker.brief(self._asked, task, []) for task in ("One task.", "Another.")]
+            start = commonprefix(briefs)  # noqa: RUF071 - they are texts, not paths
+            self._shared[worker.name] = start[: start.rfind("\n") + 1]
+        return self._shared[worker.name]
+
+
+def _task_state(task: Task, done: int, index: int) -> TaskState:
+    after, weight = [done + number for number in dict.fromkeys(task.after)], max(1, round(task.weight * USUAL_WEIGHT))
+    return TaskState(done + index + 1, digest(task.task), task.role, after, weight, task.optional)
+
+
+def _thinking_tokens(result: AgentResult[Any]) -> int | None:
+    """The output of a usual reply that its text and tool calls don't account for."""
+    hidden = [
+        reply.usage.output_tokens - (len(reply.text) + sum(len(call.arguments) for call in reply.tool_calls)) // 3
+        for reply in result.messages[-2 * result.steps :]
+        if isinstance(reply, Reply) and reply.usage and result.steps
+    ]
+    return max(0, sum(hidden) // len(hidden)) if hidden else None
+
+
+async def _run_role(
+    branch: BranchState, agent: Agent[Any], reports: Mapping[str, Report], write: Write, task: str
+) -> AgentResult[Any]:
+    """A role whose `brief` method raises is stopped like any other, and takes nobody with it."""
+    briefing, messages = Briefing(branch, agent, reports, write), []
+    try:
+        messages = await briefing.messages()
+    except FAULTS as error:
+        branch.stop(agent_error(branch, error))
+    return await run_agent(branch, agent, messages, task, briefing.without_refused)

@@ -1,0 +1,272 @@
+"""Starting a plan's tasks as the funding policy says, and passing on what workers return.
+
+It uses asyncio's own primitives, because it also runs on Temporal's deterministic event loop.
+"""
+
+import asyncio
+from bisect import insort
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from earmark.agents._roles import WORKER
+from earmark.guards import Refusal
+from earmark.orchestrator._budget.money import Pico, shown, to_usd
+from earmark.orchestrator._runtime.resume.recovery import WAITING
+from earmark.orchestrator._runtime.state.branch import BranchState
+from earmark.orchestrator._runtime.state.lifetime import STOPPED, has_passed, now
+from earmark.orchestrator._runtime.workflow.funder import Funder, Workers
+from earmark.orchestrator._runtime.workflow.tasks import Executor, TaskList, TaskState
+from earmark.orchestrator.funding import PlannedTask, TopUpRequest
+
+_SKIPPED = Refusal("skipped_optional", "An optional task was stopped, because its money was needed elsewhere.")
+
+
+class _Worker(NamedTuple):
+    task: TaskState
+    planned: PlannedTask
+    branch: BranchState
+    ended: asyncio.Event
+
+
+class _Request(NamedTuple):
+    needed: Pico
+    is_urgent: bool
+    granted: "asyncio.Future[bool]"
+
+
+class WorkerScheduler:
+    """It is also each worker's `TopUpSource`."""
+
+    def __init__(
+        self, root: BranchState, reserve: BranchState, task_list: TaskList, funder: Funder, executor: Executor
+    ) -> None:
+        self.rebalances = funder.envelope.rebalances
+        self.deadline: float | None = None
+        self.is_waiting = False
+        """An agent waits for a person. What it returned is still its own, so nothing more is funded."""
+        self._root, self._reserve, self._task_list = root, reserve, task_list
+        self._funder, self._executor = funder, executor
+        self._queue: deque[PlannedTask] = deque()
+        self._workers: dict[int, _Worker] = {}
+        """By task number, in the order in which they were funded."""
+        self._requests: dict[BranchState, _Request] = {}
+        self._lenders: list[_Worker] = []
+        self._lent: dict[int, Pico] = {}
+        """By task number, what a worker that waits for its inputs has lent to the others."""
+        self._changed = asyncio.Event()
+        self._skips_optional = False
+        self._least_times_s: list[float] = []
+        """In order, how long each task took for two steps: one to find something, and one to write it up."""
+
+    def end_by(self, deadline: float) -> None:
+        self.deadline = deadline
+
+    def note_ending(self, reason: str) -> None:
+        self.is_waiting |= reason == WAITING
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no task can start now."""
+        if self._root.stop_reason or has_passed(self.deadline):
+            return self._root.interruption().code
+        if asked := self._root.asked_to_stop:
+            return asked.code
+        return WAITING if self.is_waiting else None
+
+    async def run_tasks(self, tasks: Sequence[TaskState]) -> None:
+        self._task_list.tasks += tasks
+        self._funder.planned(tasks)
+        self._queue.extend(planned for _, planned in self._funder.order(tasks))
+        async with asyncio.TaskGroup() as self._group:
+            while True:
+                self._changed.clear()
+                self._grow_reserve()
+                self._answer_requests()  # finishing a task comes before starting another
+                self._start_tasks()
+                self._break_a_stall()
+                if not self._workers:
+                    return
+                await self._changed.wait()
+
+    def _grow_reserve(self) -> None:
+        account, available = self._reserve.account, self._root.account.available
+        if available and account.cap is not None and not self.is_waiting:
+            lacking = self._funder.reserve(Workers(len(self._workers))) - account.cap
+            if 20 * lacking > account.cap:
+                self._reserve.top_up(min(lacking, available))
+
+    # Starting
+
+    def _start_tasks(self) -> None:
+        root = self._root
+        while self._queue:
+            task, standing = self._task(self._queue[0].number), Workers(len(self._workers))
+            if reason := self._why_not(task):
+                self._drop(reason)
+            elif (room := min(self._funder.width(standing), root.chain.limits.max_children - 1) - standing.running) < 1:
+                if self._workers:
+                    return
+                self._drop("max_children_exceeded")
+            elif self._was_funded(task) or (self._task_list.unplanned and task.number == 1):
+                self._start(root.account.available or 0)  # a resumed worker gets back what it had, whatever is offered
+            elif shares := self._funder.shares(self._queue, room, standing):
+                for share in shares:
+                    if self._why_not(task := self._task(self._queue[0].number)) or self._was_funded(task):
+                        break
+                    self._start(share)
+            elif self._workers:
+                return
+            else:
+                root.run_state.note_ran_out([WORKER])
+                self._drop("unfunded")
+
+    def _why_not(self, task: TaskState) -> str | None:
+        if (obstacle := self.obstacle) and not (obstacle in (WAITING, STOPPED.code) and self._was_funded(task)):
+            return obstacle
+        if self._is_too_late and not self._was_funded(task):
+            return self._root.interruption().code
+        if task.optional and self._skips_optional:
+            return _SKIPPED.code
+        return None if all(self._task(number).path for number in task.after) else "input_missing"
+
+    @property
+    def _is_too_late(self) -> bool:
+        """Whether most tasks would have been of no use in the time that is left."""
+        times = self._least_times_s
+        return bool(times) and self.deadline is not None and now() + times[(len(times) - 1) // 2] > self.deadline
+
+    def _was_funded(self, task: TaskState) -> bool:
+        return self._root.remembers(f"{WORKER}-{task.number}", task.key)
+
+    def _drop(self, reason: str) -> None:
+        task = self._task(self._queue.popleft().number)
+        self._funder.no_longer_waiting(task)
+        task.reason = reason
+
+    def _start(self, share: Pico) -> None:
+        root, task = self._root, self._task((planned := self._queue.popleft()).number)
+        self._funder.no_longer_waiting(task)
+        capped = None if root.account.cap is None else share
+        branch = root.open(f"{WORKER}-{task.number}", capped, role=WORKER, key=task.key, top_up_source=self)
+        branch.end_by(self.deadline)
+        task.path = branch.path
+        self._workers[task.number] = _Worker(task, planned, branch, asyncio.Event())
+        if self._awaits_inputs(task) and not self._funder.envelope.workers:
+            self._lenders.append(self._workers[task.number])
+        self._group.create_task(self._work(task, branch))
+
+    async def _work(self, task: TaskState, branch: BranchState) -> None:
+        try:
+            inputs = [self._task(number) for number in task.after]
+            for other in inputs:
+                if worker := self._workers.get(other.number):
+                    await worker.ended.wait()
+                if other.reason == WAITING:
+                    branch.wait_for(None)
+            if repaid := min(self._lent.pop(task.number, 0), self._root.account.available or 0):
+                branch.top_up(repaid)
+            began = now()
+            outcome = await self._executor.work(branch, task.number, self._task_list.showing(inputs))
+            if outcome.steps and not branch.earlier:  # recorded steps take no time
+                insort(self._least_times_s, (now() - began) * min(1, 2 / outcome.steps))
+            task.reason = outcome.reason
+            self.note_ending(outcome.reason)
+            self._funder.worker_ended(task, branch.account.spent, outcome)
+        finally:
+            self._workers.pop(task.number).ended.set()
+            self._changed.set()
+
+    def _task(self, number: int) -> TaskState:
+        return self._task_list.tasks[number - 1]
+
+    # Topping up
+
+    async def rebalance(self, worker: BranchState, amount: Pico, *, is_urgent: bool) -> bool:
+        """A worker waits for at most half of the time that it has left, and keeps the rest for its write-up."""
+        self._requests[worker] = request = _Request(amount, is_urgent, asyncio.get_running_loop().create_future())
+        self._changed.set()
+        try:
+            with suppress(TimeoutError):
+                patience_s = None if worker.deadline is None else max(0.001, (worker.deadline - now()) / 2)
+                return await asyncio.wait_for(request.granted, patience_s)
+            return False
+        finally:
+            self._requests.pop(worker, None)
+
+    def _answer_requests(self, *, is_stalled: bool = False) -> bool:
+        """Whether any was answered."""
+        asking = (
+            [worker for worker in self._workers.values() if worker.branch in self._requests] if self._requests else []
+        )
+        asking.sort(key=lambda worker: not self._is_drained(worker.branch))
+        standing, has_answered = Workers(len(self._workers), len(asking), is_stalled), False
+        for place, (_, planned, branch, _) in enumerate(asking):
+            needed, is_urgent, _ = self._requests[branch]
+            self._borrow(needed)
+            share, spent = to_usd(branch.account.cap or 0), to_usd(branch.account.spent)
+            request = TopUpRequest(
+                task=planned,
+                share=share,
+                spent=spent,
+                needed=to_usd(needed),
+                is_urgent=is_urgent,
+                place=place,
+                is_drained=self._is_drained(branch),
+            )
+            amount = 0 if self.is_waiting or self._root.asked_to_stop else self._funder.top_up(request, standing)
+            if amount is not None or not is_urgent:
+                self._answer(branch, amount or 0)
+                has_answered = True
+        return has_answered
+
+    def _is_drained(self, worker: BranchState) -> bool:
+        return 4 * (worker.account.available or 0) < self._requests[worker].needed
+
+    def _borrow(self, needed: Pico) -> None:
+        """A worker that waits for its inputs lends half of its share, or it could starve the one that it waits for."""
+        while self._lenders and needed > (self._root.account.available or 0) and not self.is_waiting:
+            task, _, branch, _ = self._lenders.pop()
+            if task.number in self._workers and self._awaits_inputs(task):
+                self._lent[task.number] = half = (branch.account.available or 0) // 2
+                branch.account.top_up(-half)
+                branch.save()
+
+    def _awaits_inputs(self, task: TaskState) -> bool:
+        return not self._workers.keys().isdisjoint(task.after)
+
+    def _answer(self, worker: BranchState, amount: Pico) -> None:
+        if not (granted := self._requests.pop(worker).granted).done():
+            if amount:
+                _top_up(worker, amount, "rebalanced", "that others left or returned")
+            granted.set_result(amount > 0)
+
+    def _break_a_stall(self) -> None:
+        """If every worker waits for money or for another, none will come. The policy says who gives way, or all do."""
+        is_stalled = self._requests and all(
+            worker.branch in self._requests or self._awaits_inputs(worker.task) for worker in self._workers.values()
+        )
+        if is_stalled and not self._answer_requests(is_stalled=True):
+            for branch in list(self._requests):
+                self._answer(branch, 0)
+
+    async def skip_optional(self, worker: BranchState, amount: Pico) -> bool:
+        skipped = [each for each in self._workers.values() if each.task.optional]
+        if any(each.branch is worker for each in skipped) or not any(task.optional for task in self._task_list.tasks):
+            return False
+        self._skips_optional = True
+        for each in skipped:
+            each.branch.interrupt(_SKIPPED)
+        for each in skipped:
+            if not self._awaits_inputs(each.task):  # else it may be waiting for this very worker
+                await each.ended.wait()
+        if amount > (self._root.account.available or 0) or self.is_waiting:
+            return False
+        _top_up(worker, amount, _SKIPPED.code, "from optional tasks")
+        return True
+
+
+def _top_up(worker: BranchState, amount: Pico, kind: str, source: str) -> None:
+    worker.top_up(amount)
+    worker.adapted(kind, f"was given {shown(amount)} {source}")

@@ -1,0 +1,259 @@
+"""A gateway's holds. Its runs have no end, so each call is held against its agent, run and tenant at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from earmark.guards import Refusal
+from earmark.orchestrator._budget.money import Pico, shown
+from earmark.orchestrator._ledger import Row
+from earmark.orchestrator._store import calls, keys, nesting, refusals, tenants
+from earmark.orchestrator._store.database import Database
+from earmark.orchestrator._store.fair_share import output_share, unasked_share
+from earmark.orchestrator._store.leases import Lease
+from earmark.orchestrator._store.periods import period_end
+
+_RUN = """
+SELECT cap, asked, spent, feature, ran_out, (SELECT COALESCE(SUM(hold), 0) FROM holds WHERE run = ? AND tenant = ?)
+FROM runs WHERE run = ? AND tenant = ?
+"""
+_AGENT = """
+SELECT (SELECT COALESCE(SUM(spent), 0) FROM branches WHERE run = ? AND tenant = ? AND path = ?),
+       (SELECT COALESCE(SUM(hold), 0) FROM holds WHERE run = ? AND tenant = ? AND agent = ?)
+"""
+
+
+class HoldRequest(NamedTuple):
+    row: Row
+    key: keys.Key
+    run_cap: Pico | None
+    """What the client says that its run may spend. It can only lower the cap."""
+    least: Pico
+    """The hold at the lowest output limit that the call will take."""
+    is_rough: bool = False
+    """A count would make the hold smaller, so it is placed only if `least` takes at most half of the room."""
+    gives_up: bool = False
+    per_output: Pico = 0
+    """What each token of the output limit adds to the hold."""
+    leaves_room: bool = True
+    """Whether its limit is lowered for other calls' sake, and not only to fit."""
+    names_limit: bool = True
+    """Whether its client asked for an output limit."""
+
+
+class HoldDecision(NamedTuple):
+    """With neither `refusal` nor `needs_count`, the hold was placed."""
+
+    refusal: Refusal | None = None
+    waits: bool = False
+    """Only other calls' open holds are in the way."""
+    needs_count: bool = False
+    """The call is to have its input counted, and ask again."""
+    run_left: Pico | None = None
+    tenant_left: Pico | None = None
+    lowered: Row | None = None
+    """What was held in place of the request's row, if its output limit was lowered."""
+    is_final: bool = False
+    """The call would be refused even with nothing else in flight."""
+    resets: datetime | None = None
+    """When the budget that refused it starts again."""
+
+    @property
+    def is_held(self) -> bool:
+        return self.refusal is None and not self.needs_count
+
+
+@dataclass(slots=True)
+class Ceiling:
+    code: str
+    name: str
+    cap: Pico | None
+    spent: Pico = 0
+    held: Pico = 0
+    period: str = "lifetime"
+
+    @property
+    def left(self) -> Pico | None:
+        return None if self.cap is None else max(0, self.cap - self.spent - self.held)
+
+    def refusal(self, needed: Pico, resets: datetime | None) -> Refusal:
+        held = f" and {shown(self.held)} held" if self.held else ""
+        has = f"{self.name} has {shown(self.spent)} spent{held}, of {shown(self.cap or 0)}"
+        if self.code == "call_budget_exceeded":
+            has = f"one call may cost {shown(self.cap or 0)}"
+        message = f"The call needs up to {shown(needed)}, and {has}; ask for less, or raise that cap."
+        return Refusal(self.code, f"{message} It resets at {resets:%Y-%m-%d %H:%M} UTC." if resets else message)
+
+
+class Ceilings:
+    """The ceilings as they stand, each read once in a transaction."""
+
+    def __init__(self, db: Database, now: float) -> None:
+        self._db, self.now = db, now
+        self._tenants: dict[str, tuple[tenants.TenantState, Ceiling]] = {}
+        self._chains: dict[str, list[tuple[tenants.TenantState, Ceiling]]] = {}
+        self._runs: dict[tuple[str, str], Ceiling] = {}
+        self._asked: dict[tuple[str, str], Pico | None] = {}
+        self._agents: dict[tuple[str, str, str], Ceiling] = {}
+        self._capped: set[tuple[str, str]] = set()
+        self._unknown: dict[str, Refusal | None] = {}
+        self._keys: dict[str, bool] = {}
+        self._ran_out: set[tuple[str, str]] = set()
+
+    def is_active(self, key: str) -> bool:
+        if key not in self._keys:
+            self._keys[key] = keys.is_active(self._db, key)
+        return self._keys[key]
+
+    def tenant(self, name: str) -> tuple[tenants.TenantState, Ceiling]:
+        if name not in self._tenants:
+            state = tenants.load(self._db, name, self.now)
+            ceiling = Ceiling(
+                "tenant_budget_exceeded", f"the tenant {name}", state.limit, state.spent, state.held, state.period
+            )
+            self._tenants[name] = state, ceiling
+        return self._tenants[name]
+
+    def with_parents(self, name: str) -> list[tuple[tenants.TenantState, Ceiling]]:
+        """The outermost first: when several budgets are spent, that is likely to be the last to start again."""
+        if name not in self._chains:
+            self._chains[name] = [self.tenant(each) for each in reversed((name, *nesting.parents(self._db, name)))]
+        return self._chains[name]
+
+    def run_cap(self, tenant: str, feature: str) -> Pico | None:
+        lowest = tenants.lowest_run_cap(self._db, [state for state, _ in self.with_parents(tenant)], feature)
+        return lowest[0] if lowest else None
+
+    def unknown(self, tenant: str) -> Refusal | None:
+        if tenant not in self._unknown:
+            self._unknown[tenant] = tenants.unknown(self._db, self.tenant(tenant)[0])
+        return self._unknown[tenant]
+
+    def is_bounded(self, key: keys.Key, run: Ceiling | None) -> bool:
+        """A client can name any number of runs, so a run's cap is enough only for a key that is bound to that run.
+
+        In a store with no limits at all, where a tenant is only a label, the client's own cap will do.
+        """
+        has_budget = any(state.budget is not None for state, _ in self.with_parents(key.tenant))
+        if has_budget or (key.run, key.tenant) in self._capped:
+            return True
+        return run is not None and run.cap is not None and not tenants.has_limits(self._db)
+
+    def run(self, run: str, tenant: str, feature: str, asked: Pico | None = None, *, create: bool = True) -> Ceiling:
+        """Its cap is the tenant's for the feature of its first call, or the lowest that a client has asked for."""
+        db, key = self._db, (run, tenant)
+        if key not in self._runs:
+            found = db.one(_RUN, *key, *key)
+            recorded, lowest, spent, feature, ran_out, held = found or (None, None, 0, feature, "", 0)
+            cap = _lowest(lowest, allowed := self.run_cap(tenant, feature))
+            self._capped |= set() if allowed is None else {key}
+            if create and not (found and cap == recorded):
+                into, row = "runs (run, tenant, feature, cap, started, updated)", (*key, feature, cap, *[self.now] * 2)
+                db.insert(into, [row], "(run, tenant) DO UPDATE SET cap = excluded.cap")
+            self._runs[key] = Ceiling("workflow_budget_exceeded", f"the run {run}", cap, spent, held)
+            self._asked[key] = lowest
+            self._ran_out |= {key} if ran_out else set()
+        ceiling = self._runs[key]
+        if (asked := _lowest(asked, self._asked[key])) != self._asked[key]:
+            self._asked[key], ceiling.cap = asked, _lowest(asked, ceiling.cap)
+            db.run("UPDATE runs SET asked = ?, cap = ? WHERE run = ? AND tenant = ?", asked, ceiling.cap, *key)
+        return ceiling
+
+    def agent(self, run: str, tenant: str, agent: str, cap: Pico) -> Ceiling:
+        if (key := (run, tenant, agent)) not in self._agents:
+            self._agents[key] = Ceiling(
+                "agent_budget_exceeded", f"the agent {agent}", cap, *self._db.one(_AGENT, *key, *key)
+            )
+        return self._agents[key]
+
+    def note_refusal(self, run: str, tenant: str, ceiling: Ceiling) -> None:
+        if (run, tenant) not in self._ran_out and ceiling.code in ("workflow_budget_exceeded", "agent_budget_exceeded"):
+            self._ran_out.add((run, tenant))
+            what = "run" if ceiling.code == "workflow_budget_exceeded" else "agent"
+            self._db.run("UPDATE runs SET ran_out = ? WHERE run = ? AND tenant = ?", what, run, tenant)
+
+
+def hold(db: Database, now: float, lease: Lease, requests: Sequence[HoldRequest], *, again: bool) -> list[HoldDecision]:
+    if again:
+        calls.withdraw(db, [request.row.call_id for request in requests])
+    ceilings = Ceilings(db, now)
+    decisions = [_decide(ceilings, request) for request in requests]
+    # A call that was given up on while it queued has its settlement on the way, and must not be held after it.
+    admitted = [
+        decision.lowered or request.row
+        for request, decision in zip(requests, decisions, strict=True)
+        if decision.is_held and not request.row.basis
+    ]
+    calls.place(db, [(row, None) for row in admitted], lease.id)
+    refused = [
+        refusals.RefusedWork(request.key.tenant, request.row.identity.run_id, request.row.identity.feature or "", why)
+        for request, decision in zip(requests, decisions, strict=True)
+        if (why := decision.refusal) and not decision.waits
+    ]
+    refusals.record(db, now, refused)
+    return decisions
+
+
+def _decide(ceilings: Ceilings, request: HoldRequest) -> HoldDecision:
+    (run, _, feature, agent), tenant = request.row.identity, request.key.tenant
+    if not ceilings.is_active(request.key.id):
+        return HoldDecision(keys.INVALID)
+    if barred := ceilings.unknown(tenant) or request.key.model_refusal(request.row.provider, request.row.model):
+        return HoldDecision(barred)
+    request.row.key_id, budgets = request.key.id, []
+    call_cap: Pico | None = tenants.MAX_STORED
+    agent_cap = None
+    for state, budget in ceilings.with_parents(tenant):
+        call_cap, agent_cap = _lowest(call_cap, state.call_cap), _lowest(agent_cap, state.agent_cap)
+        budgets.append(budget)
+    # Code that isn't trusted to name its run must not get a larger cap by naming a feature.
+    pinned = ceilings.run_cap(tenant, "") if request.key.run and feature != request.key.feature else None
+    of_run = ceilings.run(run, tenant, feature or "", _lowest(request.run_cap, pinned)) if run else None
+    if not (pinned is not None or ceilings.is_bounded(request.key, of_run)):
+        message = f"{tenant} has no budget yet; give it one with `{tenants.how_to_set(tenant)}`."
+        return HoldDecision(Refusal("tenant_not_set_up", message))
+    limits = [Ceiling("call_budget_exceeded", "", call_cap)]
+    if run and agent and agent_cap is not None:
+        limits.append(ceilings.agent(run, tenant, agent, agent_cap))
+    limits += [of_run, *budgets] if of_run else budgets
+    room = min([left for ceiling in limits if (left := ceiling.left) is not None])
+    refusal, waits, lowered, is_final, resets = None, False, None, False, None
+    needs_count = request.is_rough and 2 * request.least > room
+    if request.least <= room and not needs_count:
+        lowered = _lowered(request, room, limits[1:])
+        for ceiling in limits[1:]:  # the first is for each call alone
+            ceiling.held += (lowered or request.row).hold
+    elif not needs_count:
+        short = [ceiling for ceiling in limits if ceiling.left is not None and request.least > ceiling.left]
+        for_good = [ceiling for ceiling in short if ceiling.spent + request.least > (ceiling.cap or 0)]
+        blocker, waits = (for_good or short)[0], not (for_good or request.gives_up)
+        ends = [period_end(ceiling.period, ceilings.now) or 0 for ceiling in for_good]
+        resets = datetime.fromtimestamp(max(ends), UTC) if ends and all(ends) else None
+        refusal, is_final = blocker.refusal(request.least, resets), bool(for_good)
+        if is_final:
+            ceilings.note_refusal(run, tenant, blocker)
+    tenant_left = min([left for budget in budgets if (left := budget.left) is not None], default=None)
+    return HoldDecision(
+        refusal, waits, needs_count, of_run.left if of_run else None, tenant_left, lowered, is_final, resets
+    )
+
+
+def _lowered(request: HoldRequest, room: Pico, shared: Sequence[Ceiling]) -> Row | None:
+    """The call's row at a lower output limit, if its own doesn't fit `room` or would starve other calls."""
+    row, rate = request.row, request.per_output
+    if row.hold == request.least:
+        return None
+    for_input = row.hold - row.output_limit * rate
+    for_output = room - for_input
+    for ceiling in shared if request.leaves_room else ():
+        if ceiling.left is not None:
+            for_output = min(for_output, output_share(ceiling.left - for_input, rate, is_alone=not ceiling.held))
+            if not request.names_limit:
+                for_output = min(for_output, unasked_share(ceiling.left - for_input, rate))
+    limit = max(for_output, request.least - for_input) // rate
+    return replace(row, hold=for_input + limit * rate, output_limit=limit) if limit < row.output_limit else None
+
+
+def _lowest(one: Pico | None, other: Pico | None) -> Pico | None:
+    return other if one is None else one if other is None else min(one, other)

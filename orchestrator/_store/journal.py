@@ -1,0 +1,117 @@
+"""What a run has done: its branches, and the replies and results that resuming it replays."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from earmark.agents._text import decode
+from earmark.orchestrator._budget.money import Pico
+from earmark.orchestrator._ledger import Row
+from earmark.orchestrator._ledger.rows import ROOT
+from earmark.orchestrator._store import attachments, calls
+from earmark.orchestrator._store.database import Database
+
+END = "end"
+"""The key of an agent's result."""
+_MAX_BYTES_AT_ONCE = 32 * 2**20
+_TRANSCRIPTS = ("journal", "attachments", "events")
+"""The tables that pruning empties."""
+
+
+class BranchRecord(NamedTuple):
+    run: str
+    tenant: str
+    path: str
+    key: str
+    """What it was opened for, by which a resumed run finds it again."""
+    role: str
+    share: Pico | None
+    reason: str | None
+    """None while it is open."""
+    adaptations: str
+    opened: float
+    closed: float | None
+
+
+class Entry(NamedTuple):
+    run: str
+    tenant: str
+    path: str
+    key: str
+    data: bytes
+    is_final: bool = False
+    """It sums up its branch, whose other entries can go."""
+
+
+class StoredRun(NamedTuple):
+    branches: Sequence[BranchRecord] = ()
+    rows: Sequence[Row] = ()
+    entries: Sequence[tuple[str, str, bytes]] = ()
+
+
+_COLUMNS = ", ".join(BranchRecord._fields)
+_UPDATE = ", ".join(f"{name} = excluded.{name}" for name in BranchRecord._fields[3:])
+
+
+def write_branches(db: Database, records: Sequence[BranchRecord]) -> None:
+    latest = {record[:3]: record for record in records}
+    db.insert(f"branches ({_COLUMNS})", list(latest.values()), f"(run, tenant, path) DO UPDATE SET {_UPDATE}")
+
+
+def write_entries(db: Database, entries: Sequence[Entry]) -> None:
+    ended = {entry[:3] for entry in entries if entry.is_final}
+    for branch in ended:
+        db.send("DELETE FROM journal WHERE run = ? AND tenant = ? AND path = ?", *branch)
+    latest = {entry[:4]: entry[:5] for entry in entries if entry.is_final or entry[:3] not in ended}
+    parts: list[list[Sequence[object]]] = [[]]
+    size = 0
+    for run, tenant, path, key, whole in latest.values():
+        data = attachments.set_aside(db, run, tenant, whole)
+        if (size := size + len(data)) > _MAX_BYTES_AT_ONCE:
+            parts, size = [*parts, []], len(data)
+        parts[-1].append((run, tenant, path, key, data))
+    for part in parts:
+        replace = "(run, tenant, path, key) DO UPDATE SET data = excluded.data"
+        db.insert("journal (run, tenant, path, key, data)", part, replace)
+
+
+def load(db: Database, run: str, tenant: str, branch: str = "") -> StoredRun:
+    """A whole run, or one branch with all below it."""
+
+    def select(columns: str, table: str, path: str, order: str = "") -> list[Any]:
+        below = f" AND ({path} = ? OR substr({path}, 1, {len(branch) + 1}) = ?)" if branch else ""
+        sql = f"SELECT {columns} FROM {table} WHERE run = ? AND tenant = ?{below}{order}"
+        return db.run(sql, run, tenant, *([branch, f"{branch}/"] if branch else []))
+
+    return StoredRun(
+        [BranchRecord(*found) for found in select(_COLUMNS, "branches", "path", " ORDER BY opened, path")],
+        [calls.settled_row(found) for found in select(calls.SETTLED, "calls", "agent", " ORDER BY at, id")],
+        attachments.restored(db, run, tenant, select("path, key, data", "journal", "path")),
+    )
+
+
+def read(db: Database, run: str, tenant: str, where: str = "1 = 1", *values: object) -> list[tuple[str, str, bytes]]:
+    """The path, key and data of some of a run's entries. A query of your own would miss their attachments."""
+    sql = f"SELECT path, key, data FROM journal WHERE run = ? AND tenant = ? AND {where}"
+    return attachments.restored(db, run, tenant, db.run(sql, run, tenant, *values))
+
+
+def read_one(db: Database, run: str, tenant: str, key: str) -> Any:
+    """The value of an entry of the run itself, or None."""
+    found = read(db, run, tenant, "path = ? AND key = ?", ROOT, key)
+    return decode(found[0][2]) if found else None
+
+
+def prunable(db: Database, before: float, most: int) -> list[tuple[str, str]]:
+    """Runs that nobody is working on or waiting for."""
+    idle = "lease IS NULL AND pruned = 0 AND status <> 'waiting'"
+    return db.run(f"SELECT run, tenant FROM runs WHERE updated < ? AND {idle} LIMIT ?", before, most)
+
+
+def prune(db: Database, run: str, tenant: str) -> int:
+    """Drop a run's transcripts, and say how many bytes they were. Its money rows stay."""
+    if not db.run("UPDATE runs SET pruned = 1 WHERE run = ? AND tenant = ? AND lease IS NULL RETURNING 1", run, tenant):
+        return 0
+    for table in ("claims", "requests"):
+        db.run(f"DELETE FROM {table} WHERE run = ? AND tenant = ?", run, tenant)
+    delete = "DELETE FROM {} WHERE run = ? AND tenant = ? RETURNING length(data)"
+    return sum(size for table in _TRANSCRIPTS for (size,) in db.run(delete.format(table), run, tenant))

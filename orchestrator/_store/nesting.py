@@ -1,0 +1,70 @@
+"""Which tenants a tenant is inside, and the locks that follow from it.
+
+A transaction locks its tenants and all their parents in one statement, in the order that every other uses, so none can
+deadlock. While it has those locks, nobody can move its tenants or give them credit.
+"""
+
+from collections.abc import Collection, Iterable
+
+from earmark.orchestrator._store.database import Database, TenantLink, lock_key
+
+DEFAULT = ""
+"""The row of the limits for tenants that were never set. No tenant can have this name."""
+MAX_DEPTH = 5
+"""The most budgets that one call can count against."""
+_MAX_REMEMBERED = 100_000
+
+
+def parents(db: Database, name: str) -> tuple[str, ...]:
+    """Nearest first. Ask in a transaction that only reads, or that has locked the tenant."""
+    if not name:
+        return ()
+    if name not in db.links:
+        _look_up(db, [name])
+    parent = db.links[name].parent
+    return (parent, *parents(db, parent)) if parent else ()
+
+
+def has_credits(db: Database, name: str) -> bool:
+    parents(db, name)
+    return bool(name) and db.links[name].has_credits
+
+
+def lock(db: Database, names: Collection[str], other_keys: Collection[str] = ()) -> None:
+    """Lock tenants with their parents. The parents that were last seen are tried first, and then checked."""
+    if len(db.links) > _MAX_REMEMBERED:
+        db.links.clear()
+    if unseen := [name for name in names if name not in db.links]:
+        _look_up(db, unseen)
+    locked = _with_parents(db, names)
+    db.lock([*(lock_key(name, "") for name in locked), *other_keys])
+    while locked:
+        _look_up(db, locked)
+        if not (moved_to := _with_parents(db, names) - locked):
+            return
+        db.hurry()  # these are out of order, so the transaction gives way at once if another has them
+        db.lock([lock_key(name, "") for name in moved_to])
+        locked |= moved_to
+
+
+def _with_parents(db: Database, names: Iterable[str]) -> set[str]:
+    """What was remembered at different times may form a cycle, so this does not use `parents`."""
+    found = set()
+    for name in names:
+        while name and name not in found:
+            found.add(name)
+            if name not in db.links:
+                _look_up(db, [name])
+            name = db.links[name].parent or ""
+    return found
+
+
+def _look_up(db: Database, names: Collection[str]) -> None:
+    sql = """
+    WITH asked (name) AS (VALUES *)
+    SELECT name, (SELECT parent FROM tenants WHERE tenants.name IN (asked.name, '') ORDER BY length(name) DESC LIMIT 1),
+           EXISTS (SELECT 1 FROM credits WHERE tenant = asked.name)
+    FROM asked
+    """
+    for name, parent, has_any in db.run_for_keys(sql, list(names)):
+        db.links[name] = TenantLink(parent, bool(has_any))

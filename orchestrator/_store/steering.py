@@ -1,0 +1,91 @@
+"""What a handle reads of a run, and what it asks of it. Each function runs in one transaction."""
+
+from typing import NamedTuple
+
+from earmark.agents._approval import Approve, Deny
+from earmark.guards import Refusal
+from earmark.orchestrator._budget.money import Pico
+from earmark.orchestrator._store import leases, requests, runs, waiting
+from earmark.orchestrator._store.database import Database
+from earmark.orchestrator._store.requests import Request
+from earmark.orchestrator._store.runs import SET_ASIDE, Claim
+
+ENDED = Refusal("run_ended")
+_WHERE = "WHERE run = ? AND tenant = ?"
+
+
+class Standing(NamedTuple):
+    status: str
+    is_owned: bool
+    """A process is working on it, or Temporal is."""
+    has_requests: bool
+    runner: str | None
+    feature: str
+    fingerprint: str | None
+    asked: Pico | None
+    cap: Pico | None
+    is_pruned: bool
+
+    @property
+    def is_ready(self) -> bool:
+        """It is a job that can go on, and is only waiting for a process to pick it up."""
+        is_due = self.status == "interrupted" or (self.status == "waiting" and self.has_requests)
+        return is_due and bool(self.runner) and not self.is_owned
+
+
+def standing(db: Database, run: str, tenant: str) -> Standing | None:
+    asked_of = "EXISTS (SELECT 1 FROM requests WHERE run = runs.run AND tenant = runs.tenant)"
+    columns = f"status, lease IS NOT NULL, {asked_of}, runner, feature, fingerprint, asked, cap, pruned <> 0"
+    found = db.one(f"SELECT {columns} FROM runs {_WHERE}", run, tenant)
+    return found and Standing(*found)
+
+
+def ready(db: Database) -> list[tuple[str, str, str, str]]:
+    """The id, tenant, runner and feature of each job that is ready, the oldest first."""
+    asked_of = "SELECT run, tenant FROM requests"
+    return db.run(
+        f"""SELECT run, tenant, runner, feature FROM runs
+        WHERE status IN ('waiting', 'interrupted') AND runner IS NOT NULL AND lease IS NULL AND pruned = 0
+          AND (status = 'interrupted' OR (run, tenant) IN ({asked_of})) ORDER BY started"""
+    )
+
+
+def unended(db: Database) -> set[tuple[str, str]]:
+    """The id and tenant of each run that is being worked on, or is meant to go on."""
+    return {
+        (run, tenant)
+        for each in waiting.UNENDED
+        for run, tenant in db.run(f"SELECT run, tenant FROM runs WHERE {each}")
+    }
+
+
+def ask(db: Database, now: float, request: Request) -> Refusal | None:
+    """Leave a request for the run. One that nobody is working on is cancelled here and now."""
+    run, tenant = request[:2]
+    if not (found := standing(db, run, tenant)) or not (found.is_owned or found.status in SET_ASIDE):
+        return ENDED
+    if request.kind == "cancel" and (not found.is_owned or found.status == "queued"):
+        leases.release_run(db, now, tenant, run)
+        db.run(
+            f"UPDATE runs SET status = 'aborted', abort_reason = 'cancelled', updated = ? {_WHERE}", now, run, tenant
+        )
+        requests.drop(db, run, tenant)
+        waiting.drop(db, run, tenant)
+        return None
+    if request.kind == "top_up" and (
+        refusal := runs.raise_cap(db, now, Claim(run, tenant, ""), request.amount, request.id)
+    ):
+        return refusal
+    requests.add(db, request)
+    return None
+
+
+def decide(
+    db: Database, run: str, tenant: str, approval_id: str, decision: Approve | Deny, once: str
+) -> Request | None:
+    """None if no call is waiting under that id. The first decision stands."""
+    for need in waiting.of_run(db, run, tenant):
+        if need.stored_id and approval_id in (need.stored_id, need.fields["id"]):
+            waiting.decide(db, need, decision)
+            requests.add(db, Request(run, tenant, once, "decided", agent=need.fields["agent"]))
+    return next((request for request in requests.of_run(db, run, tenant) if request.id == once), None)

@@ -1,0 +1,207 @@
+"""A store, as applications and the runtime use it."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any, Self, TypeVar, Unpack
+
+from typing_extensions import TypedDict
+
+from earmark.agents._errors import SetupError
+from earmark.guards._amounts import Amount
+from earmark.orchestrator._ledger.rows import check_name
+from earmark.orchestrator._store import credits, journal, moving, schema, tenants
+from earmark.orchestrator._store.backend import Backend
+from earmark.orchestrator._store.credits import Credit
+from earmark.orchestrator._store.database import Database
+from earmark.orchestrator._store.nesting import DEFAULT
+from earmark.orchestrator._store.periods import PERIODS, Period, expiry, period_end
+from earmark.orchestrator._store.tenants import Tenant, TenantLimits
+
+T = TypeVar("T")
+
+_PRUNED_AT_ONCE = 200
+
+
+class TenantSettings(TypedDict, total=False):
+    """Changes to a tenant's limits, in dollars. What is left out stays as it is, and None removes a limit."""
+
+    budget: Amount | None
+    period: Period
+    run_cap: Amount | None
+    feature_caps: Mapping[str, Amount | None]
+    agent_cap: Amount | None
+    """For gateways, like `call_cap`. A runtime has shares and `Limits` instead."""
+    call_cap: Amount | None
+    parent: str | None
+    """Another tenant, whose limits this one's work counts against too."""
+
+
+class Store:
+    """A SQLite file, a postgresql:// URL, or `:memory:`. Keep it open with `async with`, or let each use open it.
+
+    One object may be shared by threads and event loops, and used on both sides of a fork.
+
+    Args:
+        lease_s: How long after a process falls silent its holds are charged and its runs may be taken over.
+        timeout_s: How long an outage is waited for, from its start: a store that is unreachable, locked or full.
+        wait_s: How long a run waits its turn behind its tenant's other runs.
+        clock: Unix time, for tests.
+    """
+
+    def __init__(
+        self,
+        location: str | Path,
+        *,
+        lease_s: float = 30,
+        timeout_s: float = 30,
+        wait_s: float = 60,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        if not (lease_s > 0 and timeout_s > 0 and wait_s >= 0):
+            raise SetupError("A store needs lease_s and timeout_s above zero, and wait_s of zero or more.")
+        self._backend = Backend(schema.locate(location), lease_s, timeout_s, wait_s, clock)
+
+    async def __aenter__(self) -> Self:
+        await self._backend.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._backend.__aexit__()
+
+    async def set_tenant(self, name: str, **settings: Unpack[TenantSettings]) -> Tenant:
+        """Create a tenant or change it. A new one starts from the default, or else has no limits and counts by month.
+
+        Once any tenant has a limit, the store refuses tenants that were never set, unless there is a default.
+        """
+        return await self._set(
+            check_name(name, "A tenant's name"), settings, lambda db, now: tenants.describe(db, name, now)
+        )
+
+    async def set_default_tenant(self, **settings: Unpack[TenantSettings]) -> TenantLimits:
+        """Let in tenants that were never set. Each has these limits for itself, and follows changes to them."""
+        limits = await self._set(DEFAULT, settings, tenants.describe_default)
+        assert limits
+        return limits
+
+    async def default_tenant(self) -> TenantLimits | None:
+        """The limits of tenants that were never set, if `set_default_tenant` has given any."""
+        return await self._backend.read(tenants.describe_default)
+
+    async def remove_default_tenant(self) -> None:
+        """Go back to refusing tenants that were never set."""
+
+        def remove(db: Database, _now: float) -> None:
+            tenants.change(db, DEFAULT, {}, {})
+            moving.set_parent(db, DEFAULT, None)
+            tenants.remove_default(db)
+
+        await self._backend.check_exists()
+        await self._backend.apply(remove)
+
+    async def _set(self, name: str, settings: TenantSettings, describe: Callable[[Database, float], T]) -> T:
+        given: dict[str, Any] = dict(settings)
+        if unknown := given.keys() - TenantSettings.__optional_keys__:
+            raise SetupError(f"A tenant has no {unknown.pop()!r}; it has {', '.join(TenantSettings.__annotations__)}.")
+        if given.get("period", "month") not in PERIODS:
+            raise SetupError(f"A period is one of {', '.join(PERIODS)}, not {given['period']!r}.")
+        caps = {
+            check_name(feature, "A feature"): None if cap is None else tenants.stored(cap, "run cap")
+            for feature, cap in given.pop("feature_caps", {}).items()
+        }
+        if (parent := given.pop("parent", None)) is not None:
+            check_name(parent, "A parent's name")
+        columns = {
+            key: value if key == "period" or value is None else tenants.stored(value, key.replace("_", " "))
+            for key, value in given.items()
+        }
+
+        def change(db: Database, now: float) -> T:
+            tenants.change(db, name, columns, caps)
+            if "parent" in settings:
+                moving.set_parent(db, name, parent)
+            return describe(db, now)
+
+        return await self._backend.apply(change, name, other_tenant=parent or "")
+
+    async def add_credit(
+        self, tenant: str, amount: Amount, *, expires: datetime | timedelta | None = None, label: str | None = None
+    ) -> Credit:
+        """Give a tenant money to spend once, on top of its budget. By default it expires with the current period."""
+        check_name(tenant, "A tenant's name")
+        credit_id, size = f"credit_{secrets.token_hex(5)}", tenants.stored(amount, "credit")
+        if label is not None:
+            check_name(label, "A label")
+        if not size:
+            raise SetupError("A credit must be more than $0.")
+
+        def add(db: Database, now: float) -> Credit:
+            if (state := tenants.load(db, tenant, now)).budget is None:
+                unknown, how = tenants.unknown(db, state), tenants.how_to_set(tenant)
+                raise SetupError(
+                    unknown.message if unknown else f"{tenant} has no budget to add to; set one with `{how}`."
+                )
+            end = period_end(state.period, now) if expires is None else expiry(expires, now)
+            credits.grant(db, now, credit_id, tenant, size, end, label)
+            return next(each for each in credits.live(db, now, tenant) if each.id == credit_id)
+
+        await self._backend.check_exists()
+        return await self._backend.apply(add, tenant)
+
+    async def revoke_credit(self, tenant: str, credit_id: str) -> None:
+        """Make a credit expire now."""
+        await self._backend.check_exists()
+        if not await self._backend.apply(lambda db, now: credits.revoke(db, now, credit_id, tenant), tenant):
+            raise SetupError(f"{tenant} has no credit {credit_id!r:.40}; `earmark tenant show` lists its credits.")
+
+    async def tenants(self) -> list[Tenant]:
+        """Those that were set and those that have spent anything, by name."""
+        async with self:
+            await self._sweep()
+            return await self._backend.read(tenants.describe_all)
+
+    async def tenant(self, name: str) -> Tenant:
+        """Raises `SetupError` if it has neither been set nor spent anything, and there is no default."""
+
+        def describe(db: Database, now: float) -> Tenant | SetupError:
+            self._backend.lease.reap_dead(db, now, name, "")
+            known = "SELECT 1 FROM tenants WHERE name IN (?, ?) UNION ALL SELECT 1 FROM spend WHERE tenant = ? LIMIT 1"
+            if db.one(known, name, DEFAULT, name):
+                return tenants.describe(db, name, now)
+            match = tenants.close_match(db, name)
+            hint = f"did you mean {match!r}?" if match else "`earmark tenant list` shows those that are."
+            return SetupError(f"There is no tenant {name!r} in this store; {hint}")
+
+        await self._backend.check_exists()
+        if isinstance(found := await self._backend.apply(describe, check_name(name, "A tenant's name")), SetupError):
+            raise found
+        return found
+
+    async def mark(self, run_id: str, *, useful: bool | None, tenant: str | None = None) -> None:
+        """Record whether a run's answer was of use, for reports."""
+        sql = "UPDATE runs SET useful = ? WHERE run = ? AND tenant = ? RETURNING 1"
+        values = (None if useful is None else int(useful), check_name(run_id, "run_id"), tenant or "")
+        await self._backend.check_exists()
+        if not await self._backend.apply(lambda db, _: db.run(sql, *values), tenant or "", run_id):
+            raise SetupError(f"There is no run {run_id!r} {f'of {tenant}' if tenant else 'without a tenant'} here.")
+
+    async def prune(self, older_than: timedelta) -> tuple[int, int]:
+        """Drop the transcripts of runs that ended that long ago. Returns how many runs, and how many bytes."""
+        runs = size = 0
+        async with self:
+            await self._sweep()
+            before = self._backend.now() - older_than.total_seconds()
+            while old := await self._backend.apply(lambda db, _: journal.prunable(db, before, _PRUNED_AT_ONCE)):
+                sizes = await asyncio.gather(*(self._prune(run, tenant) for run, tenant in old))
+                runs, size = runs + len(old), size + sum(sizes)
+        return runs, size
+
+    async def _prune(self, run: str, tenant: str) -> int:
+        return await self._backend.apply(lambda db, _: journal.prune(db, run, tenant), tenant, run)
+
+    async def _sweep(self) -> None:
+        await self._backend.check_exists()
+        await self._backend.apply(self._backend.lease.sweep)

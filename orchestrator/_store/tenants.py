@@ -1,0 +1,249 @@
+"""Tenant budgets, which all the processes on a store share."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+from earmark.agents._errors import SetupError
+from earmark.guards import Refusal
+from earmark.guards._amounts import EXACT, Amount
+from earmark.orchestrator._budget.money import Pico, optional_usd, shown, to_pico, to_usd
+from earmark.orchestrator._store import credits, held, nesting
+from earmark.orchestrator._store.credits import Credit
+from earmark.orchestrator._store.database import Database
+from earmark.orchestrator._store.nesting import DEFAULT
+from earmark.orchestrator._store.periods import SPANS, Period, first_day
+
+MAX_STORED = to_pico(1_000_000)
+"""Amounts are 64-bit numbers of picodollars, which end at about nine million dollars."""
+_LIMITS = "budget, period, run_cap, agent_cap, call_cap, parent"
+_MAX_NAMES_COMPARED = 2_000
+
+_HAS_LIMITS = """
+SELECT 1 FROM tenants WHERE COALESCE(budget, run_cap, agent_cap, call_cap) IS NOT NULL
+UNION ALL SELECT 1 FROM feature_caps LIMIT 1
+"""
+_SPENT_AND_HELD = f"""
+SELECT (SELECT COALESCE(SUM(spent), 0) FROM spend WHERE tenant = asked.name AND day >= first_day)
+     + (SELECT COALESCE(SUM(spent), 0) FROM spend_inside WHERE tenant = asked.name AND day >= first_day),
+       {held.OF_TENANT}
+FROM (SELECT CAST(? AS TEXT) AS name, CAST(? AS BIGINT) AS first_day) AS asked
+"""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TenantLimits:
+    """What one tenant may spend, in dollars. None is no limit."""
+
+    budget: Decimal | None
+    period: Period
+    """Days and months are UTC. A call counts in the period in which it was held."""
+    run_cap: Decimal | None
+    agent_cap: Decimal | None
+    call_cap: Decimal | None
+    feature_caps: dict[str, Decimal] = field(default_factory=dict)
+    """Run caps that replace `run_cap` for some features."""
+    parent: str | None = None
+    """The tenant that it is inside. Its work counts against that one's limits too."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tenant(TenantLimits):
+    """A tenant's limits, and how much of its budget is used."""
+
+    name: str
+    spent: Decimal
+    """In the current period. Like `held`, it includes the tenants inside it."""
+    held: Decimal
+    """The unspent part of the envelopes of its open runs, and its gateway calls in flight."""
+    remaining: Decimal | None
+    """What it can spend now: the least that is left of its own budget and credit, or of any parent's."""
+    limited_by: str | None = None
+    """The tenant whose budget sets `remaining`."""
+    credit: Decimal = Decimal(0)
+    """What credits add to the budget of the current period, whether it is spent yet or not."""
+    credits: list[Credit] = field(default_factory=list)
+    """Those that have not expired."""
+    uses_default: bool = False
+    """It was never set, so its limits are the store's default."""
+
+    @property
+    def limit(self) -> Decimal | None:
+        """The budget of the current period, with credit."""
+        return None if self.budget is None else EXACT.add(self.budget, self.credit)
+
+
+class TenantState(NamedTuple):
+    name: str
+    budget: Pico | None = None
+    period: Period = "month"
+    run_cap: Pico | None = None
+    agent_cap: Pico | None = None
+    call_cap: Pico | None = None
+    parent: str | None = None
+    limits_of: str | None = None
+    """Whose row the limits are from: its own name, `DEFAULT`, or None if there is neither."""
+    spent: Pico = 0
+    held: Pico = 0
+    credit: Pico = 0
+
+    @property
+    def limit(self) -> Pico | None:
+        """The budget of this period, with credit."""
+        return None if self.budget is None else self.budget + self.credit
+
+    @property
+    def unspent(self) -> Pico:
+        """Of a tenant that has a budget, like `free`. Either may be negative."""
+        return (self.limit or 0) - self.spent
+
+    @property
+    def free(self) -> Pico:
+        return self.unspent - self.held
+
+    def called(self, asker: str) -> str:
+        """Its name, in a sentence about the work of `asker`."""
+        return self.name if asker == self.name else f"{self.name}, which {asker} is inside,"
+
+    def refusal(self, needed: Pico | None, asker: str) -> Refusal:
+        need = "a cap" if needed is None else f"up to {shown(needed)}"
+        held = f" and {shown(self.held)} held by other work" if self.held else ""
+        return Refusal(
+            "tenant_budget_exceeded",
+            f"The run needs {need}, and {self.called(asker)} has {shown(self.spent)} spent{held}, of "
+            f"{shown(self.limit or 0)} {SPANS[self.period]}; raise the tenant's budget or ask for less.",
+        )
+
+
+def tightest(chain: Sequence[TenantState]) -> TenantState | None:
+    """The one whose budget has the least free. Of equals, the outermost."""
+    return min((each for each in reversed(chain) if each.budget is not None), key=lambda each: each.free, default=None)
+
+
+def stored(amount: Amount, name: str) -> Pico:
+    if (value := to_pico(amount, name)) > MAX_STORED:
+        raise SetupError(f"A store takes a {name} of up to $1,000,000.")
+    return value
+
+
+def load(db: Database, name: str, now: float, *, figures: bool = False) -> TenantState:
+    """Spend and holds are read if the tenant has a budget to compare them with, or if `figures` asks."""
+    sql = f"SELECT {_LIMITS}, name FROM tenants WHERE name IN (?, ?) ORDER BY length(name) DESC"
+    tenant = TenantState(name, *db.one(sql, name, DEFAULT) or ())
+    if tenant.budget is None and not figures:
+        return tenant
+    spent, held = db.one(_SPENT_AND_HELD, name, first_day(tenant.period, now))
+    credit = credits.of_period(db, now, name, tenant.period) if nesting.has_credits(db, name) else 0
+    return tenant._replace(spent=spent, held=held, credit=credit)
+
+
+def load_with_parents(db: Database, name: str, now: float) -> list[TenantState]:
+    """The tenant, and then those that it is inside. Its work must keep to the limits of them all."""
+    return [load(db, each, now) for each in (name, *nesting.parents(db, name))]
+
+
+def run_cap(db: Database, tenant: TenantState, feature: str) -> Pico | None:
+    found = feature and db.one(
+        "SELECT run_cap FROM feature_caps WHERE tenant = ? AND feature = ?", tenant.limits_of, feature
+    )
+    return found[0] if found else tenant.run_cap
+
+
+def lowest_run_cap(db: Database, chain: Sequence[TenantState], feature: str) -> tuple[Pico, str] | None:
+    """With the name of the tenant that has it."""
+    caps = [(cap, each.name) for each in chain if (cap := run_cap(db, each, feature)) is not None]
+    return min(caps, default=None)
+
+
+def has_limits(db: Database) -> bool:
+    """Without any, a tenant is only a label."""
+    return bool(db.one(_HAS_LIMITS))
+
+
+def unknown(db: Database, tenant: TenantState) -> Refusal | None:
+    """A name that was never set may be a mistyped one, which would otherwise escape every limit."""
+    if tenant.limits_of is not None or not has_limits(db):
+        return None
+    match = close_match(db, tenant.name)
+    return Refusal(
+        "tenant_not_set_up",
+        f"There is no tenant {tenant.name!r} in this store{f'; did you mean {match!r}?' if match else '.'} "
+        f"Add it with `{how_to_set(tenant.name)}`, or give all such tenants limits with `earmark tenant default` "
+        "(in Python, `set_tenant` or `set_default_tenant`).",
+    )
+
+
+def how_to_set(name: str) -> str:
+    return f"earmark tenant set {shlex.quote(name)} --budget USD"
+
+
+def close_match(db: Database, name: str) -> str | None:
+    """Among many tenants, those that sort next to the name are the ones compared."""
+    near = "SELECT name FROM tenants WHERE name <> '' AND name {} ? ORDER BY name {} LIMIT ?"
+    found = [
+        *db.run(near.format("<", "DESC"), name, _MAX_NAMES_COMPARED // 2),
+        *db.run(near.format(">", "ASC"), name, _MAX_NAMES_COMPARED // 2),
+        *db.run("SELECT name FROM tenants WHERE name = ?", name.strip().lower()),
+    ]
+    by_folded = {known.casefold(): known for (known,) in found}
+    return next((by_folded[each] for each in get_close_matches(name.casefold(), by_folded, 1, 0.7)), None)
+
+
+def describe(db: Database, name: str, now: float) -> Tenant:
+    tenant = load(db, name, now, figures=True)
+    limiting = tightest([tenant, *(load(db, parent, now) for parent in nesting.parents(db, name))])
+    return Tenant(
+        name=name,
+        spent=to_usd(tenant.spent),
+        held=to_usd(tenant.held),
+        remaining=to_usd(max(0, limiting.free)) if limiting else None,
+        limited_by=limiting.name if limiting else None,
+        credit=to_usd(tenant.credit),
+        credits=credits.live(db, now, name) if nesting.has_credits(db, name) else [],
+        uses_default=tenant.limits_of == DEFAULT,
+        **_limits(db, tenant),
+    )
+
+
+def describe_all(db: Database, now: float) -> list[Tenant]:
+    return [describe(db, name, now) for name in names(db)]
+
+
+def describe_default(db: Database, now: float) -> TenantLimits | None:
+    default = load(db, DEFAULT, now)
+    return None if default.limits_of is None else TenantLimits(**_limits(db, default))
+
+
+def _limits(db: Database, tenant: TenantState) -> dict[str, Any]:
+    caps = db.run("SELECT feature, run_cap FROM feature_caps WHERE tenant = ? ORDER BY feature", tenant.limits_of)
+    amounts = {name: optional_usd(getattr(tenant, name)) for name in ("budget", "run_cap", "agent_cap", "call_cap")}
+    feature_caps = {feature: to_usd(cap) for feature, cap in caps}
+    return amounts | {"period": tenant.period, "parent": tenant.parent, "feature_caps": feature_caps}
+
+
+def names(db: Database) -> list[str]:
+    """Those that were set up, and those that have only spent or been given credit."""
+    sql = "SELECT name FROM tenants UNION SELECT tenant FROM spend UNION SELECT tenant FROM credits ORDER BY 1"
+    return [name for (name,) in db.run(sql) if name]
+
+
+def change(db: Database, name: str, settings: dict[str, Pico | str | None], caps: dict[str, Pico | None]) -> None:
+    """A new tenant starts from the default, so that setting one of its limits doesn't lift the others."""
+    if not db.one("SELECT 1 FROM tenants WHERE name = ?", name):
+        limits = db.one(f"SELECT {_LIMITS} FROM tenants WHERE name = ?", DEFAULT) or TenantState(name)[1:7]
+        db.insert(f"tenants (name, {_LIMITS})", [(name, *limits)])
+        inherited = db.run("SELECT feature, run_cap FROM feature_caps WHERE tenant = ?", DEFAULT)
+        db.insert("feature_caps (tenant, feature, run_cap)", [(name, *each) for each in inherited])
+    for column, value in settings.items():
+        db.run(f"UPDATE tenants SET {column} = ? WHERE name = ?", value, name)
+    for feature, cap in caps.items():
+        db.run("DELETE FROM feature_caps WHERE tenant = ? AND feature = ?", name, feature)
+        db.insert("feature_caps (tenant, feature, run_cap)", [] if cap is None else [(name, feature, cap)])
+
+
+def remove_default(db: Database) -> None:
+    db.run("DELETE FROM tenants WHERE name = ?", DEFAULT)
+    db.run("DELETE FROM feature_caps WHERE tenant = ?", DEFAULT)

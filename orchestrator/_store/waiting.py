@@ -1,0 +1,98 @@
+"""What stored runs are waiting for, and the decisions on their approvals."""
+
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+from earmark.agents._approval import Approval, Approve, Deny
+from earmark.agents._text import decode, encode, to_json
+from earmark.orchestrator._ledger.rows import ROOT
+from earmark.orchestrator._store import journal
+from earmark.orchestrator._store.database import Database
+
+NEEDS = "needs"
+"""The key of what a branch is waiting for: a list of approvals and shortfalls, as JSON objects."""
+_USED = {"used": True}
+"""What is left under a format 1 id, so that its call is not listed as waiting again."""
+UNENDED = "lease IS NOT NULL", "status IN ('waiting', 'interrupted')"
+
+
+class Need(NamedTuple):
+    run: str
+    tenant: str
+    fields: dict[str, Any]
+    """Those of an `Approval`, which has an `id`, or of a `Shortfall`."""
+    stored_id: str | None
+    since: float | None
+
+
+def of_run(db: Database, run: str, tenant: str) -> list[Need]:
+    """Less the approvals that have been decided."""
+    needs = []
+    for path, fields in _stored(db, run, tenant):
+        if (stored_id := fields.get("id")) is not None:
+            if _decided(db, run, tenant, stored_id):
+                continue
+            fields |= {"id": _unique(run, tenant, stored_id), "tenant": tenant or None}
+        closed = db.one("SELECT closed FROM branches WHERE run = ? AND tenant = ? AND path = ?", run, tenant, path)
+        needs.append(Need(run, tenant, fields, stored_id, closed and closed[0]))
+    return needs
+
+
+def of_all_runs(db: Database, tenant: str | None = None) -> list[Need]:
+    """The oldest first."""
+    has_needs = "EXISTS (SELECT 1 FROM journal WHERE run = runs.run AND tenant = runs.tenant AND key = ?)"
+    whose, values = ("", ()) if tenant is None else (" AND tenant = ?", (tenant,))
+    found = {
+        row
+        for unended in UNENDED
+        for row in db.run(f"SELECT run, tenant FROM runs WHERE {unended} AND {has_needs}{whose}", NEEDS, *values)
+    }
+    return sorted((need for row in sorted(found) for need in of_run(db, *row)), key=lambda need: need.since or 0)
+
+
+def decide(db: Database, need: Need, decision: Approve | Deny) -> None:
+    said = {"reason": decision.reason} if isinstance(decision, Deny) else {"arguments": dict(decision.arguments or {})}
+    _record(db, need.run, need.tenant, need.stored_id or "", said)
+
+
+def decision(db: Database, approval: Approval) -> Approve | Deny | None:
+    run, tenant = approval.run_id, approval.tenant or ""
+    said = _decided(db, run, tenant, approval.id) or _decided_in_format_1(db, run, tenant, approval)
+    return None if not said else Approve(said["arguments"]) if "arguments" in said else Deny(said["reason"])
+
+
+def drop(db: Database, run: str, tenant: str) -> None:
+    db.run("DELETE FROM journal WHERE run = ? AND tenant = ? AND key = ?", run, tenant, NEEDS)
+
+
+def _decided_in_format_1(db: Database, run: str, tenant: str, approval: Approval) -> Any:
+    """Such a decision moves to the call's own id, and so serves once."""
+    call = {"agent": approval.agent, "tool": approval.tool, "arguments": decode(to_json(approval.arguments))}
+    for _, fields in _stored(db, run, tenant):
+        if "#" in fields.get("id", "") and call.items() <= fields.items():
+            said = _decided(db, run, tenant, fields["id"])
+            if said and said != _USED:
+                _record(db, run, tenant, approval.id, said)
+                _record(db, run, tenant, fields["id"], _USED)
+                return said
+    return None
+
+
+def _unique(run: str, tenant: str, stored_id: str) -> str:
+    """In format 1 an id was only a place in its run, like `worker-1#2.0`, which other runs have too."""
+    if "#" not in stored_id:
+        return stored_id
+    return f"approval_{blake2b(encode((tenant, run, stored_id)), digest_size=12).hexdigest()}"
+
+
+def _stored(db: Database, run: str, tenant: str) -> list[tuple[str, dict[str, Any]]]:
+    entries = sorted(journal.read(db, run, tenant, "key = ?", NEEDS))
+    return [(path, fields) for path, _, data in entries for fields in decode(data)]
+
+
+def _decided(db: Database, run: str, tenant: str, approval_id: str) -> Any:
+    return journal.read_one(db, run, tenant, f"decision {approval_id}")
+
+
+def _record(db: Database, run: str, tenant: str, approval_id: str, said: object) -> None:
+    journal.write_entries(db, [journal.Entry(run, tenant, ROOT, f"decision {approval_id}", to_json(said).encode())])

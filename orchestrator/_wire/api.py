@@ -1,0 +1,213 @@
+"""What each wire format provides."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+
+from earmark.agents._host import Settings
+from earmark.agents._messages import Message, Reply, ToolCall, Usage
+from earmark.orchestrator._wire.billing_facts import BillingFacts
+from earmark.orchestrator._wire.encoding import Json
+
+SHAPE_ERRORS = (AttributeError, IndexError, KeyError, RecursionError, TypeError, ValueError)
+"""What reading JSON of the wrong shape raises."""
+
+NO_TEXT = "(empty)"
+"""Stands in for blank text, which providers reject."""
+
+_FAILED = re.compile(r"error|\bfailed|abort|cancel|malformed|insufficient|timeout", re.IGNORECASE)
+
+
+class ErrorInReply(Exception):
+    """A reply with status 200 turned out to hold an error."""
+
+    event = ("error", "")
+    """The name and the data of the stream event that held it."""
+
+    def __init__(self, error: Any) -> None:
+        self.error: Json = error if isinstance(error, dict) else {"message": str(error)}
+
+
+def raise_if_error(body: Json) -> None:
+    """Servers put an error under `error`, in place of the whole body, or in a status of their own."""
+    if error := body.get("error"):
+        raise ErrorInReply(error)
+    if body.get("choices"):
+        return
+    if body.get("object") == "error" or (body.keys() & {"message", "detail", "errors"} and "usage" not in body):
+        raise ErrorInReply(body)
+    if (status := body.get("base_resp")) and status.get("status_code"):
+        raise ErrorInReply({"code": status["status_code"], "message": status.get("status_msg")})
+
+
+def raise_if_failed(ending: object) -> None:
+    """An ending that names a failure is worth a retry. One that is merely unknown is read as a cut-off."""
+    if isinstance(ending, str) and _FAILED.search(ending):
+        raise ErrorInReply(f"its reply ended with {ending[:60]!r}")
+
+
+CacheMode: TypeAlias = Literal["default", "off", "marked", "all"]
+"""What is cached: whatever the provider does unasked; nothing; the instructions and the request's cache points; all."""
+
+
+class PrefixVariant(NamedTuple):
+    """How one conversation's requests may differ in their fixed part."""
+
+    cache: CacheMode = "default"
+    tools_off: bool = False
+    long_cache: bool = False
+    """Whether cache entries get the longer, dearer lifetime."""
+    tier: str | None = None
+    """A service tier in place of the standard one."""
+    forces_tool: bool = False
+    """Whether the settings' `tool_choice` applies. It does until the model has replied once."""
+    container: str | None = None
+    """The provider's sandbox in which the last reply's code is still running."""
+
+
+class StreamAssembler(ABC):
+    """Builds, from a stream's events, the body that a plain call would have returned."""
+
+    done = False
+    """Set by the terminal event. Until then, usage is not known."""
+    thinking = ""
+    """Set by an event that carries readable thinking. Whoever reads it empties it."""
+
+    @abstractmethod
+    def feed(self, event: Json) -> str:
+        """Take one event, and return the text that it adds to the answer."""
+
+    @abstractmethod
+    def body(self) -> Json: ...
+
+    def opening(self) -> Json | None:
+        """The start of the body, if the API reports the input's usage there."""
+        return None
+
+    def end(self, *, said_done: bool = True) -> None:  # noqa: B027
+        """The stream sent `[DONE]`, or was closed without it."""
+
+
+class Api(ABC):
+    name: str
+    """What a provider's `wire_format` calls it."""
+    sdk: str
+    sdk_client: str
+    """The package that speaks it, and that package's async client class."""
+    sdk_finds_credentials = False
+    """Whether a client that is given no key looks for a token or a profile."""
+    headers: ClassVar[dict[str, str]] = {}
+    """What every request must carry."""
+    path: str
+    count_path: str
+    items_key: str
+    limit_keys: tuple[str, ...]
+    """The fields that can carry the output limit: the vendor's first, the one for other servers last."""
+    has_own_count = True
+    """False if it borrows the count endpoint of another API, which only its vendor is sure to have."""
+    caches_on_request = False
+    """Whether a request decides if it is cached, and so can avoid the price of a write."""
+    cache_lifetimes_s: tuple[int, int | None]
+    """How long an unused cache entry lasts: usually, and with `long_cache` if the API has that."""
+    stream_fields = b'"stream":true,'
+    call_id = re.compile(r".+")
+    """The ids that it takes for a tool call."""
+    stop_key: str | None = None
+    takes_attachments_in_results = True
+
+    def base_url(self, url: str) -> str:
+        """A URL as a user gave it, in the form that `path` is added to."""
+        return url
+
+    @abstractmethod
+    def fields(self, model: str, settings: Settings, variant: PrefixVariant) -> Json:
+        """A request without its messages and its output limit."""
+
+    def opening(self, settings: Settings) -> list[Json]:
+        """Messages that come before the transcript."""
+        return []
+
+    @abstractmethod
+    def items(self, message: Message) -> list[Json]:
+        """A message in this format, with a reply's `opaque` fields but none of its other thinking."""
+
+    @abstractmethod
+    def with_calls(self, items: Sequence[Json], calls: Sequence[ToolCall]) -> list[Json]:
+        """A reply's own items, with these tool calls in place of theirs."""
+
+    @abstractmethod
+    def tool_choice(self, choice: str, settings: Settings) -> str | Json:
+        """The request's `tool_choice` for `required`, or for a tool's name."""
+
+    def as_event(self, body: Json) -> Json:
+        """A whole reply, or an error, as the one event of a stream."""
+        return body
+
+    def container_in_use(self, body: Json) -> str | None:
+        """The id of the provider's sandbox, if the next request has to name it for this reply's work to go on."""
+        return None
+
+    @abstractmethod
+    def add_caching(self, fields: Json, opening: list[Json], variant: PrefixVariant) -> None:
+        """Have a request's fields and its opening messages ask for the variant's caching."""
+
+    @abstractmethod
+    def with_cache_point(self, item: Json, chars: int | None, *, long_cache: bool) -> Json:
+        """A user's message or tool results, with a cache marker at the end, or after `chars` characters of its text."""
+
+    @abstractmethod
+    def inspect(self, fields: Json, billing: BillingFacts) -> None: ...
+
+    @abstractmethod
+    def inspect_item(self, item: Json, model: str, billing: BillingFacts) -> None: ...
+
+    def without_pending_work(self, item: Json) -> Json:
+        """The last item of a paused turn, in a form that another message may follow."""
+        return item
+
+    def without_opaque(self, item: Json, billing: BillingFacts) -> Json:
+        """A message without the fields that it only carries back to its host. Their sealed parts go in `billing`."""
+        return item
+
+    @abstractmethod
+    def count_body(self, fields: Json, items: list[Json]) -> Json:
+        """The request for the count endpoint."""
+
+    @abstractmethod
+    def reply(self, body: Json) -> Reply:
+        """Its `items` are left empty if they could not be sent back as they are."""
+
+    def hides_cut_offs(self, body: Json) -> bool:
+        """Whether the server that wrote this reply would call it complete even if it had cut it at the limit."""
+        return False
+
+    @abstractmethod
+    def assembler(self) -> StreamAssembler: ...
+
+    @abstractmethod
+    def error(self, code: str, message: str) -> Json:
+        """An error body in this API's shape."""
+
+    @abstractmethod
+    def _usage(self, body: Json) -> Usage: ...
+
+    def usage(self, body: Json) -> Usage | None:
+        """None if it is missing or contradicts itself. Servers that don't count send zeros."""
+        try:
+            usage = self._usage(body)
+        except SHAPE_ERRORS:
+            return None
+        for count in usage[:6]:
+            if type(count) is not int or not 0 <= count < 2**31:
+                return None
+        prompt, _, read, written, written_long = usage[:5]
+        return usage if prompt and max(read, written) <= prompt and written_long <= written else None
+
+
+def marked_at(parts: list[Json], chars: int | None, marker: Json) -> list[Json]:
+    """The parts of a message, with `marker` on the last, or on the first `chars` characters of the last."""
+    *earlier, last = parts
+    if chars is None or not 0 < chars < len(last["text"].rstrip()):
+        return [*earlier, last | marker]
+    return [*earlier, last | {"text": last["text"][:chars]} | marker, last | {"text": last["text"][chars:]}]

@@ -1,0 +1,146 @@
+"""What the parts of a request mean for its bill."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+from earmark.guards._limits import EFFORTS
+from earmark.orchestrator._wire.encoding import Json, encode
+
+NO_WRITES, WRITES, LONG_WRITES = range(3)
+
+_REFERENCE = re.compile(rb'"\$ref":"(?:[^"]*/)?([^"/]*)"')
+_MAX_TOKENS = 10**8
+
+TOOL_PROMPT = 1_024
+"""Covers every published size of the hidden prompt that comes with tools or an output format."""
+
+
+HISTORY = "history held by the server"
+"""The name of the feature that is bounded once the replies that it refers to are known."""
+
+
+class UnboundedPart(NamedTuple):
+    """A part of a request that has no provable cost."""
+
+    description: str
+    name: str | None
+    """What a gateway's operator calls it; None if no setting can admit it."""
+    is_metered: bool
+    """Its whole cost shows in the usage."""
+    is_unknown: bool
+    """It is a field or a type that is not on an allow-list, and so may well be free."""
+
+
+_MAX_FEATURES = 64
+_TOO_MANY = UnboundedPart(f"more than {_MAX_FEATURES} unknown fields and hosted tools", None, False, False)
+
+
+@dataclass(slots=True)
+class BillingFacts:
+    """Filled in by an API's `inspect` methods, which accept what they know and refuse the rest."""
+
+    allowance: int = 0
+    """Tokens to add to the byte count: hidden prompts and images, less the bytes of encoded media."""
+    opaque: bool = False
+    """Some input has a size that only the provider knows, such as a PDF."""
+    sealed: tuple[str, ...] = ()
+    """Replayed reasoning, whose size is known only from the reply that it came in."""
+    earlier_items: tuple[str, ...] = ()
+    """The ids of items of earlier replies that the provider expands, such as a hosted tool's results."""
+    features: tuple[UnboundedPart, ...] = ()
+    unbounded: str | None = None
+    """The first feature found that has no provable cost."""
+    unmetered: bool = False
+    """Such a feature can also cost more than the usage shows."""
+    cache: int = NO_WRITES
+    tier: str | None = None
+    regional: bool = False
+    choices: int = 1
+    effort: str | None = None
+    least_output: int = 1
+    """The lowest output limit that the provider accepts for this request."""
+    tool_loads: int = 0
+    """How many times a message makes the provider render a tool's definition."""
+    server_edits_prompt: bool = False
+    """The provider may show the model other parts of the prefix next time, so usage is no anchor."""
+
+    def refuse(self, feature: str, name: str | None = None, *, metered: bool = False) -> None:
+        self._add(UnboundedPart(feature[:100], name, metered, is_unknown=False))
+
+    def refuse_unknown(self, what: str, name: str) -> None:
+        self._add(UnboundedPart(f"{what} {name}"[:100], str(name), is_metered=False, is_unknown=True))
+
+    def _add(self, feature: UnboundedPart) -> None:
+        if feature in self.features:
+            return
+        if len(self.features) >= _MAX_FEATURES:
+            feature = _TOO_MANY
+        self.features = (*self.features[:_MAX_FEATURES], feature)
+        self.unbounded = self.unbounded or feature.description
+        self.unmetered |= not feature.is_metered
+
+    def without(self, features: Collection[UnboundedPart]) -> Self:
+        """These facts, once the cost of some features is provided for in another way."""
+        rest = replace(self, features=(), unbounded=None, unmetered=False)
+        for feature in self.features:
+            if feature not in features:
+                rest._add(feature)
+        return rest
+
+    def allow_only(self, fields: Json, known: Collection[str], where: str = "") -> None:
+        for name, value in fields.items():
+            if name not in known and value is not None:
+                self.refuse_unknown("the field", f"{where}{name}")
+
+    def media(self, encoded: Any, tokens: int | None) -> None:
+        """Count an image or a file by `tokens`, if it has a limit, rather than by its bytes."""
+        self.allowance += (tokens or 0) - (len(encoded) if isinstance(encoded, str) else 0)
+        self.opaque |= tokens is None
+
+    def schema(self, schema: Any) -> None:
+        """The provider renders a schema in its own way, and may write out each reference."""
+        encoded = encode(schema)
+        self.allowance += len(encoded)
+        if _REFERENCE.search(encoded):
+            definitions = {**(schema.get("definitions") or {}), **(schema.get("$defs") or {})}
+            used = encode({name: part for name, part in schema.items() if name not in ("$defs", "definitions")})
+            self.allowance += _written_out(
+                used, {name.encode(): encode(part) for name, part in definitions.items()}, {}, len(encoded)
+            )
+
+    def ask_effort(self, effort: Any) -> None:
+        if effort is None:
+            return
+        if effort == "ultra":
+            self.refuse("effort ultra (provider-side sub-agents)")
+        if effort not in EFFORTS:
+            self.refuse(f"the effort {effort}")
+        elif self.effort is None or EFFORTS.index(effort) > EFFORTS.index(self.effort):
+            self.effort = effort
+
+    def including(self, item: "BillingFacts") -> Self:
+        """These facts, with what one message changes for the whole request."""
+        if not (item.unbounded or item.effort or item.server_edits_prompt or item.cache > self.cache):
+            return self
+        merged = replace(
+            self,
+            cache=max(self.cache, item.cache),
+            server_edits_prompt=self.server_edits_prompt or item.server_edits_prompt,
+        )
+        merged.ask_effort(item.effort)
+        for feature in item.features:
+            merged._add(feature)
+        return merged
+
+
+def _written_out(part: bytes, definitions: dict[bytes, bytes], sizes: dict[bytes, int], whole: int) -> int:
+    """The bytes that the references in `part` stand for. A cycle counts once, and any other target as the `whole`."""
+    total = 0
+    for name in _REFERENCE.findall(part):
+        if name in definitions and name not in sizes:
+            sizes[name] = len(definitions[name])
+            sizes[name] += _written_out(definitions[name], definitions, sizes, whole)
+        total += sizes.get(name, whole)
+    return min(total, _MAX_TOKENS)

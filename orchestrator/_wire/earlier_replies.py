@@ -1,0 +1,120 @@
+"""Bounds for the parts of a request that stand for an earlier reply: its id, its items' ids, its sealed reasoning.
+
+Their bytes say nothing of their tokens, but the usage of the reply that they came in does.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from earmark.agents._messages import Usage
+from earmark.orchestrator._wire.api import SHAPE_ERRORS
+from earmark.orchestrator._wire.billing_facts import HISTORY, BillingFacts
+from earmark.orchestrator._wire.encoding import Json
+from earmark.orchestrator._wire.provider_ids import ids_in
+from earmark.orchestrator._wire.request import FRAMING, Request, replay_allowance
+
+
+class EarlierReply(NamedTuple):
+    """What one name in a reply stands for."""
+
+    reply_id: str = ""
+    tokens: int | None = None
+    """For a response's id, its input and output. For an item, all the items of its reply. None if it is not known."""
+    reasoning: int = 0
+    """For a response's id, the reasoning so far, which a later call may be shown although this one was not."""
+
+
+class UnsizedParts(NamedTuple):
+    """The parts of a request that neither its bytes nor an anchor bound."""
+
+    names: tuple[str, ...] = ()
+    sealed_bytes: int = 0
+    """What the request's bound has counted for sealed reasoning among them."""
+    has_files: bool = False
+
+
+def unsized_parts(request: Request, items: list[Json], paid_for: Collection[str]) -> UnsizedParts:
+    """`items` are those after the request's anchor, which has counted each string of `paid_for` once."""
+    previous = request.fields.get("previous_response_id")
+    facts = [_inspected(request, [item]) for item in items]
+    sealed = list((Counter(text for each in facts for text in each.sealed) - Counter(set(paid_for))).elements())
+    names = [*sealed, *(name for each in facts for name in each.earlier_items)]
+    has_files = any(each.opaque for each in facts)
+    if len(request.anchors) == 1:
+        names += [previous] if previous else []
+        has_files |= request.prefix.billing.opaque and not previous
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError("An id is not text.")
+    return UnsizedParts(tuple(names), sum(map(len, sealed)), has_files)
+
+
+def bound_by(request: Request, unsized: UnsizedParts, known: Mapping[str, EarlierReply]) -> bool:
+    """Bound the request by what is known of earlier replies. Returns whether each of its names was known."""
+    total, seen, counted = 0, set(), set()
+    for name in unsized.names:
+        if (earlier := known.get(name)) is None or earlier.tokens is None:
+            return False
+        if name in seen or earlier not in counted:  # the items of one reply share one figure
+            total += earlier.tokens
+        seen.add(name)
+        counted.add(earlier)
+    if unsized.names and not unsized.has_files:
+        request.anchor(request.bound - unsized.sealed_bytes + total, request.likely + total)
+    return True
+
+
+def allow_history(request: Request) -> None:
+    """From here on, history that no anchor covers is bounded as a file is: by a count, or by the context window."""
+    if history := [feature for feature in request.billing.features if feature.name == HISTORY]:
+        request.billing = request.billing.without(history)
+
+
+def facts_of_reply(request: Request, body: Json) -> BillingFacts:
+    """What the reply would mean for the bill of a request that sent it back."""
+    with suppress(*SHAPE_ERRORS):
+        if "output" in body:
+            return _inspected(request, body["output"])
+        if "content" in body:
+            return _inspected(request, [{"role": "assistant", "content": body["content"]}])
+    return BillingFacts()
+
+
+def names_in_reply(
+    request: Request, body: Json, usage: Usage | None, previous: EarlierReply | None
+) -> dict[str, EarlierReply]:
+    """All that a later request could refer to. `previous` is what this request's `previous_response_id` stood for."""
+    if "choices" in body or "data" in body:  # nothing in a Chat reply or an embedding can be referred to
+        return {}
+    facts, output, reply_id = facts_of_reply(request, body), body.get("output"), body.get("id")
+    is_stored = isinstance(output, list) and request.fields.get("store") is not False
+    if not (is_stored or facts.sealed or facts.earlier_items or body.get("container")):
+        return {}
+    items = [item for item in output if isinstance(item, dict)] if isinstance(output, list) else []
+    of_items = of_response = EarlierReply()
+    if usage and isinstance(reply_id, str):
+        written = usage.output_tokens + FRAMING
+        written += sum(FRAMING + replay_allowance(str(item.get("arguments") or "")) for item in items)
+        # The results of a hosted tool were billed as input of the reply that they came in.
+        of_items = EarlierReply(reply_id, written + (usage.input_tokens if facts.earlier_items else 0))
+        if not request.billing.server_edits_prompt:
+            earlier = previous.reasoning if previous else 0
+            reasoning = earlier + (usage.output_tokens if facts.sealed else 0)
+            of_response = EarlierReply(reply_id, usage.input_tokens + written + earlier, reasoning)
+    names: dict[object, EarlierReply] = {}
+    if facts.earlier_items or body.get("container"):  # hosted tools make files and containers
+        names |= dict.fromkeys(
+            ids_in([output, body.get("content"), {"container": body.get("container")}]), EarlierReply()
+        )
+    item_ids = [item.get("id") for item in items] if is_stored else []
+    named = [(name, of_items) for name in (*facts.sealed, *facts.earlier_items, *item_ids)]
+    named += [(reply_id, of_response)] if is_stored else []
+    return {name: earlier for name, earlier in (*names.items(), *named) if name and isinstance(name, str)}
+
+
+def _inspected(request: Request, items: list[Json]) -> BillingFacts:
+    facts = BillingFacts()
+    for item in items:
+        request.prefix.api.inspect_item(item, request.fields["model"], facts)
+    return facts

@@ -1,0 +1,267 @@
+"""A request that grows one message at a time, and always knows a bound on its input."""
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from earmark.agents._errors import SetupError
+from earmark.orchestrator._wire.api import Api, StreamAssembler
+from earmark.orchestrator._wire.billing_facts import LONG_WRITES, WRITES, BillingFacts
+from earmark.orchestrator._wire.dialect import Dialect
+from earmark.orchestrator._wire.encoding import Json, decode, encode, most_tokens, strings
+from earmark.orchestrator._wire.prompt_text import PromptText
+
+FRAMING = 64
+"""Tokens around a whole request, and slack for text that is tokenized differently once it is joined."""
+_NO_LABELS: dict[str, str] = {}
+TOOL_CHOICE = 256
+_BYTES_PER_TOKEN = 3
+_PLAIN_TEXT = BillingFacts()
+
+
+def replay_allowance(arguments: str) -> int:
+    """Room for a replayed tool call to take more tokens than it did as output, as when its text is escaped."""
+    return len(arguments) // 4 if arguments.isascii() else len(arguments.encode("unicode_escape"))
+
+
+def check_unmanaged(api: Api, names: Iterable[str], source: str) -> None:
+    """A second output limit or list of messages would reach the provider unpriced."""
+    for name in names:
+        if name in ("model", "stream", "stream_options", api.items_key, *api.limit_keys):
+            raise SetupError(f"{source} can't set {name}, which Earmark sets itself.")
+
+
+class RequestPrefix:
+    """Everything in a request but its messages and its output limit, inspected and encoded once."""
+
+    __slots__ = (
+        "anchor",
+        "api",
+        "billing",
+        "dialect",
+        "encoded",
+        "fields",
+        "headers",
+        "limit_key",
+        "opening",
+        "size",
+        "stops",
+        "streams_above",
+    )
+
+    def __init__(self, dialect: Dialect, fields: Json, headers: dict[str, str] | None = None) -> None:
+        if dialect.standard_tier and fields.get("service_tier") in (None, "auto"):  # unnamed, it is an account setting
+            fields = {**fields, "service_tier": dialect.standard_tier}
+        if dialect.edit_request:
+            given, fields = fields, dialect.edit_request(fields)
+            check_unmanaged(dialect.api, [name for name in fields if name not in given], "edit_request()")
+        self.dialect, self.fields, self.headers = dialect, fields, headers or {}
+        self.api = api = dialect.api
+        if "multi_agent" in fields:
+            self.headers = {"openai-beta": "responses_multi_agent=v1", **self.headers}
+        self.limit_key = (dialect.limit_key or api.limit_keys[0 if dialect.standard_tier else -1]).encode()
+        self.opening: tuple[bytes, ...] = ()
+        """Messages that every request with this prefix begins with."""
+        self.stops: Sequence[str] = ()
+        """Stop sequences that Earmark applies to the reply itself."""
+        self.streams_above = math.inf
+        """A call with a higher output limit is streamed even if nobody reads the stream."""
+        self.billing = BillingFacts()
+        free = dialect.free_fields
+        api.inspect({name: fields[name] for name in fields if name not in free} if free else fields, self.billing)
+        if self.billing.tier == dialect.standard_tier:
+            self.billing.tier = None
+        self.encoded = encode(fields)[:-1]
+        self.size = most_tokens(self.encoded) + self.billing.allowance + dialect.hidden_prompt + FRAMING
+        self.anchor = Anchor(0, self.size, self.size // _BYTES_PER_TOKEN)
+
+
+class Anchor(NamedTuple):
+    """What is known of the prefix and the first `items` messages together."""
+
+    items: int
+    most: int
+    likely: int
+
+
+class Request:
+    """Each message is encoded and measured once, so a step costs the same however long the history is."""
+
+    __slots__ = (
+        "__weakref__",
+        "_cache_points",
+        "_opaque",
+        "_prompt_text",
+        "_sizes",
+        "anchors",
+        "billing",
+        "cache_key",
+        "is_unsent",
+        "items",
+        "labels",
+        "prefix",
+        "request_id",
+        "silence_timeout_s",
+        "stream",
+    )
+
+    def __init__(self, prefix: RequestPrefix) -> None:
+        self.prefix, self.billing = prefix, prefix.billing
+        self.items: list[bytes] = []
+        self.labels = _NO_LABELS
+        """Headers that tell a gateway whose call this is."""
+        self.is_unsent = False
+        """Set while the attempt under way has provably sent nothing."""
+        self.request_id: str | None = None
+        """The provider's id of the latest attempt, once its reply has begun."""
+        self.silence_timeout_s = math.inf
+        """How long the attempt under way may wait for the next bytes of a stream."""
+        self.stream: StreamAssembler | None = None
+        """What has come of the reply to the attempt under way, if it is streamed."""
+        self.cache_key = b""
+        """Hexadecimal. Requests with the same one are routed to the same cache."""
+        self._cache_points: dict[int, bytes] = {}
+        self.anchors = [prefix.anchor]
+        self._sizes = [0]  # running totals
+        self._opaque: tuple[int, ...] = (
+            (0,) if prefix.billing.opaque else ()
+        )  # positions, from 1, of items whose bytes bound nothing
+        self._prompt_text: PromptText | None = None
+        for encoded in prefix.opening:
+            self.add_encoded(encoded)
+
+    def add(self, item: Json) -> None:
+        """Add a message that is known to hold only text."""
+        edit = self.prefix.dialect.edit_message
+        self.add_encoded(encode(edit(item) if edit else item))
+
+    def add_encoded(self, encoded: bytes) -> None:
+        """Add a message that is known to hold only text, and is already as the host takes it."""
+        self.items.append(encoded)
+        self._sizes.append(self._sizes[-1] + most_tokens(encoded))
+
+    def add_inspected(self, item: Json, paid_for: set[str] | None = None, *, encoded: bytes = b"") -> bool:
+        """Add any message, and say whether it was plain text, which `add_encoded` could have added.
+
+        Strings in `paid_for` came in a reply whose output an anchor already counts.
+        """
+        billing = BillingFacts()
+        if edit := self.prefix.dialect.edit_message:
+            item, encoded = edit(item), b""
+        api = self.prefix.api
+        api.inspect_item(api.without_opaque(item, billing), self.prefix.fields["model"], billing)
+        self.add_encoded(encoded or encode(item))
+        self.allow(billing.allowance + billing.tool_loads * len(self.prefix.encoded))
+        self.billing = self.billing.including(billing)
+        if billing.opaque or billing.earlier_items or not (paid_for or set()).issuperset(billing.sealed):
+            self._opaque += (len(self.items),)
+        if paid_for:
+            self._discount(item, paid_for)
+        return billing == _PLAIN_TEXT and not edit
+
+    def _discount(self, item: Json, paid_for: set[str]) -> None:
+        new = 0
+        for key, text in strings(item):
+            if text not in paid_for:
+                new += most_tokens(encode(text))
+                continue
+            paid_for.remove(text)
+            self.allow(replay_allowance(text) - len(text) if key == "arguments" else -len(text))
+        if item.get("type") == "reasoning":  # its keys only wrap the sealed text, and are not shown to the model
+            self._sizes[-1] = min(self._sizes[-1], self._sizes[-2] + new + FRAMING)
+
+    def allow(self, tokens: int) -> None:
+        """The last message may be rendered with this many tokens more than its bytes."""
+        self._sizes[-1] += tokens
+
+    def anchor(self, most: int, likely: int | None = None) -> None:
+        """Record that the request as it stands is no more than `most` tokens."""
+        self.anchors.append(Anchor(len(self.items), most, most if likely is None else likely))
+
+    def truncate(self, items: int) -> None:
+        """Drop later messages, and all that was known of them."""
+        self.items = self.items[:items]
+        self._cache_points = {index: item for index, item in self._cache_points.items() if index < items}
+        del self._sizes[items + 1 :]
+        if self._prompt_text:
+            self._prompt_text.truncate(items)
+        while self.anchors[-1].items > items:
+            self.anchors.pop()
+        self._opaque = tuple([position for position in self._opaque if position <= items])
+
+    def up_to(self, items: int) -> "Request":
+        """A copy with only its first messages."""
+        copied = copy.copy(self)
+        copied.anchors, copied._sizes, copied._prompt_text = self.anchors[:], self._sizes[:], None
+        copied.truncate(items)
+        return copied
+
+    def vary(self, prefix: RequestPrefix) -> None:
+        """Change only the tool choice, the tier or the caching. It leaves no cache points."""
+        self._cache_points = {}
+        if prefix.fields.get("tool_choice") != self.prefix.fields.get("tool_choice"):
+            self.anchors = [anchor._replace(most=anchor.most + TOOL_CHOICE) for anchor in self.anchors]
+        self.prefix, self.billing = prefix, prefix.billing
+
+    def add_cache_point(self, index: int, chars: int | None = None, *, long_cache: bool = False) -> None:
+        """Have the provider cache the request up to the end of one message, or up to a place in its text."""
+        if self.prefix.dialect.takes_cache_markers:
+            item = self.prefix.api.with_cache_point(decode(self.items[index]), chars, long_cache=long_cache)
+            self._cache_points[index] = encode(item)
+            self.billing = self.billing.including(BillingFacts(cache=LONG_WRITES if long_cache else WRITES))
+
+    def size_of(self, start: int, end: int) -> int:
+        """The bound that bytes alone give for some of its messages."""
+        return self._sizes[end] - self._sizes[start]
+
+    @property
+    def fields(self) -> Json:
+        return self.prefix.fields
+
+    @property
+    def bound(self) -> int:
+        """The most input tokens, unless it `is_opaque`."""
+        items, most, _ = self.anchors[-1]
+        return most + self._sizes[-1] - self._sizes[items]
+
+    @property
+    def likely(self) -> int:
+        """An estimate, for forecasts and context windows. Never for holds."""
+        items, _, likely = self.anchors[-1]
+        return likely + (self._sizes[-1] - self._sizes[items]) // _BYTES_PER_TOKEN
+
+    @property
+    def is_opaque(self) -> bool:
+        return bool(self._opaque) and (len(self.anchors) == 1 or self._opaque[-1] > self.anchors[-1].items)
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether an anchor covers all of it."""
+        return len(self.anchors) > 1 and self.anchors[-1].items == len(self.items)
+
+    @property
+    def size(self) -> int:
+        """The bound that bytes alone give."""
+        return self.prefix.size + self._sizes[-1]
+
+    @property
+    def prompt(self) -> str:
+        """All the text that the model would be shown."""
+        self._prompt_text = self._prompt_text or PromptText(self.prefix.fields)
+        return self._prompt_text.of(self.items)
+
+    def body(self, limit: int, *, stream: bool, limit_keys: tuple[bytes, ...] = ()) -> bytes:
+        """The limit goes in each of `limit_keys`, if they are given in place of the prefix's."""
+        prefix = self.prefix
+        streaming = (prefix.api if prefix.dialect.takes_stream_options else Api).stream_fields if stream else b""
+        limit_key = (b'":%d,"' % limit).join(limit_keys) if limit_keys else prefix.limit_key
+        middle = b',%b"%b":%d,"%b":[' % (streaming, limit_key, limit, prefix.api.items_key.encode())
+        key = self.cache_key and b',"prompt_cache_key":"%b"' % self.cache_key
+        items = self.items
+        if self._cache_points:
+            items = [self._cache_points.get(index, item) for index, item in enumerate(items)]
+        return b"".join((prefix.encoded, key, middle, b",".join(items), b"]}"))
+
+    def count_body(self) -> bytes:
+        return encode(self.prefix.api.count_body(self.prefix.fields, list(map(decode, self.items))))

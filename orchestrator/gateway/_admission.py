@@ -1,0 +1,143 @@
+"""From a client's body to a request that can be priced: its upstream, the ids that it names, its hosted tools."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import NamedTuple
+
+from earmark.agents._errors import Stopped
+from earmark.orchestrator._budget.money import Pico
+from earmark.orchestrator._providers.provider import Provider
+from earmark.orchestrator._providers.registry import at_host
+from earmark.orchestrator._providers.route import Route
+from earmark.orchestrator._providers.routes import Routes
+from earmark.orchestrator._runtime.attempt.client_requests import embedding_route
+from earmark.orchestrator._store.store import Store
+from earmark.orchestrator._wire import APIS
+from earmark.orchestrator._wire.api import Api
+from earmark.orchestrator._wire.client_requests import (
+    ClientRequest,
+    MalformedRequest,
+    UsageCache,
+    model_of,
+    parse_embedding,
+)
+from earmark.orchestrator._wire.earlier_replies import EarlierReply, allow_history, bound_by
+from earmark.orchestrator._wire.embeddings import EMBEDDINGS
+from earmark.orchestrator._wire.encoding import Json
+from earmark.orchestrator._wire.provider_ids import ids_in_request
+from earmark.orchestrator._wire.request import Request
+from earmark.orchestrator.gateway import _shared_usage as shared_usage
+from earmark.orchestrator.gateway._callers import Caller
+from earmark.orchestrator.gateway._config import UNLIMITED_REASONING, Config
+from earmark.orchestrator.gateway._passed_through import PassedThrough
+from earmark.orchestrator.gateway._paths import public_path
+
+_MAX_IDS = 10_000
+
+
+class AdmittedRequest(NamedTuple):
+    route: Route
+    parsed: ClientRequest
+    known: Mapping[str, EarlierReply]
+    ceilings: Pico
+    """What its hosted tools, and reasoning past its limit, may add to the cost of its own tokens."""
+    unmetered_ceilings: Pico
+    """The part of that which is for tools whose cost the usage doesn't show."""
+
+
+class RequestAdmitter:
+    def __init__(self, store: Store, routes: Routes, config: Config) -> None:
+        self._store, self._routes, self._config = store, routes, config
+        self.usage_cache, self.passed_through = UsageCache(65_536), PassedThrough(store)
+        self._upstream = lru_cache(1_024)(self._find_upstream)
+
+    async def admit(self, api: Api, body: Json, headers: dict[str, str], caller: Caller) -> AdmittedRequest:
+        """What is sent on is encoded again from what was read here, so it is exactly what was priced."""
+        route = self._route(api, body)
+        known: Mapping[str, EarlierReply] = {}
+        if api is EMBEDDINGS.api:
+            parsed = parse_embedding(body)
+        else:
+            parsed = self.usage_cache.parse(route.dialect, body, headers=headers, owner=caller.key.tenant)
+            if caller.run and caller.input_bound and caller.input_bound < parsed.request.bound:
+                await shared_usage.recall(self._store, caller, self.usage_cache)
+                parsed = self.usage_cache.parse(route.dialect, body, headers=headers, owner=caller.key.tenant)
+            known = await self._earlier_replies(route, parsed, body.get(api.items_key), caller.key.tenant)
+        ceilings, unmetered = self._apply_config(parsed.request)
+        if route.reasons_past_limit and (for_reasoning := self._config.ceilings.get(UNLIMITED_REASONING)):
+            route, ceilings = replace(route, reasons_past_limit=False), ceilings + for_reasoning
+        return AdmittedRequest(route, parsed, known, ceilings, unmetered)
+
+    def _route(self, api: Api, body: Json) -> Route:
+        prefix, body["model"], largest_output = self._upstream(api, model_of(body))
+        route = self._routes[f"{prefix}:{body['model']}"]
+        if route.model != body["model"]:
+            raise MalformedRequest("The model's name has spaces around it.")
+        if api is EMBEDDINGS.api:
+            return embedding_route(route)
+        return replace(route, rules=replace(route.rules, largest_output=largest_output)) if largest_output else route
+
+    def _find_upstream(self, api: Api, name: str) -> tuple[str, str, int | None]:
+        """By the name's prefix; or the first upstream with a pattern for it and this API; or with none, the vendor."""
+        prefix, _, model = name.partition(":")
+        # A name that was priced whole is one of the upstream's own, like Ollama's `mistral:7b`.
+        is_whole = model and api.name in self._routes.providers and self._routes.has_own_price(api.name, name)
+        if model and prefix in self._routes.providers and not is_whole:
+            hosts = [prefix]
+        else:
+            model = name
+            hosts = [prefix for pattern, prefix in self._config.models if fnmatchcase(name.lower(), pattern)]
+        hosts = hosts or [api.sdk if api is EMBEDDINGS.api else api.name]
+        speaking = [each for host in hosts for each in self._apis_of(host) if _speaks(each, api)]
+        if not speaking:
+            spoken = APIS[self._routes.providers[hosts[0]].wire_format]
+            raise MalformedRequest(f"The models of {hosts[0]} are served at {public_path(spoken.path)}.")
+        limits = (tokens for each, tokens in self._config.largest_output.items() if fnmatchcase(model.lower(), each))
+        return speaking[0].prefix, model, next(limits, None)
+
+    def _apis_of(self, prefix: str) -> list[Provider]:
+        return at_host(prefix, self._routes.providers)
+
+    async def _earlier_replies(
+        self, route: Route, parsed: ClientRequest, items: object, tenant: str
+    ) -> Mapping[str, EarlierReply]:
+        """Refuse ids that are not the tenant's, and bound the request by what the others stand for."""
+        request, ids = parsed.request, ids_in_request(parsed.request, items, parsed.notable)
+        if not (ids or parsed.unsized.names):
+            return {}
+        if len(names := list(dict.fromkeys([*ids, *parsed.unsized.names]))) > _MAX_IDS:
+            raise MalformedRequest(f"A request may refer to {_MAX_IDS:,} files and items of earlier replies.")
+        expected = [each for each in ids if not self._config.grants(tenant, each)]
+        known = await self.passed_through.recall(tenant, route.provider, names, expected)
+        if foreign := next((each for each in expected if each not in known), None):
+            raise _not_found(foreign, is_previous=foreign == request.fields.get("previous_response_id"))
+        bound_by(request, parsed.unsized, known)
+        allow_history(request)
+        return known
+
+    def _apply_config(self, request: Request) -> tuple[Pico, Pico]:
+        """Admit the features that the operator has provided for, and return their ceilings, as in `AdmittedRequest`."""
+        if not (features := request.billing.features):
+            return 0, 0
+        free = [each for each in features if self._config.is_free(each)]
+        covered = {each: name for each in features if each not in free and (name := self._config.ceiling_for(each))}
+        request.billing = request.billing.without([*free, *covered])
+        unmetered = {name for each, name in covered.items() if not each.is_metered}
+        amounts = self._config.ceilings
+        return sum(amounts[name] for name in set(covered.values())), sum(amounts[name] for name in unmetered)
+
+
+def _speaks(provider: Provider, api: Api) -> bool:
+    spoken = APIS[provider.wire_format]
+    return spoken is api or (api is EMBEDDINGS.api and spoken.sdk == api.sdk)
+
+
+def _not_found(provider_id: str, *, is_previous: bool) -> Stopped:
+    """The same whether the id is another tenant's or nobody's."""
+    remedy = "send the content itself, or have the gateway's operator list the id under [provider_ids]"
+    if is_previous:
+        message = f"Previous response with id {provider_id!r:.120} not found among this tenant's; {remedy}."
+        return Stopped("previous_response_not_found", message)
+    return Stopped("id_not_found", f"Item with id {provider_id!r:.120} not found among this tenant's; {remedy}.")

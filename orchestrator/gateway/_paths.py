@@ -1,0 +1,27 @@
+"""Where a gateway serves each API."""
+
+import re
+
+from aiohttp import web
+
+from earmark.orchestrator._wire import APIS
+from earmark.orchestrator._wire.api import Api
+from earmark.orchestrator._wire.embeddings import EMBEDDINGS
+
+
+def public_path(path: str) -> str:
+    """OpenAI's paths are written from a base URL that ends in /v1."""
+    return path if path.startswith("/v1/") else f"/v1{path}"
+
+
+CALLS = {public_path(api.path): api for api in (*APIS.values(), EMBEDDINGS.api)}
+COUNTS = {public_path(api.count_path): api for api in reversed(APIS.values())}
+MODELS = re.compile(r"/v1/models(/\w[\w.:-]{0,199})?", re.A)
+REMAINING = "/v1/earmark/remaining"
+
+
+def api_of(request: web.BaseRequest) -> Api:
+    """By its path, or else by the headers that only one API's clients send."""
+    if api := CALLS.get(request.path) or COUNTS.get(request.path):
+        return api
+    return next(api for api in APIS.values() if all(name in request.headers for name in api.headers))

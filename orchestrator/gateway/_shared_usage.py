@@ -1,0 +1,31 @@
+"""What a runtime's earlier calls really took, told to the other gateways on the store.
+
+A runtime bounds each step by the usage of the last. A gateway that missed that step could have the input counted, but
+a count takes a margin and a round trip, and not every server offers one.
+"""
+
+from contextlib import suppress
+
+import orjson
+
+from earmark.orchestrator._store import journal
+from earmark.orchestrator._store.database import StoreUnavailable
+from earmark.orchestrator._store.store import Store
+from earmark.orchestrator._wire.client_requests import CachedUsage, UsageCache
+from earmark.orchestrator.gateway._callers import Caller
+
+_OF_AGENT = "SELECT key, data FROM journal WHERE run = ? AND tenant = ? AND path = ?"
+
+
+async def recall(store: Store, caller: Caller, memory: UsageCache) -> None:
+    run, tenant = caller.run, caller.key.tenant
+    for key, data in await store._backend.apply(lambda db, _: db.run(_OF_AGENT, run, tenant, caller.agent), tenant):
+        tokens, said = orjson.loads(bytes(data))
+        memory.learn(bytes.fromhex(key), CachedUsage(tokens, tuple(said)))
+
+
+async def share(store: Store, caller: Caller, key: bytes, seen: CachedUsage) -> None:
+    """It lands before the client has its reply, since the next step may go straight to another gateway."""
+    entry = journal.Entry(caller.run, caller.key.tenant, caller.agent, key.hex(), orjson.dumps(seen[:2]))
+    with suppress(StoreUnavailable):
+        await store._backend.apply(lambda db, _: journal.write_entries(db, [entry]), entry.tenant)

@@ -1,0 +1,55 @@
+"""The listener, which takes each event to its own run's spans and to the metrics."""
+
+from contextvars import ContextVar
+
+from opentelemetry import metrics, trace
+
+from earmark.orchestrator import events
+from earmark.orchestrator.otel import _current as current
+from earmark.orchestrator.otel._meters import Meters
+from earmark.orchestrator.otel._spans import RunSpans
+
+_begun_here: ContextVar[int] = ContextVar("earmark_otel_run", default=0)
+"""Tells apart concurrent runs to which the application gave the same id."""
+
+
+class OpenTelemetry:
+    """Give it to `Runtime(listeners=[...])`. One serves any number of runs at once.
+
+    Args:
+        tracer_provider, meter_provider: By default the global ones.
+        content: Whether spans may hold tasks, tool arguments and results, progress notes and refusal messages.
+    """
+
+    def __init__(
+        self,
+        tracer_provider: trace.TracerProvider | None = None,
+        meter_provider: metrics.MeterProvider | None = None,
+        *,
+        content: bool = False,
+    ) -> None:
+        self._tracer = trace.get_tracer("earmark", tracer_provider=tracer_provider)
+        self._meters = Meters(metrics.get_meter("earmark", meter_provider=meter_provider))
+        self._content = content
+        self._runs: dict[str, dict[int, RunSpans]] = {}
+        """By run id, then by the identity of the event that began the run."""
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.Delta():
+                return
+            case events.RunStarted():
+                _begun_here.set(id(event))
+                self._runs.setdefault(event.run_id, {})[id(event)] = RunSpans(self._tracer, event, self._content)
+                return
+            case events.ToolFinished():
+                current.leave(event)  # even if its run has ended meanwhile
+        if namesakes := self._runs.get(event.run_id):
+            key = here if (here := _begun_here.get()) in namesakes else next(iter(namesakes))
+            spans = namesakes[key]
+            if isinstance(event, events.RunEnded):
+                del namesakes[key]
+                if not namesakes:
+                    del self._runs[event.run_id]
+            spans.record(event)
+        self._meters.record(event)

@@ -1,0 +1,114 @@
+"""The limits that are set: the tenants that are nearest to their budgets, and a gateway's keys."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from earmark.orchestrator._store import keys, nesting, tenants
+from earmark.orchestrator._store.periods import PERIODS, first_day
+from earmark.orchestrator._store.tenants import Tenant
+from earmark.orchestrator.review._selection import Selection, moment
+
+_LIMITED = "COALESCE(budget, run_cap, agent_cap, call_cap) IS NOT NULL OR parent IS NOT NULL"
+_BUDGETS = f"""
+SELECT name, budget, period, parent FROM tenants WHERE name <> '' AND ({_LIMITED})
+UNION ALL SELECT never_set.tenant, budget, period, parent
+FROM tenants, (SELECT tenant FROM spend UNION SELECT tenant FROM refusals EXCEPT SELECT name FROM tenants) AS never_set
+WHERE name = '' AND ({_LIMITED})
+"""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class KeyLimits:
+    """A gateway key that has not been revoked. Of the key itself, the store has only a digest."""
+
+    id: str
+    tenant: str
+    label: str | None
+    run_id: str | None
+    """The only run that it may spend in, if it is bound to one."""
+    feature: str | None
+    models: tuple[str, ...] | None
+    expires: datetime | None
+    has_expired: bool
+    last_used: datetime | None
+
+
+def fullest(selection: Selection, limit: int) -> tuple[list[Tenant], int]:
+    """Tenants that have limits, each in its own current period, and how many more there are.
+
+    For one tenant, they are itself, its parents and the tenants directly inside it.
+    """
+    db, name = selection.db, selection.tenant
+    if name == "":
+        return [], 0
+    family = [name, *nesting.parents(db, name)] if name else []
+    ranked, credited = _ranked(selection, parent=name)
+    described = [tenants.describe(db, each, selection.now) for each in {*family, *ranked[:limit], *credited}]
+    found = sorted(filter(_has_limits, described), key=lambda each: (-_fullness(each), each.name))
+    omitted = max(0, len(ranked) - limit) + max(0, len(found) - limit)
+    return found[:limit], omitted
+
+
+def nested(found: Sequence[Tenant]) -> list[tuple[int, Tenant]]:
+    """Each with its depth, below its parent if that is listed. A family takes the place of its first member."""
+    by_name, children = {tenant.name: tenant for tenant in found}, defaultdict[str, dict[str, None]](dict)
+    for name in by_name:
+        while name:
+            parent = by_name[name].parent or ""
+            parent = parent if parent in by_name else ""
+            children[parent][name], name = None, parent
+
+    def below(parent: str, depth: int) -> Iterator[tuple[int, Tenant]]:
+        for name in children[parent]:
+            yield depth, by_name[name]
+            yield from below(name, depth + 1)
+
+    return list(below("", 0))
+
+
+def key_limits(selection: Selection, limit: int) -> tuple[list[KeyLimits], int]:
+    """Those that have expired and then the latest used, and how many more there are."""
+    found = [key for key in keys.listed(selection.db) if not key.revoked and selection.tenant in (None, key.tenant)]
+    found.sort(key=lambda key: (not key.expiry_refusal(selection.now), -(key.last_used or 0)))
+    return [_key(key, selection.now) for key in found[:limit]], max(0, len(found) - limit)
+
+
+def _has_limits(tenant: Tenant) -> bool:
+    limits = (tenant.budget, tenant.parent, tenant.run_cap, tenant.agent_cap, tenant.call_cap)
+    return any(each is not None for each in limits) or bool(tenant.feature_caps)
+
+
+def _fullness(tenant: Tenant) -> float:
+    """A budget of nothing is full."""
+    return -1 if tenant.limit is None else (float(tenant.spent) + 1e-12) / (float(tenant.limit) + 1e-12)
+
+
+def _ranked(selection: Selection, parent: str | None) -> tuple[list[str], list[str]]:
+    """One query ranks them all. It leaves out credit, so the few that have any are returned apart."""
+    first = " ".join(f"WHEN '{period}' THEN {first_day(period, selection.now)}" for period in PERIODS)
+    in_period = f"tenant = name AND day >= CASE period {first} END"
+    spent = " + ".join(
+        f"(SELECT COALESCE(SUM(CAST(spent AS DOUBLE PRECISION)), 0) FROM {table} WHERE {in_period})"
+        for table in ("spend", "spend_inside")
+    )
+    select = f"SELECT name, name IN (SELECT tenant FROM credits) FROM ({_BUDGETS}) AS budgets"
+    whose, values = ("WHERE parent = ?", [parent]) if parent else ("", [])
+    order = f"ORDER BY COALESCE(({spent} + 1) / (budget + 1), -1) DESC, name"
+    found = selection.db.run(f"{select} {whose} {order}", *values)
+    return [name for name, has_credit in found if not has_credit], [name for name, has_credit in found if has_credit]
+
+
+def _key(key: keys.Key, now: float) -> KeyLimits:
+    return KeyLimits(
+        id=key.id,
+        tenant=key.tenant,
+        label=key.label,
+        run_id=key.run,
+        feature=key.feature,
+        models=key.models,
+        expires=None if key.expires is None else moment(key.expires),
+        has_expired=bool(key.expiry_refusal(now)),
+        last_used=None if key.last_used is None else moment(key.last_used),
+    )

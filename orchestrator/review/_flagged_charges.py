@@ -1,0 +1,68 @@
+"""Charges to check against the provider's bill: assumed spend, breaches, and holds that nobody will settle."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+from earmark.orchestrator._budget.money import to_usd
+from earmark.orchestrator._store import calls
+from earmark.orchestrator.review._attempts import Attempt, attempt
+from earmark.orchestrator.review._selection import Selection
+from earmark.orchestrator.review._sql_sums import join_parts, sum_in_parts
+
+_INDEXED = "(basis = 'assumed' OR charge > hold)"
+"""Word for word the condition of an index, which SQLite uses only when a query repeats it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ChargeTotal:
+    """A number of charges, and their sum."""
+
+    calls: int
+    amount: Decimal
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FlaggedCharges(ChargeTotal):
+    """Charges of one kind that deserve a look."""
+
+    causes: dict[str, ChargeTotal]
+    """The largest first."""
+    latest: list[Attempt]
+
+
+def assumed(selection: Selection, limit: int) -> FlaggedCharges:
+    """By the error that hid the usage."""
+    not_released = "basis = 'assumed' AND (charge > 0 OR hold = 0)"
+    return _settled(selection, not_released, "COALESCE(error, 'no_usage')", "charge", limit)
+
+
+def breaches(selection: Selection, limit: int) -> FlaggedCharges:
+    """By model. The amount is what was charged above the holds."""
+    return _settled(selection, "charge > hold", "model", "charge - hold", limit)
+
+
+def stale(selection: Selection, limit: int) -> FlaggedCharges:
+    """By model, however old they are. They are no part of spend until a runtime or gateway charges them."""
+    select, then = f"SELECT {calls.HELD} FROM holds", f"ORDER BY at DESC, id LIMIT {limit}"
+    found = selection.ask(select, None, selection.orphaned, then=then)
+    latest = [attempt(calls.held_row(each), is_stale=True) for each in found]
+    select = f"SELECT model, count(*), {sum_in_parts('hold')} FROM holds"
+    return _flagged(selection.ask(select, None, selection.orphaned, then="GROUP BY 1"), latest)
+
+
+def _settled(selection: Selection, test: str, cause: str, amount: str, limit: int) -> FlaggedCharges:
+    select = f"SELECT {cause}, count(*), {sum_in_parts(amount)} FROM calls"
+    causes = selection.ask(select, "at", _INDEXED, test, then="GROUP BY 1")
+    select, then = f"SELECT {calls.SETTLED} FROM calls", f"ORDER BY at DESC, id LIMIT {limit}"
+    found = selection.ask(select, "at", _INDEXED, test, then=then) if causes else []
+    return _flagged(causes, [attempt(calls.settled_row(each)) for each in found])
+
+
+def _flagged(found: list[tuple[str, int, int, int]], latest: list[Attempt]) -> FlaggedCharges:
+    causes = sorted((-join_parts(high, low), name, count) for name, count, high, low in found)
+    return FlaggedCharges(
+        calls=sum(count for _, _, count in causes),
+        amount=to_usd(-sum(amount for amount, _, _ in causes)),
+        causes={name: ChargeTotal(calls=count, amount=to_usd(-amount)) for amount, name, count in causes},
+        latest=latest,
+    )

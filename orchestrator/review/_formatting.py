@@ -1,0 +1,197 @@
+"""How states and findings are worded, the same in the terminal and on the page."""
+
+import shlex
+from decimal import Decimal
+
+from earmark.agents._text import many
+from earmark.guards._amounts import EXACT, dollars
+from earmark.guards._spending import OUT_OF_MONEY
+from earmark.orchestrator._store.periods import SPANS
+from earmark.orchestrator._store.tenants import Tenant
+from earmark.orchestrator.review._attempts import Attempt
+from earmark.orchestrator.review._branches import BranchSummary
+from earmark.orchestrator.review._budgets import KeyLimits
+from earmark.orchestrator.review._costs import Cost
+from earmark.orchestrator.review._envelopes import Shortage, Underused
+from earmark.orchestrator.review._figures import cents
+from earmark.orchestrator.review._period_report import Report
+from earmark.orchestrator.review._run_list import RunSummary
+from earmark.orchestrator.review._savings import MAX_AGENTS
+from earmark.orchestrator.review._splits import MIN_RUNS, PERCENTILE, Suggestion
+from earmark.orchestrator.review._waits import Waiting
+
+SIMULATED = "SIMULATED: the sim_ runs come from `earmark demo --week`, and cost no money."
+NO_RUNS = "This store has no runs yet; `earmark run` adds one, and `earmark demo --week` simulates a week of them."
+PRUNED = "The transcripts of this run were pruned."
+HOW_SPLIT = f"The sum of what each role spent at the {PERCENTILE}th percentile, with room for two holds each."
+NO_SPLIT = f"A suggestion needs {MIN_RUNS} workflow runs of one feature in the period."
+ASSUMED = "charged at their holds, because the provider gave no usage."
+STALE = "still held. Their process fell silent. The next runtime or gateway on this store charges them, as assumed."
+BREACH = "charged above their holds. Check prices, declared ceilings, and that the server honours output limits."
+BUDGETS = "Each is in its own current period and covers every feature, whatever period or feature is chosen."
+ANY_AGE = "These are of any age, whatever period is chosen."
+CACHING = "Measured: the recorded tokens at the recorded prices, against the same prompts with no cache. Writes count."
+FITTING = (
+    "An estimate: what the tokens dropped from prompts would have cost in later calls, less the cost of notes and of "
+    "caching again. Text that was clipped before it was ever sent is not counted."
+)
+SOME_AGENTS = f"The estimate and the counts cover the latest {MAX_AGENTS} agents that adapted."
+ADAPTATIONS = {
+    "compacted": "Earlier turns were replaced by notes. This is in the estimate.",
+    "summarized": "A policy replaced the transcript by a summary. This is in the estimate.",
+    "clipped_tool_results": "Tool results were shortened. Those that had been sent before are in the estimate.",
+    "changed_caching": "The cache's lifetime was changed. Its effect is in the figure for caching.",
+    "wrote_up": "A last call wrote up the findings. It costs a call, and keeps the work.",
+    "rebalanced": "Money that other workers left went to this one. It saves nothing.",
+    "left_flex": "A call left the flex tier, and paid the standard price.",
+    "lowered_output_limit": "A call's hold was lowered to fit. That saves nothing by itself.",
+    "trimmed_findings": "Findings were shortened for their reader. This is not in the estimate.",
+    "withheld_findings": "A guard refused a worker's report, so the answer leaves it out.",
+    "warned_of_loop": "The model was told that it was about to be stopped.",
+    "fell_back": "A fallback model took over after a failure.",
+    "learned_host_rule": "A host rejected a call, and later calls were sent in a form that it accepts.",
+    "left_out_attachments": "A tool's images or PDFs could not be sent, so the agent went on without them.",
+    "switched_model": "A policy chose another model.",
+    "topped_up": "The application added to the budget.",
+    "skipped_optional": "Money for optional tasks went to a required one.",
+    "stopped": "A policy ended the agent.",
+    "replies_not_replayed": "A resumed run did not ask again for replies that it had paid for.",
+}
+_SAID_OTHERWISE = (*OUT_OF_MONEY, "hold_breached", "refused")
+_TONES = {
+    "good": ("complete", "completed", "answered"),
+    "bad": ("failed", "aborted", "refused", "agent_error", "hold_breached", "no answer", "expired"),
+    "live": ("running", "calling", "working"),
+    "quiet": ("", "open", "closed", "queued", "waiting", "not run"),
+}
+
+
+def nothing_in(report: Report) -> str:
+    if report.last_active is None:
+        return "Nothing has been spent there yet." if report.total.tenant or report.total.feature else NO_RUNS
+    advice = "look further back" if report.since and report.last_active <= report.since.date() else "end it later"
+    return f"Nothing happened in this period; the last call was on {report.last_active}, so {advice}."
+
+
+def scope(report: Report) -> str:
+    """A parent's budget counts the tenants inside it, and its other figures don't."""
+    if not (name := report.total.tenant) or all(tenant.parent != name for tenant in report.budgets):
+        return ""
+    return f"These figures are for the work of {name} itself. The tenants inside it count only against its budget."
+
+
+def shortage(short: Shortage) -> str:
+    parts = [many(short.runs, "run")]
+    parts += [f"{short.answered:,} still answered"] * bool(short.answered)
+    return ", ".join(parts + [f"{short.unanswered:,} without an answer"] * bool(short.unanswered))
+
+
+def underuse(idle: Underused) -> str:
+    return f"{many(idle.runs, 'run')} spent {cents(idle.spent)} of {cents(idle.budget)}."
+
+
+def answer(run: RunSummary) -> str:
+    if run.status == "findings_only":
+        return "findings only"
+    return {True: "answered", False: "no answer", None: ""}[run.answered]
+
+
+def remarks(run: RunSummary) -> list[str]:
+    said = [f"{' and '.join(run.ran_out)} ran out"] if run.ran_out else []
+    said += [run.reason.replace("_", " ")] if run.reason and run.reason not in _SAID_OTHERWISE else []
+    said += ["breach"] * bool(run.breaches) + [f"{dollars(run.assumed)} assumed"] * bool(run.assumed)
+    return said + {True: ["useful"], False: ["not useful"], None: []}[run.useful]
+
+
+def troubles(line: Cost) -> dict[str, str]:
+    """By the kind of run that `runs(only=...)` lists them under."""
+    counts = {"refused": line.refusals, "failed": line.failed, "ran_out": line.ran_out}
+    return {kind: f"{count:,} {kind.replace('_', ' ')}" for kind, count in counts.items() if count}
+
+
+def standing(tenant: Tenant) -> str:
+    """What keeps a tenant from spending, if anything does."""
+    if tenant.limit is not None and tenant.spent > tenant.limit:
+        return f"over by {cents(EXACT.subtract(tenant.spent, tenant.limit))}"
+    if tenant.limit is not None and tenant.spent == tenant.limit:
+        return "used up" if tenant.limit else "frozen at $0"
+    if tenant.remaining == 0:
+        return "all held" if tenant.limited_by == tenant.name else f"nothing left in {tenant.limited_by}"
+    return ""
+
+
+def current_period(tenant: Tenant) -> str:
+    return SPANS[tenant.period]
+
+
+def terms(tenant: Tenant) -> list[str]:
+    """Its caps and credits."""
+    caps = {"a run": tenant.run_cap, "an agent": tenant.agent_cap, "a call": tenant.call_cap}
+    caps |= {f"a run of {feature}": cap for feature, cap in tenant.feature_caps.items()}
+    said = [f"{cents(cap, exact=True)} {what}" for what, cap in caps.items() if cap is not None]
+    for credit in tenant.credits:
+        label, until = f" ({credit.label})" * bool(credit.label), credit.expires and f" until {credit.expires:%Y-%m-%d}"
+        said.append(f"{cents(credit.left, down=True)} left of a {cents(credit.amount)} credit{label}{until or ''}")
+    return said + ["the default limits"] * tenant.uses_default
+
+
+def key_terms(key: KeyLimits) -> list[str]:
+    limits = {"the models": key.models and ", ".join(key.models), "the run": key.run_id, "the feature": key.feature}
+    return [f"{what} {names}" for what, names in limits.items() if names]
+
+
+def about_problems(run: RunSummary) -> str:
+    return "What is in its way" if run.is_live else "What went wrong, and what to change"
+
+
+def request(wait: Waiting) -> str:
+    if wait.tool:
+        return f"{wait.agent} asks to call {wait.tool}."
+    if wait.needed is None:
+        return f"{wait.agent} has outgrown the context window."
+    return f"{wait.agent} needs up to {dollars(wait.needed)} for its next call, and has less."
+
+
+def decisions(wait: Waiting, store: str | None) -> list[str]:
+    """The commands that decide an approval."""
+    where = ["--store", store] if store else []
+    verbs = ("approve", "deny") if wait.approval_id else ()
+    return [shlex.join(["earmark", "approvals", verb, wait.approval_id or "", *where]) for verb in verbs]
+
+
+def remedy(wait: Waiting) -> str:
+    """For a wait that is not an approval."""
+    if wait.needed is None:
+        return "Have the policy answer `Summarize` or `SwitchModel`, and resume the run."
+    return "Call `top_up` on the run's handle, or resume it with a larger budget."
+
+
+def state(branch: BranchSummary, run: RunSummary) -> str:
+    if branch.stop_reason == "closed" and branch.role:
+        return "not run"
+    if branch.stop_reason:
+        return branch.stop_reason
+    if not run.is_live:
+        return "interrupted"
+    return "calling" if branch.held else "" if run.status == "open" else "working" if branch.calls else "waiting"
+
+
+def tone(state: str) -> str:
+    """How a run's status or a branch's state is coloured: `good`, `warn`, `bad`, `live` or `quiet`."""
+    return next((tone for tone, states in _TONES.items() if state in states), "warn")
+
+
+def ending(attempt: Attempt) -> str:
+    said = [f"retry {attempt.attempt}"] if attempt.attempt else []
+    said.append(attempt.error or attempt.outcome.replace("_", " "))
+    said += [attempt.basis] if attempt.basis and attempt.basis != "measured" else []
+    said += ["corrected"] * bool(attempt.corrected_by)
+    return ", ".join(said + ["declared"] * attempt.declared + ["breach"] * attempt.breach)
+
+
+def as_code(split: Suggestion) -> str:
+    return f'Envelope("{_literal(split.budget)}")'
+
+
+def _literal(amount: Decimal) -> str:
+    return f"{amount:.3f}".removesuffix("0")

@@ -1,0 +1,132 @@
+"""The review of a period."""
+
+from dataclasses import dataclass
+from datetime import date, datetime, timedelta
+
+from earmark.orchestrator._store.periods import DAY_S
+from earmark.orchestrator._store.tenants import Tenant
+from earmark.orchestrator.review import _budgets as budgets
+from earmark.orchestrator.review import _envelopes as envelopes
+from earmark.orchestrator.review import _figures as figures
+from earmark.orchestrator.review import _flagged_charges as flagged_charges
+from earmark.orchestrator.review import _run_list as run_list
+from earmark.orchestrator.review import _splits as splits
+from earmark.orchestrator.review import _waits as waits
+from earmark.orchestrator.review._budgets import KeyLimits
+from earmark.orchestrator.review._costs import Cost, costs
+from earmark.orchestrator.review._envelopes import RanOut, Underused
+from earmark.orchestrator.review._flagged_charges import FlaggedCharges
+from earmark.orchestrator.review._refusals import Refusals, refusals
+from earmark.orchestrator.review._run_list import RunSummary
+from earmark.orchestrator.review._savings import Savings, savings
+from earmark.orchestrator.review._selection import Selection, Since, Source, check_count, moment, read
+from earmark.orchestrator.review._simulated import is_simulated
+from earmark.orchestrator.review._spending import HostSpend, ModelSpend, Spend, spending
+from earmark.orchestrator.review._splits import Suggestion
+from earmark.orchestrator.review._waits import Waiting
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    """Where the money went in a period."""
+
+    since: datetime | None
+    until: datetime
+    simulated: bool
+    """Whether `earmark demo --week` filled the store."""
+    last_active: date | None
+    """The last UTC day with a call of this tenant and feature, in the period or outside it."""
+    total: Cost
+    days: dict[date, Spend]
+    """The UTC days with at least one call. The first and the last count only their part of the period."""
+    tenants: list[Cost]
+    """The dearest first, like `features` and `lines`."""
+    features: list[Cost]
+    lines: list[Cost]
+    """One for each tenant and feature."""
+    models: list[ModelSpend]
+    """The dearest first, like `hosts`."""
+    hosts: list[HostSpend]
+    savings: Savings
+    budgets: list[Tenant]
+    """The tenants that have spent the largest part of their budgets, each in its own current period."""
+    keys: list[KeyLimits]
+    waiting: list[Waiting]
+    """Of any age, the oldest first."""
+    refusals: Refusals
+    failed: list[RunSummary]
+    """The latest runs that began, and ended without an answer. `total.failed` counts them all."""
+    ran_out: RanOut
+    underused: Underused
+    """Runs that went well on less than a quarter of their envelopes."""
+    assumed: FlaggedCharges
+    """Its causes are error codes."""
+    breaches: FlaggedCharges
+    """Its causes are models, and its amounts are what was charged above the holds."""
+    stale: FlaggedCharges
+    """Holds whose process has fallen silent, of any age. Its causes are models."""
+    suggestions: list[Suggestion]
+    """The features that most often ran out come first."""
+    omitted: dict[str, int]
+    """How many `budgets`, `keys`, `waiting` and `suggestions` were left out by `limit`."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.total.calls or self.total.runs or self.stale.calls or self.refusals.times or self.waiting)
+
+
+async def report(
+    store: Source,
+    *,
+    since: Since = timedelta(days=7),
+    until: Since = None,
+    tenant: str | None = None,
+    feature: str | None = None,
+    limit: int = 10,
+) -> Report:
+    """Review a period. Each of its ends is a moment, or a span back from now; `since=None` is all time.
+
+    `limit` is the length of each `latest`, and of the other lists of examples. No count or total depends on it.
+    """
+    check_count(limit, "limit")
+    return await read(store, lambda selection: _report(selection, limit), since, tenant, feature, until)
+
+
+def _report(selection: Selection, limit: int) -> Report:
+    days, lines, models, hosts = spending(selection)
+    cost = costs(selection, lines)
+    ((last_day,),) = selection.ask("SELECT MAX(day) FROM spend", None)
+    fullest, more_budgets = budgets.fullest(selection, limit)
+    keys, more_keys = budgets.key_limits(selection, limit)
+    waiting, more_waiting = waits.of_all_runs(selection, limit)
+    suggestions, more_suggestions = _suggestions(selection, cost.features, limit)
+    return Report(
+        since=None if selection.since is None else moment(selection.since),
+        until=moment(selection.now if selection.until is None else selection.until),
+        simulated=is_simulated(selection.db),
+        last_active=None if last_day is None else moment(last_day * DAY_S).date(),
+        days=days,
+        models=models,
+        **cost._asdict(),
+        hosts=hosts,
+        savings=savings(selection, figures.exact_sum(host.cache_saved for host in hosts)),
+        budgets=fullest,
+        keys=keys,
+        waiting=waiting,
+        refusals=refusals(selection, limit),
+        failed=run_list.listed(selection, "failed", limit) if cost.total.failed else [],
+        ran_out=envelopes.ran_out(selection, limit),
+        underused=envelopes.underused(selection, limit),
+        assumed=flagged_charges.assumed(selection, limit),
+        breaches=flagged_charges.breaches(selection, limit),
+        stale=flagged_charges.stale(selection, limit),
+        suggestions=suggestions,
+        omitted={"budgets": more_budgets, "keys": more_keys, "waiting": more_waiting, "suggestions": more_suggestions},
+    )
+
+
+def _suggestions(selection: Selection, features: list[Cost], limit: int) -> tuple[list[Suggestion], int]:
+    ready = [line for line in features if line.workflows >= splits.MIN_RUNS]
+    ready.sort(key=lambda line: (-line.ran_out / line.runs, -line.workflows))
+    found = [split for line in ready[:limit] for split in splits.suggest(selection, [line], 1)]
+    return found, len(ready) - len(found)

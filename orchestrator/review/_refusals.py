@@ -1,0 +1,73 @@
+"""Runs that were not let in, and calls that a gateway's limits turned away."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from earmark.orchestrator.review._reasons import meaning
+from earmark.orchestrator.review._run_list import RunSummary
+from earmark.orchestrator.review._selection import Selection, moment
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RefusalGroup:
+    """One tenant's refusals for one reason."""
+
+    tenant: str | None
+    reason: str
+    times: int
+    last: datetime
+    run_id: str | None
+    """Of the last one, like `message`. None if the store has no such run."""
+    message: str
+    advice: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Refusals:
+    """The work that limits turned away."""
+
+    times: int
+    groups: list[RefusalGroup]
+    """The commonest first."""
+    omitted: int
+    """How many groups `limit` left out."""
+
+
+def refusals(selection: Selection, limit: int) -> Refusals:
+    found = _counted(selection)
+    return Refusals(
+        times=sum(times for _, _, times, _ in found),
+        groups=[_group(selection, *each) for each in found[:limit]],
+        omitted=max(0, len(found) - limit),
+    )
+
+
+def by_tenant_and_feature(selection: Selection) -> dict[tuple[str, str], int]:
+    found = selection.ask("SELECT tenant, feature, SUM(times) FROM refusals", "at", then="GROUP BY 1, 2")
+    return {(tenant, feature): times for tenant, feature, times in found}
+
+
+def of_run(selection: Selection, run: RunSummary) -> list[RefusalGroup]:
+    own = Selection(selection.db, selection.now, tenant=run.tenant or "", run=run.run_id)
+    return [_group(own, *each) for each in _counted(own)]
+
+
+def _counted(selection: Selection) -> list[tuple[str, str, int, float]]:
+    select = "SELECT tenant, reason, SUM(times), MAX(at) FROM refusals"
+    return selection.ask(select, "at", then="GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2")
+
+
+def _group(selection: Selection, tenant: str, reason: str, times: int, last: float) -> RefusalGroup:
+    where, values = selection._replace(tenant=tenant).where(None, "reason = ?", "at = ?")
+    its_run = "SELECT run FROM runs WHERE run = refusals.run AND tenant = refusals.tenant"
+    run, message = selection.db.one(f"SELECT ({its_run}), message FROM refusals {where} LIMIT 1", reason, last, *values)
+    what, advice = meaning(reason)
+    return RefusalGroup(
+        tenant=tenant or None,
+        reason=reason,
+        times=times,
+        last=moment(last),
+        run_id=run,
+        message=message or f"The run {what}.",  # format 1 kept neither the reason nor the message
+        advice=advice,
+    )

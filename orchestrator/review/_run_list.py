@@ -1,0 +1,151 @@
+"""Runs, one line each, and the kinds of run that a review looks for."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, Literal, TypeAlias, get_args
+
+from earmark.agents._errors import SetupError
+from earmark.orchestrator._budget.money import optional_usd, to_usd
+from earmark.orchestrator._ledger.rows import ROOT
+from earmark.orchestrator._store.periods import DAY_S
+from earmark.orchestrator.review._selection import Selection, Since, Source, check_count, moment, read
+from earmark.orchestrator.review._simulated import IS_SIMULATED_RUN
+
+Only: TypeAlias = Literal["live", "refused", "failed", "ran_out", "underused", "unanswered", "assumed", "breached"]
+Order: TypeAlias = Literal["newest", "dearest"]
+KINDS: tuple[Only, ...] = get_args(Only)
+ORDERS = {"newest": "started DESC, run, tenant", "dearest": "spent DESC, started DESC, run, tenant"}
+
+UNDER_WAY = ("running", "queued", "waiting")
+ANSWERED = ("complete", "partial")
+FAILED = ("findings_only", "failed", "aborted", "interrupted")
+UNANSWERED = (*FAILED, "refused")
+IS_WORKFLOW = "worker_spent IS NOT NULL AND lease IS NULL AND status IN ('complete', 'partial', 'findings_only')"
+_ITS_OWN = "run = runs.run AND tenant = runs.tenant"
+_REASON = f"""CASE
+WHEN status = 'aborted' THEN abort_reason
+WHEN status IN ('refused', 'open') THEN (SELECT reason FROM refusals WHERE {_ITS_OWN} ORDER BY at DESC LIMIT 1)
+WHEN status IN ('partial', 'findings_only', 'failed') THEN (
+    SELECT reason FROM branches WHERE {_ITS_OWN} AND path <> '{ROOT}' AND reason NOT IN ('completed', 'closed')
+    ORDER BY closed DESC LIMIT 1
+) END"""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunSummary:
+    """One run's status and totals."""
+
+    run_id: str
+    tenant: str | None
+    feature: str | None
+    status: str
+    """A result's, or `running`, `queued`, `refused`, `interrupted`, `aborted`, `closed` or a gateway's `open`."""
+    reason: str | None
+    """The code of its last refusal or stop, if it fell short. `show` has them all, with advice."""
+    budget: Decimal | None
+    spent: Decimal
+    measured: Decimal
+    assumed: Decimal
+    calls: int
+    """Attempts that have ended, billed or not."""
+    breaches: int
+    ran_out: tuple[str, ...]
+    """The roles that were short of money. A gateway knows only `run` and `agent`."""
+    answered: bool | None
+    """None while it is under way, and where Earmark doesn't see answers: your own control flow, or a gateway."""
+    useful: bool | None
+    """As `Store.mark` recorded it."""
+    started: datetime
+    ended: datetime | None
+    simulated: bool
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it may spend more without being started again."""
+        return self.status in (*UNDER_WAY, "open")
+
+
+async def runs(
+    store: Source,
+    *,
+    since: Since = None,
+    until: Since = None,
+    tenant: str | None = None,
+    feature: str | None = None,
+    only: Only | None = None,
+    order: Order = "newest",
+    limit: int = 20,
+    offset: int = 0,
+) -> list[RunSummary]:
+    """The runs that started in a period. Each of its ends is a moment, or a span back from now."""
+    if only not in (None, *KINDS):
+        raise SetupError(f"only is one of {', '.join(KINDS)}, not {only!r:.40}.")
+    if order not in ORDERS:
+        raise SetupError(f"order is {' or '.join(ORDERS)}, not {order!r:.40}.")
+    check_count(limit, "limit")
+    check_count(offset, "offset")
+    return await read(
+        store, lambda selection: listed(selection, only, limit, order, offset), since, tenant, feature, until
+    )
+
+
+def listed(
+    selection: Selection, only: Only | None, limit: int, order: Order = "newest", offset: int = 0
+) -> list[RunSummary]:
+    conditions = [condition(selection, only)] if only else []
+    then = f"ORDER BY {ORDERS[order]} LIMIT {limit} OFFSET {offset}"
+    return [summary(found) for found in selection.ask(select(selection), "started", *conditions, then=then)]
+
+
+def status(selection: Selection) -> str:
+    """A run whose process is gone reads as the next sweep will leave it."""
+    return f"CASE WHEN {selection.orphaned} THEN 'interrupted' ELSE status END"
+
+
+def condition(selection: Selection, only: Only) -> str:
+    # A gateway's run never ends, so it is taken to be over after a day.
+    is_over = f"(status IN {(*ANSWERED, 'closed')} OR (status = 'open' AND started < {selection.now - DAY_S!r}))"
+    return {
+        "live": f"{status(selection)} IN {UNDER_WAY}",
+        "refused": "(run, tenant) IN (SELECT run, tenant FROM refusals)",
+        "failed": f"{status(selection)} IN {FAILED}",
+        "ran_out": "ran_out <> ''",
+        "underused": f"spent < (cap + 3) / 4 AND calls > 0 AND ran_out = '' AND {is_over}",
+        "unanswered": f"{status(selection)} IN {UNANSWERED}",
+        "assumed": "assumed > 0",
+        "breached": "breaches > 0",
+    }[only]
+
+
+def was_answered(state: str) -> bool | None:
+    return True if state in ANSWERED else False if state in UNANSWERED else None
+
+
+def select(selection: Selection) -> str:
+    figures = "cap, spent, assumed, calls, breaches, ran_out, useful, started, updated"
+    return f"SELECT run, tenant, feature, {status(selection)}, {figures}, {IS_SIMULATED_RUN}, {_REASON} FROM runs"
+
+
+def summary(found: Any) -> RunSummary:
+    run, tenant, feature, state, cap, spent, assumed, calls, breaches, ran_out, useful, started, updated, *more = found
+    is_simulated, reason = more
+    return RunSummary(
+        run_id=run,
+        tenant=tenant or None,
+        feature=feature or None,
+        status=state,
+        reason=reason,
+        budget=optional_usd(cap),
+        spent=to_usd(spent),
+        measured=to_usd(spent - assumed),
+        assumed=to_usd(assumed),
+        calls=calls,
+        breaches=breaches,
+        ran_out=tuple(ran_out.split(",")) if ran_out else (),
+        answered=was_answered(state),
+        useful=None if useful is None else bool(useful),
+        started=moment(started),
+        ended=None if state in (*UNDER_WAY, "open") else moment(max(started, updated)),
+        simulated=bool(is_simulated),
+    )

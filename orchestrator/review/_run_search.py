@@ -1,0 +1,49 @@
+"""Finding a run from what someone typed or pasted."""
+
+from earmark.orchestrator.review import _run_list as run_list
+from earmark.orchestrator.review._run_list import RunSummary
+from earmark.orchestrator.review._selection import NotFound, Selection, spellings
+
+_OFFERED = 20
+_NAMED = 5
+
+
+class RunNotFound(NotFound):
+    def __init__(self, message: str, runs: list[RunSummary]) -> None:
+        super().__init__(message)
+        self.runs = runs[:_OFFERED]
+        """Those that may have been meant."""
+        self.has_more = len(runs) > _OFFERED
+
+
+def find(selection: Selection, typed: str) -> RunSummary:
+    """By its whole id, or else by the start of it. Another letter case, or the middle of an id, is only offered."""
+    names = spellings(typed, "A run's id")
+    name = names[-1]
+    tests = [("run = ?", each) for each in names] + [(f"substr(run, 1, {len(name)}) = ?", name)]
+    found = next(filter(None, (_matching(selection, *test) for test in tests)), [])
+    if len(found) == 1:
+        return found[0]
+    if len(ids := _ids(found)) > 1:
+        raise RunNotFound(f"Several runs start with {name!r}: {_some(ids)}; give more of the id.", found)
+    anyone = selection._replace(tenant=None)
+    if found := found or _matching(anyone, "run = ?", name):
+        owners = _some([run.tenant or "'' (no tenant)" for run in found])
+        raise RunNotFound(f"The id {found[0].run_id!r} belongs to {owners}; name the tenant whose run you mean.", found)
+    found = _matching(anyone, "replace(lower(run), lower(?), '') <> lower(run)", name)
+    hint = f"did you mean {_some(_ids(found))}?" if found else "`earmark runs` lists those that are."
+    raise RunNotFound(f"There is no run {name!r} in this store; {hint}", found)
+
+
+def _matching(selection: Selection, test: str, name: str) -> list[RunSummary]:
+    where, values = selection.where(None, test)
+    sql = f"{run_list.select(selection)} {where} ORDER BY run, tenant LIMIT {_OFFERED + 1}"
+    return [run_list.summary(each) for each in selection.db.run(sql, name, *values)]
+
+
+def _ids(runs: list[RunSummary]) -> list[str]:
+    return list(dict.fromkeys(run.run_id for run in runs))
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + " and more" * (len(names) > _NAMED)

@@ -1,0 +1,30 @@
+"""Stores that hold made-up data, which must never be taken for real spend or mixed into it."""
+
+from earmark.agents._errors import SetupError
+from earmark.orchestrator._store.database import Database
+
+RUN_PREFIX = "sim_"
+_MARK = ("", "", "", "simulated")
+"""An entry in the journal of no run, which neither resuming nor pruning touches."""
+_MARKED = f"SELECT 1 FROM journal WHERE (journal.run, journal.tenant, path, key) = {_MARK}"
+_HAS_PREFIX = f"substr(runs.run, 1, {len(RUN_PREFIX)}) = '{RUN_PREFIX}'"
+IS_SIMULATED_RUN = f"({_HAS_PREFIX} AND EXISTS ({_MARKED}))"
+_TABLES = ["runs", "spend", "tenants", "keys", "feature_caps", "claims", "branches", "holds", "calls", "journal"]
+_TABLES += ["model_spend", "spend_inside", "held", "credits", "credit_use", "refusals", "events", "attachments"]
+
+
+def is_simulated(db: Database) -> bool:
+    return bool(db.one(_MARKED))
+
+
+def start_afresh(db: Database, _now: float) -> None:
+    """Mark a store as simulated, and clear an earlier simulation out of it. One with anything else is refused."""
+    if is_simulated(db):
+        is_used = db.one(f"SELECT 1 FROM runs WHERE NOT {_HAS_PREFIX} LIMIT 1")
+    else:
+        is_used = any(db.one(f"SELECT 1 FROM {table} LIMIT 1") for table in _TABLES)
+    if is_used or db.one("SELECT 1 FROM earmark_store WHERE purpose = 'gateway'"):
+        raise SetupError("That store is in real use, and was left as it is; give --store a new file for the demo.")
+    for table in _TABLES:
+        db.run(f"DELETE FROM {table}")
+    db.insert("journal (run, tenant, path, key, data)", [(*_MARK, b"true")])

@@ -1,0 +1,142 @@
+"""A budget for each feature's workflow, from what its roles really used."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from statistics import multimode
+from typing import Any, NamedTuple
+
+from earmark.agents._agent import USEFUL_TOKENS
+from earmark.orchestrator._budget.envelope import Envelope
+from earmark.orchestrator._budget.money import Pico, optional_usd, scaled, to_pico, to_usd
+from earmark.orchestrator.review._costs import Cost
+from earmark.orchestrator.review._run_list import IS_WORKFLOW
+from earmark.orchestrator.review._selection import Selection
+
+MIN_RUNS, MAX_RUNS = 5, 2_000
+PERCENTILE = 95
+_RUNS_FOR_HOLDS = 40
+_ROLES = ("planner", "worker", "synthesizer")
+_CENT = to_pico("0.01")
+_OUTPUT_TO_INPUT = 4
+"""The price of output against input, on the low side, so that the part of a hold that is for input is not missed."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Suggestion:
+    """The sum of its parts. Each is what a role spent at the 95th percentile, plus room for two of its holds."""
+
+    feature: str | None
+    budget: Decimal
+    planner: Decimal
+    reserve: Decimal
+    workers: int
+    share: Decimal
+    """One worker's."""
+    runs: int
+    """How many workflow runs it was drawn from: those of the period, or the latest 2,000."""
+    covered: int
+    """Those in which every role would have fitted."""
+    ran_out: int
+    """Those that ran out. Nobody knows what they needed, so they never count as covered."""
+    current: Decimal | None
+    """The budget that most of them had."""
+
+    @property
+    def envelope(self) -> Envelope:
+        """A plain total, so that money still follows the work."""
+        return Envelope(self.budget)
+
+    @property
+    def fixed_envelope(self) -> Envelope:
+        """With the parts spelled out, for when no worker may have more than its share."""
+        return Envelope(self.budget, planner=self.planner, reserve=self.reserve, workers=self.workers)
+
+
+class _Holds(NamedTuple):
+    largest: Pico
+    later: Pico
+    """The largest after the first call, whose bound is loose because no usage has anchored it yet."""
+
+    @property
+    def room(self) -> Pico:
+        """A share can't be spent to the end: a call needs its hold, and one more is kept for a write-up or a retry."""
+        return 2 * self.later
+
+    def part_for(self, spent: Pico) -> Pico:
+        return _rounded_up(max(spent + self.room, self.largest))
+
+
+def suggest(selection: Selection, features: Sequence[Cost], limit: int) -> list[Suggestion]:
+    """For the features with the most workflow runs."""
+    busiest = sorted(features, key=lambda line: -line.workflows)[:limit]
+    return [
+        _suggestion(selection._replace(feature=line.feature or "")) for line in busiest if line.workflows >= MIN_RUNS
+    ]
+
+
+def _suggestion(selection: Selection) -> Suggestion:
+    where, values = selection.where("started", IS_WORKFLOW)
+    latest = f"FROM runs {where} ORDER BY started DESC LIMIT"
+    figures = "planner_spent, worker_spent, synthesis_spent, workers, ran_out, cap"
+    runs = selection.db.run(f"SELECT {figures} {latest} {MAX_RUNS}", *values)
+    holds = _holds(selection, f"SELECT run, tenant {latest} {_RUNS_FOR_HOLDS}", values)
+    *usual, workers = (_percentile([run[column] for run in runs]) for column in range(4))
+    planner, share, reserve = parts = [each.part_for(spent) for spent, each in zip(usual, holds, strict=True)]
+    for_plan, for_work, for_answer = (part - each.room for part, each in zip(parts, holds, strict=True))
+    return Suggestion(
+        feature=selection.feature or None,
+        budget=to_usd(planner + reserve + workers * share),
+        planner=to_usd(planner),
+        reserve=to_usd(reserve),
+        workers=workers,
+        share=to_usd(share),
+        runs=len(runs),
+        covered=sum(
+            plan <= for_plan and work <= for_work and answer <= for_answer and count <= workers and not short
+            for plan, work, answer, count, short, _ in runs
+        ),
+        ran_out=sum(1 for run in runs if run[4]),
+        current=optional_usd(_usual([run[5] for run in runs])),
+    )
+
+
+def _usual(caps: list[Pico | None]) -> Pico | None:
+    """The commonest, or the middle one of those that are equally common."""
+    commonest = sorted(multimode(caps), key=lambda cap: (cap is None, cap))
+    return commonest[(len(commonest) - 1) // 2]
+
+
+def _holds(selection: Selection, runs: str, values: list[Any]) -> list[_Holds]:
+    """Each role's, at the same percentile of its branches in the given runs.
+
+    An output limit grows with the money, so a hold is scaled down to the lowest useful limit. Otherwise a large
+    budget would always seem to be needed.
+    """
+    lowest, used = (f"input_bound + {_OUTPUT_TO_INPUT} * {limit}" for limit in (USEFUL_TOKENS, "output_limit"))
+    needed = (
+        f"CASE WHEN output_limit > {USEFUL_TOKENS} AND declared = 0 THEN hold / ({used}) * ({lowest}) ELSE hold END"
+    )
+    sql = f"""
+        SELECT role, MAX(hold), COALESCE(MAX(hold) FILTER (WHERE step > 1), MAX(hold)) FROM (
+            SELECT those.run, those.tenant, path, role, {needed} AS hold,
+                   ROW_NUMBER() OVER (PARTITION BY those.run, those.tenant, path ORDER BY at, id) AS step
+            FROM ({runs}) AS those CROSS JOIN calls CROSS JOIN branches
+            WHERE calls.run = those.run AND calls.tenant = those.tenant
+              AND branches.run = those.run AND branches.tenant = those.tenant AND path = agent
+        ) AS steps GROUP BY run, tenant, path, role
+    """
+    found = selection.db.run(sql, *values)
+    return [
+        _Holds(*(_percentile([branch[column] for branch in found if branch[0] == role]) for column in (1, 2)))
+        for role in _ROLES
+    ]
+
+
+def _percentile(figures: list[int]) -> int:
+    return sorted(figures)[scaled(len(figures), PERCENTILE, 100) - 1] if figures else 0
+
+
+def _rounded_up(amount: Pico) -> Pico:
+    step = _CENT if amount >= 5 * _CENT else _CENT // 10
+    return scaled(amount, 1, step) * step

@@ -1,0 +1,58 @@
+"""What runs are waiting for: a decision on a tool call, or more room."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from decimal import Decimal
+
+from earmark.agents._text import as_text
+from earmark.orchestrator._store import waiting
+from earmark.orchestrator.review._run_list import RunSummary
+from earmark.orchestrator.review._selection import Selection, moment
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Waiting:
+    """A tool call that waits for approval, or else an agent that waits for money or a shorter prompt."""
+
+    run_id: str
+    tenant: str | None
+    agent: str
+    since: datetime
+    age: timedelta
+    approval_id: str | None
+    tool: str | None
+    arguments: str | None
+    """As JSON, and only from `show` with `prompts=True`."""
+    needed: Decimal | None
+    """For an agent that is short of money, the hold of its next call."""
+
+
+def of_all_runs(selection: Selection, limit: int) -> tuple[list[Waiting], int]:
+    """The oldest first, whatever the period, and how many more there are."""
+    db, needs = selection.db, waiting.of_all_runs(selection.db, selection.tenant)
+    if selection.feature is not None:
+        sql, ids = "SELECT run, tenant FROM runs WHERE run IN (*) AND feature = ?", [need.run for need in needs]
+        of_feature = set(db.run_for_keys(sql, ids, selection.feature))
+        needs = [need for need in needs if (need.run, need.tenant) in of_feature]
+    return [_waiting(selection, need, prompts=False) for need in needs[:limit]], max(0, len(needs) - limit)
+
+
+def of_run(selection: Selection, run: RunSummary, *, prompts: bool) -> list[Waiting]:
+    needs = waiting.of_run(selection.db, run.run_id, run.tenant or "")
+    return [_waiting(selection, need, prompts=prompts) for need in needs]
+
+
+def _waiting(selection: Selection, need: waiting.Need, *, prompts: bool) -> Waiting:
+    fields, last_call = need.fields, "SELECT MAX(ended) FROM calls WHERE run = ? AND tenant = ? AND agent = ?"
+    since = need.since or selection.db.one(last_call, need.run, need.tenant, fields["agent"])[0] or selection.now
+    return Waiting(
+        run_id=need.run,
+        tenant=need.tenant or None,
+        agent=fields["agent"],
+        since=moment(since),
+        age=timedelta(seconds=selection.now - since),
+        approval_id=fields.get("id"),
+        tool=fields.get("tool"),
+        arguments=as_text(fields["arguments"]) if prompts and "arguments" in fields else None,
+        needed=Decimal(fields["needed"]) if fields.get("of") == "money" else None,
+    )

@@ -1,5 +1,0 @@
-"""A planner, workers and a synthesizer, sharing one envelope."""
-
-from earmark.orchestrator.runtime.workflow.workflow import Workflow
-
-__all__ = ["Workflow"]

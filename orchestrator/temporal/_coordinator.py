@@ -1,0 +1,237 @@
+"""The Temporal workflow. It runs the same `WorkflowDriver` as one process does, with activities for an executor."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, cast
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError
+
+from earmark.agents._errors import RunNotPermitted
+from earmark.agents._roles import WORKER
+from earmark.guards import Limits
+from earmark.orchestrator._budget.money import Pico
+from earmark.orchestrator._ledger import Account
+from earmark.orchestrator._runtime.resume.recovery import Recovery
+from earmark.orchestrator._runtime.state.branch import BranchState
+from earmark.orchestrator._runtime.state.lifetime import CANCELLED
+from earmark.orchestrator._runtime.state.run import RunState
+from earmark.orchestrator._runtime.state.settings import RunSettings
+from earmark.orchestrator._runtime.workflow.driver import WorkflowDriver
+from earmark.orchestrator._runtime.workflow.funder import Funder
+from earmark.orchestrator._runtime.workflow.tasks import RoleOutcome, TaskList
+from earmark.orchestrator.funding import FundingPolicy
+from earmark.orchestrator.temporal import _payloads as payloads
+from earmark.orchestrator.temporal._payloads import (
+    Assignment,
+    AssignmentReport,
+    BranchNeed,
+    PreparedRun,
+    RunEnd,
+    SubmittedRun,
+    pack,
+    unpack,
+)
+
+NAME = "earmark.run"
+FUNDING_POLICIES: dict[str, FundingPolicy] = {}
+"""By task queue. Temporal makes the coordinator itself, so a worker process leaves its policy here."""
+_MAX_AT_ONCE, _MAX_EVENTS, _LAST_EVENTS = 1_000, 40_000, 48_000
+"""Temporal allows 2,000 activities at once, and terminates a workflow at 51,200 events."""
+_REPORTING_S = 2
+"""After its deadline, how long an activity has to report before it is cancelled, as one still queued has to be."""
+_BOOKKEEPING = timedelta(minutes=5)
+_PERSISTENT = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=timedelta(seconds=30))
+_ROLE_RETRIES = RetryPolicy(
+    initial_interval=timedelta(seconds=0.2), maximum_interval=timedelta(seconds=30), maximum_attempts=20
+)
+
+
+@workflow.defn(name=NAME, sandboxed=False)
+class Coordinator:
+    def __init__(self) -> None:
+        self._root: BranchState | None = None
+        self._is_cancelled = self._is_stopping = False
+        self._decisions: Counter[str] = Counter()
+        self._added: dict[str, Pico] = {}
+        self._unclaimed = self._short_of_money = 0
+
+    @workflow.signal
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if self._root:
+            self._root.interrupt(CANCELLED)
+
+    @workflow.signal
+    def stop(self) -> None:
+        self._is_stopping = True
+        if self._root:
+            self._root.run_state.ask_to_stop()
+
+    @workflow.signal
+    def decided(self, branch: str) -> None:
+        self._decisions[branch] += 1
+
+    @workflow.signal
+    def top_up(self, once: str, amount: Pico) -> None:
+        """The store has already held it against the tenant."""
+        if once not in self._added:
+            self._added[once] = amount
+            self._unclaimed += amount
+            if self._root:
+                self._root.account.add_funds(amount)
+
+    @workflow.run
+    async def run(self, packed: dict[str, Any]) -> list[str] | None:
+        """Returns the code and the message of a refusal, if the run could not start."""
+        self._submitted = unpack(SubmittedRun, packed)
+        work = asyncio.create_task(self._drive())
+        while not work.done():
+            try:
+                await workflow.wait_condition(work.done, timeout=payloads.HOLD_S / 3)
+            except TimeoutError:
+                self._renewal = self._control("earmark.renew", packed)
+                if workflow.info().get_current_history_length() > _LAST_EVENTS:  # weeks of waiting for a person
+                    self.cancel()
+            except asyncio.CancelledError:  # Temporal's own cancellation, too, ends with what was found
+                self.cancel()
+        return work.result()
+
+    async def _drive(self) -> list[str] | None:
+        submitted = self._submitted
+        prepared = unpack(PreparedRun, await self._control("earmark.prepare", pack(submitted)))
+        if prepared.estimates is None:
+            return list(prepared.refusal or ())
+        root = self._root = self._tree_of_shares(prepared)
+        policy = FUNDING_POLICIES.get(submitted.queue) or FundingPolicy()
+        driver = WorkflowDriver(root, Funder(policy, submitted.terms.as_envelope(), prepared.estimates, root), self)
+        try:
+            await driver.run(prepared.rounds, prepared.synthesis_s)
+        except* (
+            RunNotPermitted
+        ) as refused:  # left alone, it would fail the workflow task, which Temporal retries for ever
+            root.interrupt(cast(RunNotPermitted, refused.exceptions[0]).refusal)
+        stop_reason = (root.stop_reason.code, root.stop_reason.message) if root.stop_reason else None
+        end = RunEnd(
+            submitted, driver.task_list, stop_reason, sorted(root.run_state.ran_out), list(root.run_state.notes)
+        )
+        return list(unpack(PreparedRun, await self._control("earmark.conclude", pack(end))).refusal or ()) or None
+
+    def _tree_of_shares(self, prepared: PreparedRun) -> BranchState:
+        submitted, limits = self._submitted, Limits(max_children=min(prepared.max_children, _MAX_AT_ONCE))
+        cap = None if submitted.cap is None else submitted.cap + sum(self._added.values())
+        settings = RunSettings(id=submitted.request.claim.run, limits=limits)
+        root = BranchState.root(
+            RunState(settings, Account(cap, None, prepared.spent), recovery=Recovery(prepared.earlier, submitted.extra))
+        )
+        if submitted.terms.deadline_s is not None:
+            root.end_by(workflow.info().workflow_start_time.timestamp() + submitted.terms.deadline_s, prepared.grace_s)
+        if self._is_cancelled:
+            root.interrupt(CANCELLED)
+        if self._is_stopping:
+            root.run_state.ask_to_stop()
+        return root
+
+    async def plan(self, branch: BranchState, task_list: TaskList, affordable: int) -> RoleOutcome:
+        return await self._run_assignment(branch, task_list, affordable)
+
+    async def work(self, branch: BranchState, number: int, inputs: TaskList) -> RoleOutcome:
+        return await self._run_assignment(branch, inputs, number)
+
+    async def synthesize(self, branch: BranchState, task_list: TaskList) -> RoleOutcome:
+        return await self._run_assignment(branch, task_list, 0)
+
+    async def _run_assignment(self, branch: BranchState, task_list: TaskList, number: int) -> RoleOutcome:
+        opened = branch.earlier.opened if branch.earlier else workflow.time() + number * (branch.role == WORKER) / 1e6
+        assignment = Assignment(
+            self._submitted, cast(Any, branch.role), branch.path, branch.key, opened, task_list, number
+        )
+        assignment.deadline, assignment.grace_s = branch.deadline, branch.grace_s
+        assignment.rebalances = bool(branch.top_up_source and branch.top_up_source.rebalances)
+        told, report = len(branch.adaptations), None
+        while report is None or report.need:
+            if branch.stop_reason or (report and branch.is_late):
+                report = AssignmentReport(RoleOutcome(branch.interruption().code))
+                break
+            if not branch.account.is_reserve and workflow.info().get_current_history_length() > _MAX_EVENTS:
+                report = AssignmentReport(RoleOutcome("temporal_history_full"))
+                break
+            assignment.share, assignment.cap = branch.account.cap, branch.run_state.account.cap
+            assignment.adapted, told = [each[1:] for each in branch.adaptations[told:]], len(branch.adaptations)
+            assignment.is_stopping, decisions = self._is_stopping, self._decisions[branch.path]
+            report = await self._run_activity(branch, assignment)
+            if report.need:
+                assignment.extra = await self._meet_need(branch, report.need, assignment, decisions)
+        await branch.close(report.outcome.reason)
+        return report.outcome
+
+    async def _run_activity(self, branch: BranchState, assignment: Assignment) -> AssignmentReport:
+        handle = workflow.start_activity(
+            "earmark.perform",
+            pack(assignment),
+            task_queue=self._submitted.queue,
+            start_to_close_timeout=timedelta(days=7),
+            heartbeat_timeout=timedelta(seconds=self._submitted.heartbeat_s),
+            retry_policy=_ROLE_RETRIES,
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+            summary=branch.path,
+        )
+        await _until(branch, handle.done, grace_s=branch.grace_s + _REPORTING_S)
+        if not handle.done():
+            branch.interrupt(branch.interruption())
+            handle.cancel()
+        try:
+            report = unpack(AssignmentReport, await handle)
+        except (ActivityError, asyncio.CancelledError):
+            report = AssignmentReport(RoleOutcome("agent_error"))
+        if branch.stop_reason and report.outcome.reason in ("agent_error", CANCELLED.code):
+            report.outcome.reason = branch.stop_reason.code
+        if report.spent is None:  # whatever it may have spent must not be given to anyone else
+            report.spent = unpack(AssignmentReport, await self._control("earmark.evict", pack(assignment))).spent
+        for note in report.notes:
+            branch.run_state.note(note)
+        branch.account.charge((report.spent or 0) - branch.account.spent)
+        return report
+
+    async def _meet_need(self, branch: BranchState, need: BranchNeed, assignment: Assignment, decisions: int) -> Pico:
+        """Returns how much new money the branch has for whichever of its agents was short."""
+        top_up_source, root = branch.top_up_source, branch.run_state.account
+        if need.kind == "top_up":
+            branch.raise_cap(need.amount)
+            return need.amount
+        if need.kind == "approval":
+            await _until(branch, lambda: self._decisions[branch.path] != decisions or branch.asked_to_stop is not None)
+        elif need.kind == "money":
+            self._short_of_money += 1
+            await _until(
+                branch, lambda: min(self._unclaimed, root.available or 0) > 0 or branch.asked_to_stop is not None
+            )
+            amount = 0 if branch.stop_reason else min(self._unclaimed, root.available or 0) // self._short_of_money
+            self._short_of_money -= 1
+            self._unclaimed -= amount
+            branch.account.top_up(amount)
+            return amount
+        elif top_up_source:
+            asking = asyncio.create_task(
+                top_up_source.rebalance(branch, need.amount, is_urgent=need.is_urgent)
+                if need.kind == "rebalance"
+                else top_up_source.skip_optional(branch, need.amount)
+            )
+            await _until(branch, asking.done)
+            if asking.cancel() or not asking.result():
+                assignment.declined.append(need.occasion)
+        return 0
+
+    def _control(self, name: str, packed: dict[str, Any]) -> "asyncio.Task[Any]":
+        return workflow.start_activity(name, packed, start_to_close_timeout=_BOOKKEEPING, retry_policy=_PERSISTENT)
+
+
+async def _until(branch: BranchState, condition: Callable[[], bool], grace_s: float = 0) -> None:
+    """Or until the branch is ended, or its deadline passes."""
+    timeout_s = None if branch.deadline is None else max(0.001, branch.deadline + grace_s - workflow.time())
+    with suppress(TimeoutError):
+        await workflow.wait_condition(lambda: condition() or branch.stop_reason is not None, timeout=timeout_s)

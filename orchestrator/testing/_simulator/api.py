@@ -1,0 +1,87 @@
+"""What the server needs from each API that it speaks."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from earmark.agents._text import encode
+from earmark.orchestrator.testing._script import Prompt
+from earmark.orchestrator.testing._simulator.billing import ApiName, BilledUsage, Tier
+from earmark.orchestrator.testing._simulator.cache import CacheRequest
+from earmark.orchestrator.testing._simulator.reply import Reply
+from earmark.orchestrator.testing._simulator.rules import Rejection
+from earmark.orchestrator.testing._simulator.transcript import Transcript
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A well-formed request."""
+
+    body: Json
+    transcript: Transcript
+    callable_tools: tuple[str, ...]
+    max_tokens: int | None
+    searches: bool
+    choices: int = 1
+    flex: bool = False
+    limits_thinking: bool = True
+    """Whether thinking counts towards `max_tokens`."""
+
+    @property
+    def model(self) -> str:
+        return str(self.body["model"])
+
+    @property
+    def streamed(self) -> bool:
+        return bool(self.body.get("stream"))
+
+    @property
+    def tier(self) -> Tier:
+        return "flex" if self.flex else "default"
+
+    def prompt(self) -> Prompt:
+        transcript = self.transcript
+        return Prompt(
+            self.model, transcript.replies, self.callable_tools, transcript.schema, self.max_tokens, transcript.lines
+        )
+
+
+class Answer(NamedTuple):
+    request: Request
+    reply: Reply
+    usage: BilledUsage | None
+    """None when it is to be left out."""
+
+
+class Stream(NamedTuple):
+    """Server-sent events, split so that a fault can withhold the ones that say a reply is over."""
+
+    content: list[bytes]
+    ending: list[bytes]
+
+
+class Api(Protocol):
+    name: ApiName
+
+    def read(self, body: Json, *, counting: bool) -> Request:
+        """Raises `Rejection` for a request that the provider would not take."""
+
+    def cache_request(self, request: Request) -> CacheRequest: ...
+
+    def plain(self, answer: Answer) -> Json: ...
+
+    def stream(self, answer: Answer) -> Stream: ...
+
+    def error(self, status: int, message: str, code: str | None) -> Json: ...
+
+    def error_event(self, message: str, code: str | None, position: int) -> bytes:
+        """A failure in a stream that has already sent `position` events."""
+
+    def too_long(self, size: int, window: int) -> Rejection: ...
+
+
+def frame(data: Json) -> bytes:
+    """A server-sent event, named after its `type` if it has one."""
+    name = f"event: {data['type']}\n".encode() if "type" in data else b""
+    return name + b"data: " + encode(data) + b"\n\n"
