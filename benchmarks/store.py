@@ -48,6 +48,7 @@ def fill(location, calls):
         (365, "spend", f"'{TENANT}', {today} - i, '', 1000000, 0, 1, 0"),
     ]
     with closing(schema.connect(location, create=True)) as db:
+        db.limit_waits(600)
         for count, into, values in parts:
             with db.writing():
                 db.run(f"{numbers.format(count)} INSERT INTO {into} SELECT {values} FROM n")

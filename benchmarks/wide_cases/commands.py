@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from pathlib import Path
-from subprocess import DEVNULL
+from subprocess import DEVNULL, PIPE
 
 from wide_cases.common import BUDGET, MODEL, case, crew, finish
 
@@ -14,9 +14,10 @@ from earmark.orchestrator.testing import ScriptedModel, Simulator
 
 async def earmark(*arguments):
     process = await asyncio.create_subprocess_exec(
-        Path(sys.executable).with_name("earmark"), *arguments, stdout=DEVNULL
+        Path(sys.executable).with_name("earmark"), *arguments, stdout=DEVNULL, stderr=PIPE
     )
-    assert await process.wait() == 0, arguments
+    _, said = await process.communicate()
+    assert process.returncode == 0, (arguments, said)
 
 
 @case(20, "tasks")
