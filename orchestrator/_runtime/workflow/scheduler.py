@@ -8,7 +8,7 @@ from bisect import insort
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from earmark.agents._roles import WORKER
 from earmark.guards import Refusal
@@ -34,6 +34,13 @@ class _Request(NamedTuple):
     needed: Pico
     is_urgent: bool
     granted: "asyncio.Future[bool]"
+
+
+class _TaskGroup(asyncio.TaskGroup):
+    async def __aexit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        """A Temporal worker that shuts down drops its workflows, and a coroutine that is being collected can't wait."""
+        if kind is not GeneratorExit:
+            await super().__aexit__(kind, *details)
 
 
 class WorkerScheduler:
@@ -79,7 +86,7 @@ class WorkerScheduler:
         self._task_list.tasks += tasks
         self._funder.planned(tasks)
         self._queue.extend(planned for _, planned in self._funder.order(tasks))
-        async with asyncio.TaskGroup() as self._group:
+        async with _TaskGroup() as self._group:
             while True:
                 self._changed.clear()
                 self._grow_reserve()
