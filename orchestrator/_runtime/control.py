@@ -10,7 +10,7 @@ from earmark.agents._shield import to_completion
 from earmark.guards import Refusal
 from earmark.orchestrator._runtime.state.branch import BranchState
 from earmark.orchestrator._runtime.state.lifetime import CANCELLED
-from earmark.orchestrator._store.requests import Request
+from earmark.orchestrator._store.requests import ControlRequest
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class RunControl:
 
         self._do(suspend)
 
-    def grant(self, request: Request) -> None:
+    def grant(self, request: ControlRequest) -> None:
         """Do, once, what was asked through the store. A decision is found there by the agent that needs it."""
         if request.id in self._granted or request.kind not in self._only:
             return

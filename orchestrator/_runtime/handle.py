@@ -23,7 +23,7 @@ from earmark.orchestrator._runtime.state.run import RunState
 from earmark.orchestrator._runtime.state.settings import RunSettings
 from earmark.orchestrator._store import event_log, journal, steering, tenants, waiting
 from earmark.orchestrator._store.database import Database
-from earmark.orchestrator._store.requests import Request
+from earmark.orchestrator._store.requests import ControlRequest
 from earmark.orchestrator._store.runs import Claim, pruned
 from earmark.orchestrator._store.steering import Standing
 from earmark.orchestrator._store.store import Store
@@ -46,7 +46,7 @@ class Execution(Protocol):
     async def result(self) -> Result[Any] | None:
         """Wait for whatever can be waited for directly. The result is given if it was made here."""
 
-    async def notify(self, request: Request) -> None:
+    async def notify(self, request: ControlRequest) -> None:
         """A request is in the store. This only spares it the wait until it would be found there."""
 
 
@@ -135,7 +135,7 @@ class RunHandle(Generic[OutputT]):
         await self._ask("cancel")
 
     async def _ask(self, kind: Any, amount: int = 0) -> Refusal | None:
-        request = Request(*self._names, secrets.token_hex(8), kind, amount)
+        request = ControlRequest(*self._names, secrets.token_hex(8), kind, amount)
 
         def ask(db: Database, at: float) -> Refusal | None:
             self._standing(db, at)

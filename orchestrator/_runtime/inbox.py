@@ -11,13 +11,13 @@ from earmark.orchestrator._store import requests
 from earmark.orchestrator._store.backend import Backend
 from earmark.orchestrator._store.batch import Write
 from earmark.orchestrator._store.database import StoreError, StoreUnavailable
-from earmark.orchestrator._store.requests import Request
+from earmark.orchestrator._store.requests import ControlRequest
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 POLL_S = 0.5
-Forward: TypeAlias = Callable[[Request], Awaitable[object]]
+Forward: TypeAlias = Callable[[ControlRequest], Awaitable[object]]
 
 
 class Inbox:
@@ -58,7 +58,7 @@ class Inbox:
                 for request in await self._backend.apply(lambda db, _: requests.of_run(db, run, tenant)):
                     self._grant(request)
 
-    def _grant(self, request: Request) -> None:
+    def _grant(self, request: ControlRequest) -> None:
         for control in self._controls.get(request[:2], ()):
             control.grant(request)
 

@@ -8,7 +8,7 @@ from earmark.orchestrator._runtime.control import INTERRUPTED
 from earmark.orchestrator._runtime.result import Result
 from earmark.orchestrator._runtime.state.lifetime import CANCELLED
 from earmark.orchestrator._store import runs
-from earmark.orchestrator._store.requests import Request
+from earmark.orchestrator._store.requests import ControlRequest
 
 JobTask: TypeAlias = asyncio.Task[Result[Any]]
 
@@ -38,7 +38,7 @@ class LocalExecution:
             return None
         return task.result()
 
-    async def notify(self, request: Request) -> None:
+    async def notify(self, request: ControlRequest) -> None:
         if self._loop is asyncio.get_running_loop():
             await self._notify()
 

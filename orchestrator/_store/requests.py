@@ -7,7 +7,7 @@ from earmark.orchestrator._budget.money import Pico
 from earmark.orchestrator._store.database import Database
 
 
-class Request(NamedTuple):
+class ControlRequest(NamedTuple):
     run: str
     tenant: str
     id: str
@@ -18,16 +18,17 @@ class Request(NamedTuple):
     """The one whose approval was decided."""
 
 
-_COLUMNS = ", ".join(Request._fields)
+_COLUMNS = ", ".join(ControlRequest._fields)
 
 
-def add(db: Database, request: Request) -> None:
+def add(db: Database, request: ControlRequest) -> None:
     db.insert(f"requests ({_COLUMNS})", [request], "(run, tenant, id) DO NOTHING")
 
 
-def of_run(db: Database, run: str, tenant: str) -> list[Request]:
+def of_run(db: Database, run: str, tenant: str) -> list[ControlRequest]:
     return [
-        Request(*row) for row in db.run(f"SELECT {_COLUMNS} FROM requests WHERE run = ? AND tenant = ?", run, tenant)
+        ControlRequest(*row)
+        for row in db.run(f"SELECT {_COLUMNS} FROM requests WHERE run = ? AND tenant = ?", run, tenant)
     ]
 
 
@@ -35,14 +36,14 @@ def is_cancelled(db: Database, run: str, tenant: str) -> bool:
     return any(request.kind == "cancel" for request in of_run(db, run, tenant))
 
 
-def for_process(db: Database, lease: str, runners: Collection[str]) -> list[tuple[str | None, Request]]:
+def for_process(db: Database, lease: str, runners: Collection[str]) -> list[tuple[str | None, ControlRequest]]:
     """For the runs under a lease, and for those of some runners, each with its run's runner."""
     sql = f"SELECT runner, {_COLUMNS} FROM requests JOIN runs USING (run, tenant) WHERE"
     found = {
         *db.run(f"{sql} lease = ?", lease),
         *(db.run_for_keys(f"{sql} runner IN (*)", [*runners]) if runners else ()),
     }
-    return [(runner, Request(*row)) for runner, *row in sorted(found, key=lambda row: row[1:])]
+    return [(runner, ControlRequest(*row)) for runner, *row in sorted(found, key=lambda row: row[1:])]
 
 
 def take_up(db: Database, run: str, tenant: str) -> Pico:

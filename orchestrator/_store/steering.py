@@ -7,7 +7,7 @@ from earmark.guards import Refusal
 from earmark.orchestrator._budget.money import Pico
 from earmark.orchestrator._store import leases, requests, runs, waiting
 from earmark.orchestrator._store.database import Database
-from earmark.orchestrator._store.requests import Request
+from earmark.orchestrator._store.requests import ControlRequest
 from earmark.orchestrator._store.runs import SET_ASIDE, Claim
 
 ENDED = Refusal("run_ended")
@@ -59,7 +59,7 @@ def unended(db: Database) -> set[tuple[str, str]]:
     }
 
 
-def ask(db: Database, now: float, request: Request) -> Refusal | None:
+def ask(db: Database, now: float, request: ControlRequest) -> Refusal | None:
     """Leave a request for the run. One that nobody is working on is cancelled here and now."""
     run, tenant = request[:2]
     if not (found := standing(db, run, tenant)) or not (found.is_owned or found.status in SET_ASIDE):
@@ -82,10 +82,10 @@ def ask(db: Database, now: float, request: Request) -> Refusal | None:
 
 def decide(
     db: Database, run: str, tenant: str, approval_id: str, decision: Approve | Deny, once: str
-) -> Request | None:
+) -> ControlRequest | None:
     """None if no call is waiting under that id. The first decision stands."""
     for need in waiting.of_run(db, run, tenant):
         if need.stored_id and approval_id in (need.stored_id, need.fields["id"]):
             waiting.decide(db, need, decision)
-            requests.add(db, Request(run, tenant, once, "decided", agent=need.fields["agent"]))
+            requests.add(db, ControlRequest(run, tenant, once, "decided", agent=need.fields["agent"]))
     return next((request for request in requests.of_run(db, run, tenant) if request.id == once), None)

@@ -30,7 +30,7 @@ from earmark.orchestrator._runtime.resume.spec import StoredOptions
 from earmark.orchestrator._runtime.runtime import Runtime
 from earmark.orchestrator._runtime.workflow import Workflow
 from earmark.orchestrator._store import leases
-from earmark.orchestrator._store.requests import Request
+from earmark.orchestrator._store.requests import ControlRequest
 from earmark.orchestrator.temporal import _coordinator as coordinator
 from earmark.orchestrator.temporal._activities import Activities
 from earmark.orchestrator.temporal._execution import TemporalExecution, workflow_id
@@ -166,7 +166,7 @@ class Cluster(Generic[OutputT]):
         execution = TemporalExecution(self._client, run_id, tenant or "")
         return RunHandle(self._store, run_id, tenant, self._workflow.synthesizer, execution)
 
-    async def _forward(self, request: Request) -> None:
+    async def _forward(self, request: ControlRequest) -> None:
         """Tell Temporal what was asked in the store, by a process that may have no client of its own."""
         if request.id not in self._forwarded:
             with suppress(RPCError):  # it is still there at the next look

@@ -8,7 +8,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from earmark.agents._errors import RunNotPermitted, SetupError
 from earmark.guards import Refusal
-from earmark.orchestrator._store.requests import Request
+from earmark.orchestrator._store.requests import ControlRequest
 
 
 class TemporalExecution:
@@ -21,7 +21,7 @@ class TemporalExecution:
             if refusal := await self._workflow.result():
                 raise SetupError(refusal[1]) if refusal[0] == "setup_error" else RunNotPermitted(Refusal(*refusal))
 
-    async def notify(self, request: Request) -> None:
+    async def notify(self, request: ControlRequest) -> None:
         """A decision stays in the store, since it may hold arguments. Temporal is told only that there is one."""
         arguments: dict[str, list[object]] = {
             "decided": [request.agent.partition("/")[0]],
