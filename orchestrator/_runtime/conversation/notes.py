@@ -24,6 +24,8 @@ _NOTES, _SUMMARY = "notes", "summary"
 """Keys in the store: of notes that the runtime asked for, and of a summary that a policy did."""
 _LEAST_STEPS_AHEAD, _STEPS_AHEAD_FOR_EACH_TAKEN = 24, 4
 """Money is to spare while it pays for this many steps, or this many times the steps so far."""
+_CHEAPER_WITH_NOTES = 8
+"""Notes make steps cheap, so money that looks ample after them must be this many times as ample."""
 _FIRST_NOTES_TOKENS = 300
 """What first notes are expected to add to the length of a usual reply."""
 
@@ -48,7 +50,7 @@ class NoteTaker:
         if not (usage and left is not None and transcript.last and transcript.last.tool_calls):
             return False
         steps_ahead = max(_LEAST_STEPS_AHEAD, _STEPS_AHEAD_FOR_EACH_TAKEN * pace.steps)
-        if not self._tokens and left > steps_ahead * pace.last_cost:
+        if left > steps_ahead * pace.last_cost * (_CHEAPER_WITH_NOTES if self._tokens else 1):
             return False
         route, context, notes = transcript.route, usage.input_tokens, self._expected_tokens
         if (dropped := self._droppable_tokens) <= 0:

@@ -120,6 +120,8 @@ async def test_notes_keep_a_long_run_within_the_window(serve, library):
     sim, runtime = await serve(job, sim={"context_window": 30_000}, prices=SMALL_WINDOW)
     result = await runtime.run(job.agent("openai:simulated"), "Report", "50")
     assert len(job.facts_in(result.output)) == 25 and {each.status for each in sim.exchanges} == {200}
+    notes = [each.detail for each in result.adaptations if each.kind == "compacted"]
+    assert notes and all("to fit the context window" in each for each in notes)  # it has money to spare
 
 
 @pytest.mark.parametrize("work", ["agent", "team"])
