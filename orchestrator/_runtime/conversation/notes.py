@@ -24,18 +24,18 @@ _NOTES, _SUMMARY = "notes", "summary"
 """Keys in the store: of notes that the runtime asked for, and of a summary that a policy did."""
 _LEAST_STEPS_AHEAD, _STEPS_AHEAD_FOR_EACH_TAKEN = 24, 4
 """Money is to spare while it pays for this many steps, or this many times the steps so far."""
-_CHEAPER_WITH_NOTES = 8
-"""Notes make steps cheap, so money that looks ample after them must be this many times as ample."""
 _FIRST_NOTES_TOKENS = 300
 """What first notes are expected to add to the length of a usual reply."""
 
 
 class NoteTaker:
-    __slots__ = ("_has_failed", "_records", "_state", "_tokens", "_transcript", "_written_at")
+    __slots__ = ("_has_failed", "_records", "_state", "_tokens", "_transcript", "_was_short", "_written_at")
 
     def __init__(self, state: BranchState, transcript: Transcript, records: RecordedMessages | None) -> None:
         self._state, self._transcript, self._records = state, transcript, records
         self._has_failed, self._tokens = False, 0
+        self._was_short = False
+        """It has taken notes for lack of money. They make steps cheap, which must not pass for money to spare."""
         self._written_at = (0, 0)
         """The transcript's length when notes were last written, and how many were written at that length."""
 
@@ -50,7 +50,7 @@ class NoteTaker:
         if not (usage and left is not None and transcript.last and transcript.last.tool_calls):
             return False
         steps_ahead = max(_LEAST_STEPS_AHEAD, _STEPS_AHEAD_FOR_EACH_TAKEN * pace.steps)
-        if left > steps_ahead * pace.last_cost * (_CHEAPER_WITH_NOTES if self._tokens else 1):
+        if not self._was_short and left > steps_ahead * pace.last_cost:
             return False
         route, context, notes = transcript.route, usage.input_tokens, self._expected_tokens
         if (dropped := self._droppable_tokens) <= 0:
@@ -133,6 +133,7 @@ class NoteTaker:
         if not (notes := await self._write(call, insist=must)):
             self._has_failed = True
             return False
+        self._was_short |= not must
         self._adopt(notes.text, upto, _length(notes))
         sizes = f"from {before:,} to {transcript.request.size:,} bytes, for {shown(call.spent)}"
         self._state.adapted("compacted", f"its earlier turns into notes, {sizes}, {why}")
