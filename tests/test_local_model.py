@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not SERVER, reason="EARMARK_TEST_LOCAL_MODEL doe
 
 GENERATING = ("/v1/messages", "/v1/responses", "/v1/chat/completions")
 
-# A model this small needs greedy decoding and a short leash to finish every time.
+# A model this small needs greedy decoding, a short leash and a plan to copy, to finish every time on any server.
 TEAM = """
 from earmark.agents import Planner, Synthesizer, Worker
 from earmark.orchestrator import Workflow
@@ -27,7 +27,7 @@ class Brief(Planner):
     instructions = "Answer in JSON."
 
     def brief(self, task, affordable):
-        return f"List one short task for this: {task}"
+        return 'Repeat this exactly: {"tasks": [{"task": "%s", "optional": false}]}' % task
 
 def make(model):
     prose = {"max_tokens": 200, "extra_body": {"temperature": 0, "stop": ["."]}}
