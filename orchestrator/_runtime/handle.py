@@ -14,7 +14,6 @@ from earmark.agents._errors import RunNotPermitted, SetupError
 from earmark.agents._result import OutputT
 from earmark.guards import Limits, Refusal
 from earmark.guards._amounts import Amount
-from earmark.orchestrator import events
 from earmark.orchestrator._runtime import lifecycle
 from earmark.orchestrator._runtime.result import Result, Status
 from earmark.orchestrator._runtime.resume.journal import Journal
@@ -27,6 +26,7 @@ from earmark.orchestrator._store.requests import ControlRequest
 from earmark.orchestrator._store.runs import Claim, pruned
 from earmark.orchestrator._store.steering import Standing
 from earmark.orchestrator._store.store import Store
+from earmark.orchestrator.events import Event, from_json
 from earmark.orchestrator.policy import Shortfall
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class RunHandle(Generic[OutputT]):
                     is_current = standing.status == "waiting" and not pauses.has_waited
                     return result if result and is_current else await self._stored_result(standing)
 
-    async def events(self, after: int | str | None = None) -> AsyncIterator[events.Event]:
+    async def events(self, after: int | str | None = None) -> AsyncIterator[Event]:
         """A job's events, from the first or from `after` an id, until nobody is working on it.
 
         `after` may be the text of a Last-Event-ID header.
@@ -91,7 +91,7 @@ class RunHandle(Generic[OutputT]):
         while True:
             standing, page = await self._apply(read)
             for last, data in page:
-                yield events.from_json(data, last)
+                yield from_json(data, last)
             if page:
                 pauses.start_again()
             elif not await pauses.wait_if_under_way(standing):
